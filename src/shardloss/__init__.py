@@ -1,0 +1,25 @@
+"""Loss functions for sharded PyTorch training.
+
+Under any sharding, the loss and every gradient equal those of one process on the whole batch, and
+the logits are never gathered. The names here are the public interface.
+"""
+
+from shardloss.integrations.torch_patch import patch, unpatch
+from shardloss.kernels.backends import use_backend
+from shardloss.losses.cross_entropy import cross_entropy
+from shardloss.losses.modules import CrossEntropyLoss, NLLLoss
+from shardloss.losses.nll_loss import nll_loss
+from shardloss.sharding.vocab import Vocab
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CrossEntropyLoss",
+    "NLLLoss",
+    "Vocab",
+    "cross_entropy",
+    "nll_loss",
+    "patch",
+    "unpatch",
+    "use_backend",
+]

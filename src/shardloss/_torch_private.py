@@ -1,0 +1,158 @@
+"""Every private PyTorch name that shardloss uses. tests/test_torch_private.py pins each one.
+
+Imports are local, since most of these modules take longer to load than all of shardloss.
+"""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Collectives. The functional ones are what torch.compile and LocalTensorMode understand.
+
+
+def all_gather(tensor: Tensor, ranks: int, group_name: str) -> Tensor:
+    import torch.distributed._functional_collectives  # registers the fake kernels
+
+    ops = torch.ops._c10d_functional
+    return wait(ops.all_gather_into_tensor(tensor, ranks, group_name))
+
+
+def start_all_reduce_(tensor: Tensor, op: str, group_name: str) -> Tensor:
+    """Begin to reduce the contiguous `tensor` in place. Pass the result to `wait`."""
+    result: Tensor = torch.ops._c10d_functional.all_reduce_(tensor, op, group_name)
+    return result
+
+
+def all_reduce(tensor: Tensor, op: str, group_name: str) -> Tensor:
+    import torch.distributed._functional_collectives  # registers the fake kernels
+
+    return wait(torch.ops._c10d_functional.all_reduce(tensor, op, group_name))
+
+
+def wait(tensor: Tensor) -> Tensor:
+    result: Tensor = torch.ops._c10d_functional.wait_tensor(tensor)
+    return result
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+# Autograd
+
+
+def in_backward() -> bool:
+    """Whether autograd is running, as it is when a checkpointed forward runs again."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether checkpointing or offloading is on. Autograd then checks no version counter."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+# Tracing and simulated ranks
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether `tensor` has no values yet, under torch.compile or another tracer."""
+    if torch.compiler.is_compiling():
+        return True
+    return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def _simulation() -> Any:
+    module = sys.modules.get("torch.distributed._local_tensor")
+    return module and module.enabled_local_tensor_mode()
+
+
+def is_simulated() -> bool:
+    """Whether LocalTensorMode is on, so that a size or a rank may differ by simulated rank."""
+    return not torch.compiler.is_compiling() and _simulation() is not None
+
+
+def one_for_each_rank(tensor: Tensor) -> Tensor:
+    """`tensor`, in a form that can be cut differently for each simulated rank."""
+    if not is_simulated():
+        return tensor
+    from torch.distributed._local_tensor import LocalTensor
+
+    if isinstance(tensor, LocalTensor):
+        return tensor
+    return LocalTensor(dict.fromkeys(_simulation().ranks, tensor))
+
+
+def rank_in(group: dist.ProcessGroup) -> int:
+    """``group.rank()``, which under LocalTensorMode would be rank 0's answer for everyone."""
+    if not is_simulated():
+        return group.rank()
+    from torch.distributed._local_tensor import LocalIntNode
+    from torch.distributed._local_tensor._c10d import _prepare_collective_groups
+
+    members, offsets, _ = _prepare_collective_groups(group)
+    ranks = {offset + member: i for offset in offsets for i, member in enumerate(members)}
+    return torch.SymInt(LocalIntNode(ranks))  # type: ignore[return-value]
+
+
+# DTensor
+
+
+def is_strided_shard(placement: Any) -> bool:
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return isinstance(placement, _StridedShard)
+
+
+def moved_shard(placement: Any, dim: int) -> Any:
+    """A `Shard` or strided shard, on another tensor dimension."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    if is_strided_shard(placement):
+        return _StridedShard(dim, split_factor=placement.split_factor)
+    return Shard(dim)
+
+
+def shards_in_mesh_order(tensor: Any) -> bool:
+    """False if a DTensor splits one dimension over mesh axes in an order its placements hide."""
+    if torch.compiler.is_compiling():
+        return True
+    order = tensor._spec.shard_order or ()
+    return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
+
+
+# Data parallelism
+
+
+def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
+    """The mesh and the gradient divisor of each FSDP2 parameter group that `module` owns."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    # torch 2.11 has one group a module.
+    groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
+    return [
+        (group.mesh_info.mesh, group.gradient_divide_factor or group.mesh_info.mesh.size())
+        for group in groups
+        if group is not None
+    ]
+
+
+def flattened_group(mesh: Any) -> dist.ProcessGroup:
+    """One group of all the ranks of `mesh`. The first call makes it, so every rank must call."""
+    group: dist.ProcessGroup = mesh._flatten().get_group()
+    return group
+
+
+# Patching
+
+
+def native_functions() -> Any:
+    """The namespace in which `torch.nn.functional` looks up its losses on every call."""
+    return torch._C._nn

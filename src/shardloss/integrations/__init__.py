@@ -1,0 +1,1 @@
+"""Ways to use shardloss without rewriting a training loop."""

@@ -1,0 +1,1 @@
+"""torch.library ops over interchangeable backends. Nothing here knows of ranks."""

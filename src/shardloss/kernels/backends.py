@@ -1,0 +1,67 @@
+"""Which backend runs a call."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels.contract import Backend
+
+_NAMES = ("torch", "numba")
+# Below this, a call is too quick to be worth a wait for the JIT.
+_NUMBA_MIN_ELEMENTS = 2**19
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+_choice = _Choice()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's losses, and their backward passes, on the named kernels.
+
+    Without it, large CPU inputs use ``"numba"`` and the rest ``"torch"``. float64 always runs on
+    ``"torch"``.
+
+    >>> with shardloss.use_backend("torch"):
+    ...     shardloss.cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
+    tensor(0.6931)
+    """
+    if name not in _NAMES:
+        raise ValueError(f"backend must be one of {_NAMES}, got {name!r}")
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def requested_backend() -> str:
+    """The name given to `use_backend`, or ``"auto"``. Backward reuses its forward's answer."""
+    return _choice.name
+
+
+def resolve(name: str, logits: Tensor) -> str:
+    """The backend that serves `logits` when `name` is requested."""
+    on_cpu = logits.device.type == "cpu"
+    if name == "numba" and not on_cpu:
+        raise ValueError(
+            f"backend 'numba' needs CPU tensors, got input on {logits.device}; use 'torch'"
+        )
+    if logits.dtype == torch.float64:
+        return "torch"
+    if name != "auto":
+        return name
+    return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
+
+
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"shardloss.kernels.{name}_backend"))

@@ -1,0 +1,137 @@
+"""What every backend computes, and the arguments that say so.
+
+For one row ``x`` of a class shard::
+
+    y = softcap * tanh(x / softcap)   (or x)
+    z = y * scale                     (scale is 1 / temperature)
+
+A backend sees matrices ``[rows, columns]`` with unit column stride and any row stride. All its
+other tensors are contiguous and in `compute_dtype`. `shardloss.kernels.blocks` cuts any other
+layout into such matrices. Only the first `Logits.width` columns are classes; the rest is padding,
+which may hold anything and gets a zero gradient.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of all arithmetic on logits stored as `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Logits(NamedTuple):
+    """A class shard and its transform."""
+
+    values: Tensor  # [..., columns]
+    start: int  # the class in column 0
+    size: int  # classes in the whole vocabulary
+    softcap: float | None = None
+    scale: Tensor | None = None  # [...], positive
+
+    @property
+    def width(self) -> int:
+        return max(0, min(self.values.shape[-1], self.size - self.start))
+
+
+class Dense(NamedTuple):
+    """A weight on every class: ``r = class_weight * (keep * probs + spread)``.
+
+    Label smoothing and probability targets are both this term. A missing `class_weight` is one
+    and missing `probs` are zero.
+    """
+
+    class_weight: Tensor | None = None  # [size], indexed by class, not by column
+    probs: Tensor | None = None  # [..., columns], any float dtype
+    keep: float = 1.0
+    spread: float = 0.0
+
+    @property
+    def used(self) -> bool:
+        return self.probs is not None or self.spread != 0
+
+
+class RowStats(NamedTuple):
+    """One shard's statistics. With ``d = (y - peak) * scale``, a row of `sums` is:
+
+    0. ``peak``: the largest ``y``; ``-inf`` for an empty or wholly ``-inf`` row, and then ``d``
+       is centred on 0.
+    1. ``rest``: the sum of ``exp(d)`` without one largest element. Leaving out that 1 keeps a
+       confident token's tiny loss precise. NaN if the row holds a NaN.
+    2. ``moment``: the sum of ``exp(d) * d``, if `entropy` is asked for.
+    3. ``dense``: the sum of ``r * d``, if `Dense.used`.
+    4. ``mass``: the sum of ``r``, if `Dense.used`.
+
+    A term whose first factor is zero is zero, even at ``d = -inf``. All outputs arrive zeroed. A
+    backend leaves alone what is not asked for, and every row that is not scored.
+    """
+
+    sums: Tensor  # [..., 5]
+    picked: Tensor  # [..., K]: y at each target that this shard holds
+    argmax: Tensor  # [...], int64: the lowest class at the peak, if asked for
+
+
+class Backend(Protocol):
+    """A module of four kernels. ``out`` may be the logits themselves, or have another dtype."""
+
+    def row_stats(
+        self,
+        logits: Logits,
+        dense: Dense,
+        targets: Tensor,
+        scored: Tensor | None,
+        entropy: bool,
+        argmax: bool,
+        out: RowStats,
+    ) -> None:
+        """Fill `out`. `targets` is ``[rows, K]`` classes, negative for none."""
+
+    def logit_grad(
+        self,
+        logits: Logits,
+        dense: Dense,
+        targets: Tensor,
+        sparse: Tensor,
+        coefficients: Tensor,
+        entropy: bool,
+        out: Tensor,
+    ) -> None:
+        """Write the gradient for ``x``.
+
+        A row of `coefficients` is ``peak, log_sum, a, b, c``, with the first two taken over the
+        whole vocabulary; ``b`` is zero unless `entropy`. With ``logp = d - log_sum``::
+
+            dz = p * (a + b * logp) + c * r + sum_k sparse[k] * (onehot(targets[k]) - p)
+
+        At a target, ``1 - p`` is taken as ``-expm1(logp)``, so it does not cancel. Targets may
+        repeat. ``p * logp`` is 0 at ``-inf``. A row whose ``a, b, c`` and `sparse` are all zero
+        gets zeros, whatever it holds.
+        """
+
+    def divergence_terms(
+        self,
+        student: Logits,
+        teacher: Logits,
+        norms: Tensor,
+        scored: Tensor | None,
+        beta: float,
+        out: Tensor,
+    ) -> None:
+        """Write this shard's part of ``KL(q || m), KL(p || m)`` to the zeroed `out`.
+
+        ``p`` is the student, ``q`` the teacher and ``m = beta * q + (1 - beta) * p``, so beta 0
+        leaves only the forward KL and beta 1 only the reverse. A row of `norms` is the student's
+        ``peak, log_sum``, then the teacher's. The two share `start`, `size`, `width` and `scale`.
+        """
+
+    def divergence_grad(
+        self, student: Logits, teacher: Logits, coefficients: Tensor, beta: float, out: Tensor
+    ) -> None:
+        """Write the gradient for the student's ``x``.
+
+        A row of `coefficients` is the four norms, a factor ``g``, and ``KL(p || m)`` over the
+        whole vocabulary. ``dz`` is ``g * (p - q)`` at beta 0, and otherwise
+        ``g * p * (logp - logm - KL(p || m))``. A row with ``g = 0`` gets zeros.
+        """

@@ -1,0 +1,92 @@
+"""The kernels for CPU tensors in float32, bfloat16 and float16: vector code on several threads."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardloss.kernels.contract import Dense, Logits, RowStats
+from shardloss.kernels.numba_backend import divergence, lanes, softmax, threads
+from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
+
+_STORAGE = {
+    torch.float32: lanes.FLOAT32,
+    torch.bfloat16: lanes.BFLOAT16,
+    torch.float16: lanes.FLOAT16,
+}
+
+
+def row_stats(
+    logits: Logits,
+    dense: Dense,
+    targets: Tensor,
+    scored: Tensor | None,
+    entropy: bool,
+    argmax: bool,
+    out: RowStats,
+) -> None:
+    inputs = (_shard(logits), _weights(logits, dense), _array(targets), _array(scored, bool))
+    outputs = (
+        _array(out.sums),
+        _array(out.picked),
+        _array(out.argmax if argmax else None, np.int64),
+    )
+    threads.run(softmax.row_stats, logits.values, *inputs, entropy, *outputs)
+
+
+def logit_grad(
+    logits: Logits,
+    dense: Dense,
+    targets: Tensor,
+    sparse: Tensor,
+    coefficients: Tensor,
+    entropy: bool,
+    out: Tensor,
+) -> None:
+    inputs = (
+        _shard(logits),
+        _weights(logits, dense),
+        *map(_array, (targets, sparse, coefficients)),
+    )
+    threads.run(softmax.logit_grad, logits.values, *inputs, entropy, _matrix(out))
+
+
+def divergence_terms(
+    student: Logits,
+    teacher: Logits,
+    norms: Tensor,
+    scored: Tensor | None,
+    beta: float,
+    out: Tensor,
+) -> None:
+    inputs = (_shard(student), _shard(teacher), _array(norms), _array(scored, bool))
+    threads.run(divergence.divergence_terms, student.values, *inputs, float(beta), _array(out))
+
+
+def divergence_grad(
+    student: Logits, teacher: Logits, coefficients: Tensor, beta: float, out: Tensor
+) -> None:
+    inputs = (_shard(student), _shard(teacher), _array(coefficients))
+    threads.run(divergence.divergence_grad, student.values, *inputs, float(beta), _matrix(out))
+
+
+def _array(tensor: Tensor | None, dtype_if_none: Any = np.float32) -> Any:
+    return np.empty(0, dtype_if_none) if tensor is None else tensor.detach().numpy()
+
+
+def _matrix(tensor: Tensor | None) -> Matrix:
+    if tensor is None:
+        return Matrix(0, 0, lanes.FLOAT32, 0)
+    row_bytes = tensor.stride(0) * tensor.element_size()
+    return Matrix(tensor.data_ptr(), row_bytes, _STORAGE[tensor.dtype], tensor.shape[1])
+
+
+def _shard(logits: Logits) -> Shard:
+    softcap = float(logits.softcap or 0)
+    return Shard(_matrix(logits.values), logits.start, logits.width, softcap, _array(logits.scale))
+
+
+def _weights(logits: Logits, dense: Dense) -> Weights:
+    weight = 0 if dense.class_weight is None else dense.class_weight[logits.start :].data_ptr()
+    return Weights(dense.used, weight, _matrix(dense.probs), float(dense.keep), float(dense.spread))

@@ -1,0 +1,95 @@
+"""The kernels for two distributions, for rows ``begin`` to ``end``."""
+
+from typing import Any
+
+from shardloss.kernels.numba_backend.elementary import LOG2E, exp2, log
+from shardloss.kernels.numba_backend.jit import inlined, kernel
+from shardloss.kernels.numba_backend.lanes import (
+    LANES,
+    fma,
+    keep_first,
+    load,
+    splat,
+    store,
+    total,
+    zero_with,
+)
+from shardloss.kernels.numba_backend.rows import (
+    TILE,
+    Matrix,
+    Shard,
+    capped,
+    fill_zero,
+    row_of,
+    scale_of,
+    through_cap,
+)
+
+
+@inlined
+def _log_probability(shard: Shard, i: int, column: int, peak: Any, log_sum: Any) -> Any:
+    unit, y = capped(load(row_of(shard.values, i), column, shard.width - column), shard.softcap)
+    return unit, fma(y - peak, scale_of(shard, i), -log_sum)
+
+
+@inlined
+def _log_mixture(p: Any, logp: Any, q: Any, logq: Any, beta: float) -> Any:
+    if beta == 0:
+        return logp
+    if beta == 1:
+        return logq
+    return log(fma(q, beta, p * (1 - beta)))
+
+
+@kernel
+def divergence_terms(
+    begin: int, end: int, student: Shard, teacher: Shard, norms: Any, scored: Any, beta: float,
+    terms: Any,
+) -> None:  # fmt: skip
+    width = student.width
+    for i in range(begin, end):
+        if len(scored) and not scored[i]:
+            continue
+        peak_p, log_sum_p, peak_q, log_sum_q = norms[i, 0], norms[i, 1], norms[i, 2], norms[i, 3]
+        teacher_term = student_term = 0.0
+        for tile in range(0, width, TILE):
+            teacher_terms = student_terms = splat(0.0)
+            for column in range(tile, min(tile + TILE, width), LANES):
+                count = min(width - column, LANES)
+                logp = _log_probability(student, i, column, peak_p, log_sum_p)[1]
+                logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]
+                p = keep_first(exp2(logp * LOG2E), count, 0.0) if beta > 0 else splat(0.0)
+                q = keep_first(exp2(logq * LOG2E), count, 0.0) if beta < 1 else splat(0.0)
+                logm = _log_mixture(p, logp, q, logq, beta)
+                teacher_terms = teacher_terms + zero_with(q, q * (logq - logm))
+                student_terms = student_terms + zero_with(p, p * (logp - logm))
+            teacher_term += total(teacher_terms)
+            student_term += total(student_terms)
+        terms[i, 0], terms[i, 1] = teacher_term, student_term
+
+
+@kernel
+def divergence_grad(
+    begin: int,
+    end: int,
+    student: Shard,
+    teacher: Shard,
+    numbers: Any,
+    beta: float,
+    gradient: Matrix,
+) -> None:
+    for i in range(begin, end):
+        out, factor = row_of(gradient, i), numbers[i, 4] * scale_of(student, i)
+        width = student.width if factor != 0 else 0
+        fill_zero(out, width, gradient.columns)
+        peak_p, log_sum_p = numbers[i, 0], numbers[i, 1]
+        peak_q, log_sum_q, student_term = numbers[i, 2], numbers[i, 3], numbers[i, 5]
+        for column in range(0, width, LANES):
+            unit, logp = _log_probability(student, i, column, peak_p, log_sum_p)
+            logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]
+            p, q = exp2(logp * LOG2E), exp2(logq * LOG2E)
+            if beta == 0:
+                dz = p - q
+            else:
+                dz = zero_with(p, p * (logp - _log_mixture(p, logp, q, logq, beta) - student_term))
+            store(out, column, width - column, through_cap(dz * factor, unit, student.softcap))

@@ -1,0 +1,60 @@
+"""exp, tanh and log on lanes. libm's versions take one number at a time.
+
+All three pass NaN through, and are good to a few float32 ulps. The polynomials are minimax fits.
+"""
+
+import math
+from typing import Any
+
+from shardloss.kernels.numba_backend.jit import inlined
+from shardloss.kernels.numba_backend.lanes import (
+    copysign,
+    fma,
+    larger,
+    low_bits_as_exponent,
+    nearest_exponent,
+)
+
+LN2 = math.log(2)
+LOG2E = 1 / LN2
+# Adding this rounds to an integer, and leaves it in the low bits with float32's exponent bias.
+_ROUND = 1.5 * 2**23 + 127
+_SMALLEST = 2.0**-126
+
+
+@inlined
+def _split(t: Any) -> Any:
+    """``2**n`` and ``t - n`` for the nearest integer ``n``. Underflow gives exactly 0."""
+    t = larger(-127.0, t)
+    shifted = t + _ROUND
+    return low_bits_as_exponent(shifted), t - (shifted - _ROUND)
+
+
+@inlined
+def exp2(t: Any) -> Any:
+    """``2**t`` for ``t < 128``."""
+    power, f = _split(t)
+    series = fma(fma(fma(f, 1.32647272e-3, 9.67151281e-3), f, 5.55073374e-2), f, 0.240222421)
+    return power * fma(fma(series, f, 0.693146978), f, 1.0)
+
+
+@inlined
+def tanh(x: Any) -> Any:
+    # Through exp(-2|x|) - 1, formed without cancellation: softcaps mostly see small x.
+    power, f = _split(copysign(x, 1.0) * (-2 * LOG2E))
+    series = fma(fma(fma(f, 1.54035127e-4, 1.33907356e-3), f, 9.61823749e-3), f, 5.55035743e-2)
+    series = fma(fma(series, f, 0.240226498), f, 0.693147188)
+    expm1 = fma(power, series * f, power - 1.0)
+    return copysign(expm1 / (expm1 + 2.0), x)
+
+
+@inlined
+def log(x: Any) -> Any:
+    """For ``x <= 2``. Zero counts as the smallest normal number, so the result is finite."""
+    x = larger(_SMALLEST, x)
+    n = nearest_exponent(x)
+    mantissa = x * low_bits_as_exponent(_ROUND - n)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    s2 = s * s
+    atanh = s * fma(fma(fma(fma(s2, 1 / 9, 1 / 7), s2, 1 / 5), s2, 1 / 3), s2, 1.0)
+    return fma(n, LN2, atanh + atanh)

@@ -1,0 +1,83 @@
+"""How compiled code sees its arguments, and the steps on a row that all kernels share.
+
+Matrices cross as addresses, with their dtype and options as plain values. So each kernel compiles
+once, whatever the dtype and options, and no tensor has to be exported to NumPy.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardloss.kernels.numba_backend.elementary import tanh
+from shardloss.kernels.numba_backend.jit import inlined
+from shardloss.kernels.numba_backend.lanes import FLOAT32, LANES, fma, load, splat, store
+
+# float32 lanes are added into a float64 this often, so that the error does not grow with the row.
+TILE = 128 * LANES
+
+
+class Matrix(NamedTuple):
+    address: int  # 0 for none
+    row_bytes: int
+    storage: int
+    columns: int
+
+
+class Shard(NamedTuple):
+    """`Logits`."""
+
+    values: Matrix
+    start: int
+    width: int
+    softcap: float  # 0 for none
+    scale: Any  # float32[rows], or empty
+
+
+class Weights(NamedTuple):
+    """`Dense`."""
+
+    used: bool
+    class_weight: int  # the address of column 0's weight, or 0
+    probs: Matrix
+    keep: float
+    spread: float
+
+
+@inlined
+def row_of(matrix: Matrix, i: int) -> Any:
+    return matrix.address + i * matrix.row_bytes, matrix.storage
+
+
+@inlined
+def scale_of(shard: Shard, i: int) -> Any:
+    return shard.scale[i] if len(shard.scale) else np.float32(1)
+
+
+@inlined
+def capped(x: Any, softcap: float) -> Any:
+    """``y / softcap`` and ``y``. Kernels subtract ``y``, so every caller must get the same bits."""
+    if softcap == 0:
+        return x, x
+    unit = tanh(x * (1 / softcap))
+    return unit, unit * softcap
+
+
+@inlined
+def through_cap(dz: Any, unit: Any, softcap: float) -> Any:
+    return dz if softcap == 0 else dz * fma(0.0 - unit, unit, 1.0)
+
+
+@inlined
+def dense_weights(weights: Weights, i: int, column: int, count: int) -> Any:
+    r = splat(weights.spread)
+    if weights.probs.address:
+        r = fma(load(row_of(weights.probs, i), column, count), weights.keep, r)
+    if weights.class_weight:
+        r = r * load((weights.class_weight, FLOAT32), column, count)
+    return r
+
+
+@inlined
+def fill_zero(row: Any, start: int, stop: int) -> None:
+    for column in range(start, stop, LANES):
+        store(row, column, stop - column, splat(0.0))

@@ -1,0 +1,243 @@
+"""The statistics and gradient kernels, for rows ``begin`` to ``end``."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardloss.kernels.numba_backend.elementary import LN2, LOG2E, exp2
+from shardloss.kernels.numba_backend.jit import inlined, kernel
+from shardloss.kernels.numba_backend.lanes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    LANES,
+    first,
+    first_equal,
+    fma,
+    keep_first,
+    larger,
+    largest,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+    zero_with,
+)
+from shardloss.kernels.numba_backend.rows import (
+    TILE,
+    Matrix,
+    Shard,
+    Weights,
+    capped,
+    dense_weights,
+    fill_zero,
+    row_of,
+    scale_of,
+    through_cap,
+)
+
+_NEGATIVE_INFINITY = np.float32(-np.inf)
+
+
+@inlined
+def _find_peak(row: Any, width: int) -> Any:
+    """The largest number in the row, NaN aside, and its lowest column."""
+    peak, best_tile = _NEGATIVE_INFINITY, 0
+    for tile in range(0, width, TILE):
+        stop = min(tile + TILE, width)
+        whole = stop - (stop - tile) % LANES
+        best = keep_first(load(row, whole, stop - whole), stop - whole, _NEGATIVE_INFINITY)
+        best = larger(best, _NEGATIVE_INFINITY)
+        for column in range(tile, whole, LANES):
+            best = larger(load(row, column, LANES), best)
+        if largest(best) > peak:
+            peak, best_tile = largest(best), tile
+    for column in range(best_tile, min(best_tile + TILE, width), LANES):
+        top = column + first_equal(load(row, column, width - column), peak)
+        if top < min(column + LANES, width):
+            return peak, top
+    return np.float32(np.nan if width else -np.inf), 0
+
+
+@inlined
+def _sum_exponentials(
+    row: Any, start: int, stop: int, ahead: int, centre: Any, slope: Any, softcap: float,
+    entropy: bool,
+) -> Any:  # fmt: skip
+    """The sums of ``2**t`` and ``2**t * t``, where ``t = (y - centre) * slope``."""
+    rest = moment = 0.0
+    item_bytes = 4 if row[1] == FLOAT32 else 2
+    for tile in range(start, stop, TILE):
+        end = min(tile + TILE, stop)
+        whole = end - (end - tile) % LANES
+        t = (capped(load(row, whole, end - whole), softcap)[1] - centre) * slope
+        rests = keep_first(exp2(t), end - whole, 0.0)
+        moments = zero_with(rests, rests * t)
+        for column in range(tile, whole, LANES):
+            # This loop is bound by arithmetic, so the next row arrives from memory for free.
+            prefetch(ahead + column * item_bytes)
+            t = (capped(load(row, column, LANES), softcap)[1] - centre) * slope
+            e = exp2(t)
+            rests = rests + e
+            if entropy:
+                moments = moments + zero_with(e, e * t)
+        rest += total(rests)
+        moment += total(moments)
+    return rest, moment
+
+
+@inlined
+def _scan(row: Any, width: int, ahead: int, scale: Any, softcap: float, entropy: bool) -> Any:
+    peak, top = _find_peak(row, width)
+    if width:
+        peak = first(capped(splat(peak), softcap)[1])  # the cap is monotonic
+    centre = np.float32(0) if peak == _NEGATIVE_INFINITY else peak
+    rest = moment = 0.0
+    for start, stop in ((0, top), (top + 1, width)):
+        sums = _sum_exponentials(row, start, stop, ahead, centre, scale * LOG2E, softcap, entropy)
+        rest, moment = rest + sums[0], moment + sums[1]
+    return peak, centre, top, peak if np.isnan(peak) else rest, moment * LN2
+
+
+@inlined
+def _dense_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
+    row, width = row_of(shard.values, i), shard.width
+    dense = mass = 0.0
+    for tile in range(0, width, TILE):
+        denses = masses = splat(0.0)
+        for column in range(tile, min(tile + TILE, width), LANES):
+            count = width - column
+            r = keep_first(dense_weights(weights, i, column, count), min(count, LANES), 0.0)
+            y = capped(load(row, column, count), shard.softcap)[1]
+            denses = denses + zero_with(r, r * (y - centre))
+            masses = masses + r
+        dense += total(denses)
+        mass += total(masses)
+    return dense * scale_of(shard, i), mass
+
+
+@kernel
+def row_stats(
+    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, scored: Any, entropy: bool,
+    sums: Any, picked: Any, argmax: Any,
+) -> None:  # fmt: skip
+    width, softcap = shard.width, shard.softcap
+    for i in range(begin, end):
+        if len(scored) and not scored[i]:
+            continue
+        row, scale = row_of(shard.values, i), scale_of(shard, i)
+        ahead = row[0] + shard.values.row_bytes
+        # The usual cases get loops of their own, with no branch inside.
+        plain = softcap == 0 and not entropy
+        if plain and row[1] == FLOAT32:
+            found = _scan((row[0], FLOAT32), width, ahead, scale, 0.0, False)
+        elif plain and row[1] == BFLOAT16:
+            found = _scan((row[0], BFLOAT16), width, ahead, scale, 0.0, False)
+        elif plain:
+            found = _scan((row[0], FLOAT16), width, ahead, scale, 0.0, False)
+        else:
+            found = _scan(row, width, ahead, scale, softcap, entropy)
+        sums[i, 0], centre, top, sums[i, 1], moment = found
+        if entropy:
+            sums[i, 2] = moment
+        if weights.used:
+            sums[i, 3], sums[i, 4] = _dense_sums(shard, weights, i, centre)
+        if len(argmax) and width:
+            argmax[i] = shard.start + top
+        for k in range(targets.shape[1]):
+            column = targets[i, k] - shard.start
+            if 0 <= column < width:
+                picked[i, k] = first(capped(load(row, column, 1), softcap)[1])
+
+
+@inlined
+def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor: Any) -> None:
+    """The whole gradient, targets aside, when there is no softcap, entropy or dense term."""
+    whole = width - width % LANES
+    item_bytes = 4 if row[1] == FLOAT32 else 2
+    for column in range(0, whole, LANES):
+        prefetch(row[0] + column * item_bytes + 4096)
+        store(out, column, LANES, exp2((load(row, column, LANES) - peak) * slope) * factor)
+    count = width - whole
+    store(out, whole, count, exp2((load(row, whole, count) - peak) * slope) * factor)
+
+
+@inlined
+def _target_gradient(
+    shard: Shard, weights: Weights, i: int, column: int, own: float, others: float, numbers: Any
+) -> Any:
+    peak, log_sum, a, b, c = (
+        numbers[i, 0],
+        numbers[i, 1],
+        numbers[i, 2],
+        numbers[i, 3],
+        numbers[i, 4],
+    )
+    scale = scale_of(shard, i)
+    unit, y = capped(load(row_of(shard.values, i), column, 1), shard.softcap)
+    logp = (np.float64(first(y)) - peak) * scale - log_sum
+    p = math.exp(logp)
+    dz = p * (a - others) - own * math.expm1(logp)
+    if p != 0:
+        dz += p * b * logp
+    if weights.used:
+        dz += c * first(dense_weights(weights, i, column, 1))
+    return first(through_cap(splat(dz * scale), unit, shard.softcap))
+
+
+@kernel
+def logit_grad(
+    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, sparse: Any, numbers: Any,
+    entropy: bool, gradient: Matrix,
+) -> None:  # fmt: skip
+    width, softcap, picks = shard.width, shard.softcap, targets.shape[1]
+    at_targets = np.empty(picks, np.float32)
+    for i in range(begin, end):
+        row, out, scale = row_of(shard.values, i), row_of(gradient, i), scale_of(shard, i)
+        peak, log_sum = numbers[i, 0], numbers[i, 1]
+        a, b, c = numbers[i, 2], numbers[i, 3], numbers[i, 4]
+        live, sparse_total = a != 0 or b != 0 or c != 0, 0.0
+        for k in range(picks):
+            live = live or sparse[i, k] != 0
+            sparse_total += sparse[i, k]
+        fill_zero(out, width if live else 0, gradient.columns)
+        if not live:
+            continue
+
+        # Before the sweep, which may overwrite the logits.
+        for k in range(picks):
+            column = targets[i, k] - shard.start
+            if 0 <= column < width:
+                own = 0.0
+                for j in range(picks):
+                    own += sparse[i, j] if targets[i, j] == targets[i, k] else 0.0
+                others = sparse_total - own
+                at_targets[k] = _target_gradient(shard, weights, i, column, own, others, numbers)
+
+        # With e = 2**t: dx = e * (constant + linear * t) + c * scale * r.
+        slope, per_exp = scale * LOG2E, scale * math.exp(-np.float64(log_sum))
+        constant, linear = (a - sparse_total - b * log_sum) * per_exp, b * LN2 * per_exp
+        plain = softcap == 0 and not entropy and not weights.used and row[1] == out[1]
+        if plain and row[1] == FLOAT32:
+            _write_softmax((row[0], FLOAT32), (out[0], FLOAT32), width, peak, slope, constant)
+        elif plain and row[1] == BFLOAT16:
+            _write_softmax((row[0], BFLOAT16), (out[0], BFLOAT16), width, peak, slope, constant)
+        elif plain:
+            _write_softmax((row[0], FLOAT16), (out[0], FLOAT16), width, peak, slope, constant)
+        else:
+            for column in range(0, width, LANES):
+                count = width - column
+                unit, y = capped(load(row, column, count), softcap)
+                t = (y - peak) * slope
+                e = exp2(t)
+                dx = zero_with(e, e * fma(t, linear, constant)) if entropy else e * constant
+                if weights.used:
+                    dx = fma(dense_weights(weights, i, column, count), c * scale, dx)
+                store(out, column, count, through_cap(dx, unit, softcap))
+
+        for k in range(picks):
+            column = targets[i, k] - shard.start
+            if 0 <= column < width:
+                store(out, column, 1, splat(at_targets[k]))

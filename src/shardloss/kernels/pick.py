@@ -1,0 +1,42 @@
+"""A masked gather from a class shard, and its gradient. Either costs too little for a backend."""
+
+import torch
+from torch import Tensor
+
+from shardloss._ops import define
+from shardloss.kernels import buffers
+from shardloss.kernels.contract import compute_dtype
+
+
+def _columns(values: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    columns = (targets - start).unsqueeze(-1)
+    inside = columns.clamp(0, values.shape[-1] - 1)
+    return inside, inside == columns
+
+
+def _zeros(values: Tensor, targets: Tensor, start: int) -> Tensor:
+    return values.new_zeros(targets.shape, dtype=compute_dtype(values.dtype))
+
+
+def _pick(values: Tensor, targets: Tensor, start: int) -> Tensor:
+    picked = _zeros(values, targets, start)
+    if values.numel():
+        columns, held = _columns(values, targets, start)
+        picked.copy_(values.gather(-1, columns).where(held, 0).squeeze(-1))
+    return picked
+
+
+def _place(values: Tensor, targets: Tensor, start: int, grad: Tensor) -> Tensor:
+    out = buffers.empty_like(values).zero_()
+    if values.numel():
+        columns, held = _columns(values, targets, start)
+        out.scatter_(-1, columns, grad.unsqueeze(-1).where(held, 0).to(out.dtype))
+    return out
+
+
+pick = define("pick(Tensor values, Tensor targets, SymInt start) -> Tensor", _pick, _zeros)
+place = define(
+    "place(Tensor values, Tensor targets, SymInt start, Tensor grad) -> Tensor",
+    _place,
+    lambda values, *_: torch.empty_like(values),
+)

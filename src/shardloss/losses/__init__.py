@@ -1,0 +1,1 @@
+"""The public losses: argument checks, per-token maths and reductions."""

@@ -1,0 +1,59 @@
+"""From local per-token losses to the result. Numerator and denominator meet once, at the end."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardloss._checks import check_choice, check_number
+from shardloss.sharding.layout import Layout
+
+Normalizer = float | Tensor | None
+
+
+def check_reduction(reduction: str, normalizer: Normalizer) -> None:
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if normalizer is None:
+        return
+    if reduction != "mean":
+        raise ValueError(
+            f"normalizer replaces the denominator of a mean, but reduction is {reduction!r}; "
+            "use reduction='mean' or drop normalizer"
+        )
+    if not isinstance(normalizer, Tensor):
+        check_number("normalizer", normalizer)
+    elif normalizer.numel() != 1:
+        raise ValueError(f"normalizer must have one element, got shape {tuple(normalizer.shape)}")
+
+
+def reduce(
+    layout: Layout,
+    reduction: str,
+    normalizer: Normalizer,
+    shares: Tensor,
+    losses: Callable[[], Tensor],
+    summed_losses: Callable[[], Tensor],
+) -> Tensor:
+    """Call `losses` or `summed_losses`, and finish the reduction.
+
+    `shares` holds each local token's part of the mean's denominator.
+    """
+    if reduction == "none":
+        return layout.token_result(losses())
+    total = summed_losses()
+    if reduction == "sum":
+        return layout.partial_result(total)
+    if normalizer is None:
+        total, count = layout.sum_over_tokens([total, shares.sum()])
+        return layout.replicated_result(_divide(total, count))
+    (total,) = layout.sum_over_tokens([total])
+    if not isinstance(normalizer, Tensor):
+        return layout.replicated_result(total / normalizer)
+    count = layout.whole("normalizer", normalizer).reshape(()).to(total.dtype)
+    return layout.replicated_result(_divide(total, count))
+
+
+def _divide(total: Tensor, count: Tensor) -> Tensor:
+    """As in torch, a mean over nothing is NaN and its gradient is zero."""
+    empty = count == 0
+    return torch.where(empty, total.detach() / count.detach(), total / (count + empty))

@@ -1,0 +1,1 @@
+"""Who holds which tokens and classes, and every collective."""

@@ -1,0 +1,80 @@
+"""The exchange of per-token values between class shards."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._ops import define
+from shardloss.sharding import collectives
+from shardloss.sharding.collectives import Axis
+from shardloss.sharding.faults import RECORD_SIZE, Faults, note
+
+_HEADER_SIZE = RECORD_SIZE + 4
+
+
+class ClassShard(NamedTuple):
+    """This rank's part of the class dimension."""
+
+    start: int
+    columns: int  # padding included
+    size: int
+    axes: tuple[Axis, ...]
+    faults: Faults
+
+    def exchange(self, values: Sequence[Tensor], targets: Tensor) -> list[Tensor]:
+        """Each of `values` from every shard, as ``[shards, ...]``, by one all-gather an axis.
+
+        The shard's bounds, a checksum of `targets` and any fault ride along, so checking them
+        costs no message. Everything travels as float64, which holds a class index exactly.
+        """
+        header = _header(self.faults.to_send(targets.device), targets, *self[:3])
+        message = torch.cat([header, *(value.flatten().double() for value in values)])
+        rows = collectives.all_gather(message, self.axes)
+        self.faults.hear(_read_headers(rows.narrow(1, 0, _HEADER_SIZE)))
+        gathered, offset = [], _HEADER_SIZE
+        for value in values:
+            count = math.prod(value.shape)
+            part = rows.narrow(1, offset, count).reshape(rows.shape[0], *value.shape)
+            gathered.append(part.to(value.dtype))
+            offset = offset + count
+        return gathered
+
+
+def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, size: int) -> Tensor:
+    header = record.new_empty(_HEADER_SIZE)
+    header[:RECORD_SIZE] = record
+    width = max(0, min(columns, size - start))
+    for slot, value in enumerate((start, width, size), RECORD_SIZE):
+        header[slot].fill_(value)  # a copy from the host would wait for the device
+    positions = torch.arange(1, targets.numel() + 1, device=targets.device)
+    header[-1] = ((targets.flatten() + 1) * positions).sum()
+    return header
+
+
+def _first_fault(headers: Tensor) -> Tensor:
+    records = headers[:, :RECORD_SIZE]
+    record = records.index_select(0, records[:, 0].argmax(0, keepdim=True)).squeeze(0)
+    start, width, size, checksum = headers[:, RECORD_SIZE:].unbind(1)
+    record = note(record, "size", size != size[0], size, size[0])
+    start, order = start.sort(stable=True)
+    width = width.index_select(0, order)
+    end = width.cumsum(0)
+    record = note(record, "tiling", (width > 0) & (start != end - width), start, end - width)
+    record = note(record, "coverage", end[-1] != size[0], end[-1], size[0])
+    return note(record, "batch", checksum != checksum[0], checksum, checksum[0])
+
+
+_header = define(
+    "shard_header(Tensor record, Tensor targets, SymInt start, SymInt columns, SymInt size)"
+    " -> Tensor",
+    _write_header,
+    lambda record, *_: record.new_empty(_HEADER_SIZE),
+)
+_read_headers = define(
+    "read_shard_headers(Tensor headers) -> Tensor",
+    _first_fault,
+    lambda headers: headers.new_empty(RECORD_SIZE),
+)

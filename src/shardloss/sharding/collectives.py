@@ -1,0 +1,77 @@
+"""The collectives. Each is issued once for each axis, whatever the data."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardloss import _torch_private
+
+
+class Axis(NamedTuple):
+    """A process group of more than one rank, in a form that can cross into an op."""
+
+    group_name: str
+    ranks: int
+
+
+def process_group(name: str, group: Any) -> dist.ProcessGroup:
+    """The group behind a user's ProcessGroup or 1-D DeviceMesh."""
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"{name} must be a 1-D DeviceMesh, got {group.ndim} dimensions; "
+                'pick one, as in mesh["tp"]'
+            )
+        return group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"{name} must be a ProcessGroup or 1-D DeviceMesh that holds this rank, got {group!r}"
+        )
+    return group
+
+
+def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """Every rank's 1-D `message` as a row. All ranks get the rows in the same order."""
+    rows = message.unsqueeze(0)
+    for axis in axes:
+        rows = _torch_private.all_gather(rows, axis.ranks, axis.group_name)
+    return rows
+
+
+def all_reduce(tensor: Tensor, axes: Sequence[Axis], op: str = "sum") -> Tensor:
+    for axis in axes:
+        tensor = _torch_private.all_reduce(tensor, op, axis.group_name)
+    return tensor
+
+
+def start_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
+    """Begin to sum `tensor` in place. Other work may run until `finish_sum_`."""
+    for i, axis in enumerate(axes):
+        if i:
+            _torch_private.wait(tensor)
+        _torch_private.start_all_reduce_(tensor, "sum", axis.group_name)
+
+
+def finish_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
+    if axes:
+        _torch_private.wait(tensor)
+
+
+class _Substitute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, value: Tensor) -> Tensor:
+        return value.to(local.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def as_sum_of(local: Tensor, total: Tensor) -> Tensor:
+    """`total`, known to be a sum with `local` as one term. Its backward sends nothing."""
+    result: Tensor = _Substitute.apply(local, total)
+    return result

@@ -1,0 +1,117 @@
+"""Bad input that only some ranks can see.
+
+A rank that raised at once would leave its peers waiting in a collective. So it notes the fault in
+a small record, goes on with harmless values, and sends the record inside the collectives that the
+call makes anyway. Everyone who has heard of it raises at the end.
+
+A record is float64 ``[count, kind, seen, expected]``, all zero for no fault. Records may be summed.
+"""
+
+import torch
+from torch import Tensor
+
+from shardloss import _torch_private
+from shardloss._ops import define
+
+RECORD_SIZE = 4
+
+_MESSAGES = {
+    "argument": "another rank passed an argument of the wrong shape or device; see its error",
+    "target": "target {seen} is out of range for {expected} classes; "
+    "targets are global class indices or ignore_index",
+    "temperature": "temperature must be positive and finite for every scored token, got {seen}",
+    "tiling": "the vocab shards do not tile the vocabulary: one starts at class {seen}, but those "
+    "before it end at {expected}; give each rank's first class as Vocab(start=...)",
+    "coverage": "the vocab shards do not tile the vocabulary: they hold {seen} of its {expected} "
+    "classes; check Vocab(size, start=...) against the shards' widths",
+    "size": "ranks disagree on the vocab size: {seen} and {expected}; pass the same Vocab size "
+    "everywhere, and give shape= to DTensor.from_local for uneven shards",
+    "batch": "target differs between the ranks that share the vocab; "
+    "they must all hold the same tokens, with global class indices",
+}
+_KINDS = tuple(_MESSAGES)
+
+
+def note(record: Tensor | None, kind: str, bad: Tensor, seen: Tensor, expected: Tensor) -> Tensor:
+    """`record` if it holds a fault, and otherwise one for the first place where `bad` is set."""
+    if bad.device.type != "cpu":  # the assert on the device can show no values
+        found = torch.nn.functional.pad(bad.any().view(1).double(), (0, RECORD_SIZE - 1))
+        return found if record is None else found + record
+    if record is not None and record[0]:
+        return record.clone()
+    if not bad.any():
+        return torch.zeros(RECORD_SIZE, dtype=torch.float64, device="cpu")
+    values = [float(value.expand_as(bad)[bad][0]) for value in (seen, expected)]
+    return torch.tensor([1, _KINDS.index(kind), *values], dtype=torch.float64, device="cpu")
+
+
+def _raise_any(record: Tensor) -> Tensor:
+    if record.device.type != "cpu":
+        _torch_private.assert_on_device(
+            record[0] == 0,
+            "shardloss: bad input on this or another rank, such as a target out of range or vocab "
+            "shards that do not tile the vocabulary; run the step on the CPU for the details",
+        )
+    elif record[0]:
+        count, kind, *values = record.tolist()
+        if count > 1:  # summed, so the details are lost
+            raise ValueError(
+                f"{count:.0f} other ranks got a bad target or argument; see their errors"
+            )
+        seen, expected = (int(value) if value.is_integer() else value for value in values)
+        raise ValueError(_MESSAGES[_KINDS[int(kind)]].format(seen=seen, expected=expected))
+    return record.new_zeros((), dtype=torch.float32)
+
+
+_note = define(
+    "note_fault(Tensor? record, str kind, Tensor bad, Tensor seen, Tensor expected) -> Tensor",
+    note,
+    lambda record, kind, bad, *_: bad.new_empty(RECORD_SIZE, dtype=torch.float64),
+)
+_raise = define(
+    "raise_fault(Tensor record) -> Tensor",
+    _raise_any,
+    lambda record: record.new_empty((), dtype=torch.float32),
+)
+
+
+class Faults:
+    """What one call knows to be wrong."""
+
+    def __init__(self, record: Tensor | None = None) -> None:
+        self.record = record
+        self._own_error: Exception | None = None
+
+    def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
+        """Note a fault if `bad` is set anywhere. The values broadcast against it."""
+        if not isinstance(expected, Tensor):
+            expected = torch.full((), expected, dtype=torch.int64, device="cpu")
+        self.record = _note(self.record, kind, bad, seen.detach(), expected.detach())
+
+    def defer(self, error: Exception, device: torch.device) -> None:
+        """Raise `error` once the other ranks have been told."""
+        self._own_error = self._own_error or error
+        bad = torch.ones((), dtype=torch.bool, device=device)
+        self.check("argument", bad, bad)
+
+    def to_send(self, device: torch.device) -> Tensor:
+        if self.record is None:
+            return torch.zeros(RECORD_SIZE, dtype=torch.float64, device=device)
+        return self.record
+
+    def hear(self, record: Tensor) -> None:
+        """Take in what came back from a collective. A fault already known stays."""
+        known = self.record
+        self.record = (
+            record if known is None else torch.where(known.narrow(0, 0, 1) > 0, known, record)
+        )
+
+    def settle(self, result: Tensor) -> Tensor:
+        """Raise any fault, or return `result`. Call this after the last collective."""
+        if self._own_error is not None:
+            raise self._own_error
+        if self.record is None:
+            return result
+        zero = _raise(self.record)
+        # A compiler would drop the check if nothing used its output.
+        return result + zero if _torch_private.is_traced(result) else result

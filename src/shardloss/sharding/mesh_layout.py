@@ -1,0 +1,100 @@
+"""`Layout` for DTensors."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from shardloss import _torch_private
+from shardloss.sharding import dtensors
+from shardloss.sharding.classes import ClassShard
+from shardloss.sharding.dtensors import Placements, sharded_dim
+from shardloss.sharding.faults import Faults
+from shardloss.sharding.layout import Layout, true_size, without
+from shardloss.sharding.vocab import Vocab
+
+
+class MeshLayout(Layout):
+    """Logits of the global `shape` under `placements`, none of which is partial."""
+
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        placements: Placements,
+        shape: Sequence[int],
+        local_shape: Sequence[int],
+        class_dim: int,
+        like: Tensor,
+        vocab: Vocab | None,
+    ) -> None:
+        if vocab is not None and (vocab.group is not None or vocab.start is not None):
+            raise ValueError(
+                "vocab has a group or start, but input is a DTensor, whose placements say how the "
+                "classes are split; pass Vocab(size) alone"
+            )
+        dims = [sharded_dim(placement, len(shape)) for placement in placements]
+        start, _ = dtensors.span(mesh, placements, class_dim, shape[class_dim])
+        size = true_size(shape[class_dim], vocab)
+        class_axes = dtensors.axes_of(mesh, [dim == class_dim for dim in dims])
+        classes = ClassShard(start, local_shape[class_dim], size, class_axes, Faults())
+        token_axes = dtensors.axes_of(mesh, [dim not in (None, class_dim) for dim in dims])
+        tokens = without(local_shape, class_dim)
+        super().__init__(shape, class_dim, like.device, classes, tokens, token_axes)
+        self.mesh = mesh
+        self.placements = placements
+        self.token_placements = tuple(
+            Replicate()
+            if dim is None or dim == class_dim
+            else _torch_private.moved_shard(placement, dim - (dim > class_dim))
+            for placement, dim in zip(placements, dims, strict=True)
+        )
+        self.replicated = (Replicate(),) * mesh.ndim
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        return dtensors.local_part(name, tensor, self.mesh, self.replicated)
+
+    def shared_by_tokens(self, name: str, tensor: Tensor) -> Tensor:
+        partial = _summed(self.token_placements) if tensor.requires_grad else None
+        return dtensors.local_part(name, tensor, self.mesh, self.replicated, partial)
+
+    def _token_part(self, name: str, tensor: Tensor) -> Tensor:
+        return dtensors.local_part(name, tensor, self.mesh, self.token_placements)
+
+    def _logit_part(self, name: str, tensor: Tensor) -> Tensor:
+        return dtensors.local_part(name, tensor, self.mesh, self.placements)
+
+    def token_result(self, local: Tensor) -> Tensor:
+        shape = (*self.token_shape, *local.shape[len(self.token_shape) :])
+        local = self.faults.settle(local)
+        return dtensors.from_local(local, self.mesh, self.token_placements, shape)
+
+    def partial_result(self, local: Tensor) -> Tensor:
+        placements = _summed(self.token_placements)
+        return dtensors.from_local(self.faults.settle(local), self.mesh, placements, local.shape)
+
+    def replicated_result(self, local: Tensor) -> Tensor:
+        local = self.faults.settle(local)
+        return dtensors.from_local(local, self.mesh, self.replicated, local.shape)
+
+
+def read_logits(logits: DTensor, class_dim: int, vocab: Vocab | None) -> tuple[Tensor, MeshLayout]:
+    """The local logits, classes still at `class_dim`, and their layout."""
+    mesh = logits.device_mesh
+    placements = tuple(
+        usable(placement, logits.dim(), class_dim) for placement in logits.placements
+    )
+    local = dtensors.local_part("input", logits, mesh, placements)
+    return local, MeshLayout(mesh, placements, logits.shape, local.shape, class_dim, local, vocab)
+
+
+def usable(placement: Placement, ndim: int, class_dim: int) -> Placement:
+    """The nearest placement that the kernels can read: no pending sum, and classes in one run."""
+    dim = sharded_dim(placement, ndim)
+    if dim is None:
+        return Replicate()
+    return Shard(dim) if dim == class_dim else _torch_private.moved_shard(placement, dim)
+
+
+def _summed(token_placements: Placements) -> Placements:
+    return tuple(Replicate() if p.is_replicate() else Partial() for p in token_placements)

@@ -1,0 +1,1 @@
+"""Per-token statistics of a softmax over class shards, and their gradients."""

@@ -1,0 +1,223 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import shardloss as sl
+from tests.support.problems import (
+    NLL_OPTIONS,
+    OPTIONS,
+    check_dtensor,
+    compare,
+    copied,
+    distribute,
+    problem,
+)
+from tests.support.ranks import mesh
+from tests.support.traffic import Traffic
+
+R, P = Replicate(), Partial()
+REDUCTIONS = ["mean", "sum", "none"]
+INDEX_OPTIONS = tuple(set(OPTIONS) - {"probabilities", "normalizer", "learned"})
+
+
+@st.composite
+def sharded_calls(draw):
+    name = draw(st.sampled_from(["cross_entropy", "cross_entropy", "nll_loss"]))
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 13]), min_size=1, max_size=4))
+    mesh_shape = draw(st.sampled_from([(2,), (4,), (2, 2), (2, 2), (2, 1, 2)]))
+
+    def placements(ndim, *more):
+        return [draw(st.sampled_from([*map(Shard, range(ndim)), R, *more])) for _ in mesh_shape]
+
+    options = draw(st.sets(st.sampled_from(NLL_OPTIONS if name == "nll_loss" else OPTIONS)))
+    settings = {
+        "class_dim": draw(st.integers(0, len(shape) - 1)),
+        "dtype": draw(st.sampled_from([torch.float64, torch.float32, torch.bfloat16])),
+        "reduction": draw(st.sampled_from(REDUCTIONS)),
+        "seed": draw(st.integers(0, 999)),
+    }
+    target_ndim = len(shape) - ("probabilities" not in options)
+    ndims = {"target": target_ndim, "weight": 1, "token_weight": len(shape) - 1}
+    others = {key: placements(ndim) for key, ndim in ndims.items() if draw(st.booleans())}
+    backend = draw(st.sampled_from(["torch", "numba"]))
+    return name, shape, options, settings, mesh_shape, placements(len(shape), P), others, backend
+
+
+@given(sharded_calls())
+def test_any_mesh_placements_and_options(ranks, drawn):
+    name, shape, options, settings, mesh_shape, placements, others, backend = drawn
+
+    def run():
+        with sl.use_backend(backend):
+            call = problem(shape, options, **settings)
+            check_dtensor(name, call, mesh(*mesh_shape), placements, others)
+
+    ranks.run(run)
+
+
+LAYOUTS = {
+    "batch": ((4,), [Shard(0)]),
+    "classes": ((4,), [Shard(1)]),
+    "space": ((4,), [Shard(2)]),
+    "batch and classes": ((2, 2), [Shard(0), Shard(1)]),
+    "classes twice": ((2, 2), [Shard(1), Shard(1)]),
+    "batch twice": ((2, 2), [Shard(0), Shard(0)]),
+    "batch and space": ((2, 2), [Shard(0), Shard(3)]),
+    "partial and classes": ((2, 2), [P, Shard(1)]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(4, 8, 4, 2), (5, 7, 5, 3), (1, 2, 1, 1)], ids=str)
+def test_even_uneven_and_empty_shards(ranks, layout, shape):
+    mesh_shape, placements = LAYOUTS[layout]
+
+    def run():
+        for reduction in REDUCTIONS:
+            for name, options in [
+                ("cross_entropy", INDEX_OPTIONS),
+                ("cross_entropy", OPTIONS),
+                ("nll_loss", ("weight", "ignored")),
+            ]:
+                call = problem(shape, options, class_dim=1, reduction=reduction)
+                check_dtensor(name, call, mesh(*mesh_shape), placements)
+
+    ranks.run(run)
+
+
+def test_result_placements(ranks):
+    def run():
+        placed = {"mean": (R, R), "sum": (P, R), "none": (Shard(1), R)}
+        for reduction, placements in placed.items():
+            call = problem((3, 7, 5), class_dim=1, reduction=reduction)
+            result = check_dtensor("cross_entropy", call, mesh(2, 2), [Shard(2), Shard(1)])
+            assert result.placements == placements
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_backward_straight_from_the_dtensor(ranks, reduction):
+    def run():
+        call = problem((5, 7), ("weight",), reduction=reduction)
+        logits = distribute(call["input"], mesh(2, 2), [Shard(0), Shard(1)])
+        for input in (call["input"], logits):
+            loss = sl.cross_entropy(**call | {"input": input})
+            (loss.sum() if reduction == "none" else loss).backward()
+        torch.testing.assert_close(logits.grad.full_tensor(), call["input"].grad)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_strided_shards(ranks, dim, reduction):
+    def run():
+        call = problem((8, 12), ("weight", "ignored", "token_weight"), reduction=reduction)
+        for shape, placements in [
+            ((2, 2), [_StridedShard(dim, split_factor=2), Shard(dim)]),
+            ((2, 2), [_StridedShard(dim, split_factor=2), Shard(1 - dim)]),
+            ((2,), [_StridedShard(dim, split_factor=2)]),
+        ]:
+            # Cut by hand, so that the test does not lean on the conversion it checks.
+            grid = mesh(*shape)
+            halves = call["input"].detach().chunk(2, dim)
+            local = torch.cat([half.chunk(2, dim)[grid.get_local_rank(0)] for half in halves], dim)
+            if len(shape) == 2:
+                local = local.chunk(2, placements[1].dim)[grid.get_local_rank(1)]
+            logits = DTensor.from_local(
+                local.clone(), grid, placements, shape=(8, 12), stride=(12, 1)
+            )
+            compare("cross_entropy", call, copied(call) | {"input": logits.requires_grad_()})
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_collectives(ranks, name, reduction):
+    def run():
+        options = ("weight", "ignored") if name == "nll_loss" else INDEX_OPTIONS
+        for mesh_shape, placements in list(LAYOUTS.values())[:-1]:
+            call = problem((4, 1000, 4, 2), options, class_dim=1, reduction=reduction)
+            logits = distribute(call["input"], mesh(*mesh_shape), placements)
+            with Traffic() as forward:
+                loss = getattr(sl, name)(**call | {"input": logits})
+            with Traffic() as backward:
+                loss.backward(torch.ones_like(loss))
+            class_axes = placements.count(Shard(1))
+            token_axes = len(placements) - class_axes if reduction == "mean" else 0
+            assert forward.kinds == ["all_gather"] * class_axes + ["all_reduce"] * token_axes
+            tokens = logits.to_local()[:, 0].numel()
+            message = 8 + tokens * (1 if name == "nll_loss" else 5)
+            sizes = [message, 2 * message][:class_axes] + [6] * token_axes
+            assert [sent.elements for sent in forward.sent] == sizes
+            assert backward.sent == []
+
+    ranks.run(run)
+
+
+def test_the_traffic_recorder_sees_a_gather(ranks):
+    def run():
+        with Traffic() as traffic:
+            distribute(torch.zeros(8, 4), mesh(4), [Shard(0)]).full_tensor()
+        assert traffic.sent == [("all_gather", 8)]
+
+    ranks.run(run)
+
+
+def test_a_dtensor_normalizer(ranks):
+    def run():
+        call = problem((6, 5), ("ignored",))
+        target = distribute(call["target"], mesh(4), [Shard(0)])
+        logits = distribute(call["input"], mesh(4), [Shard(0)])
+        sharded = {"input": logits, "target": target, "normalizer": (target != -100).sum()}
+        compare("cross_entropy", call, call | sharded)
+
+    ranks.run(run)
+
+
+def _rows_with_losses(losses, classes):
+    logprobs = torch.zeros(len(losses), 2)
+    logprobs[range(len(losses)), classes] = -torch.tensor(losses)
+    return logprobs.requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("shards", "losses", "target", "weight", "mean"),
+    [
+        (2, [1.0, 1.0, 3.0, 3.0], [0, 0, 1, 1], [1.0, 3.0], 2.5),
+        (2, [1.0, 2.0, 6.0], [0, 0, 0], None, 3),
+        (2, [5.0], [1], None, 5),
+        (4, [1.0, 3.0] + [9.0] * 6, [0, 0] + [-100] * 6, None, 2),
+    ],
+)
+def test_the_mean_is_not_a_mean_of_means(ranks, shards, losses, target, weight, mean):
+    def run():
+        call = {"input": _rows_with_losses(losses, [max(t, 0) for t in target])}
+        call |= {"target": torch.tensor(target), "weight": weight and torch.tensor(weight)}
+        assert check_dtensor("nll_loss", call, mesh(shards), [Shard(0)]).item() == mean
+
+    ranks.run(run)
+
+
+def test_one_scored_token_on_four_sequence_shards(ranks):
+    def run():
+        call = problem((1, 8, 5))
+        call["target"][0, torch.arange(8) != 5] = -100
+        check_dtensor("cross_entropy", call, mesh(4), [Shard(1)])
+
+    ranks.run(run)
+
+
+def test_in_place_backward_makes_a_later_use_of_the_dtensor_raise(ranks):
+    def run():
+        logits = distribute(torch.randn(4, 6, requires_grad=True), mesh(2), [Shard(1)]).tanh()
+        loss = sl.cross_entropy(logits, torch.arange(4), inplace_backward=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    ranks.run(run)

@@ -1,0 +1,113 @@
+"""Fails, by name, when a private PyTorch name that shardloss uses moves or changes its meaning."""
+
+import pathlib
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardloss import _torch_private as private
+from tests.support.problems import distribute
+from tests.support.ranks import mesh
+
+
+def test_no_other_module_uses_a_private_name():
+    pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
+    home = pathlib.Path(private.__file__)
+    users = [path for path in home.parent.rglob("*.py") if pattern.search(path.read_text())]
+    assert users == [home]
+
+
+def test_collectives(ranks):
+    def run():
+        name, mine = dist.group.WORLD.group_name, torch.tensor([dist.get_rank()])
+        assert private.all_gather(mine, 4, name).tolist() == [0, 1, 2, 3]
+        assert private.all_reduce(mine, "max", name).tolist() == [3]
+        private.wait(private.start_all_reduce_(mine, "sum", name))
+        assert mine.tolist() == [6]
+
+    ranks.run(run)
+
+
+def test_assert_on_device():
+    private.assert_on_device(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="not fine"):
+        private.assert_on_device(torch.tensor(False), "not fine")
+
+
+def test_autograd_state():
+    seen = []
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append((private.in_backward(), private.backward_keeps_graph())))
+    (x * 2).backward(retain_graph=True)
+    (x * 2).backward()
+    assert seen == [(True, True), (True, False)]
+    assert not private.in_backward()
+    assert not private.saved_tensors_are_hooked()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.saved_tensors_are_hooked()
+
+
+def test_is_traced():
+    assert not private.is_traced(torch.ones(1))
+    with FakeTensorMode():
+        assert private.is_traced(torch.ones(1))
+
+
+def test_simulation(ranks):
+    def run():
+        plain, group = torch.ones(1), mesh(2, 2).get_group(0)
+        assert not private.is_simulated()
+        with LocalTensorMode(4):
+            assert private.is_simulated()
+            assert isinstance(private.one_for_each_rank(plain), LocalTensor)
+            assert private.rank_in(group).node._local_ints == {0: 0, 1: 0, 2: 1, 3: 1}
+
+    ranks.run(run)
+
+
+def test_strided_shards():
+    strided = _StridedShard(0, split_factor=3)
+    assert private.is_strided_shard(strided)
+    assert not private.is_strided_shard(Shard(0))
+    assert private.moved_shard(strided, 1) == _StridedShard(1, split_factor=3)
+
+
+def test_shard_order(ranks):
+    def run():
+        tensor = distribute(torch.ones(4), mesh(2, 2), [Shard(0), Shard(0)])
+        assert private.shards_in_mesh_order(tensor)
+        (entry,) = tensor._spec.shard_order
+        tensor._spec = type(tensor._spec)(
+            tensor.device_mesh,
+            tensor.placements,
+            tensor._spec.tensor_meta,
+            shard_order=(entry._replace(mesh_dims=(1, 0)),),
+        )
+        assert not private.shards_in_mesh_order(tensor)
+
+    ranks.run(run)
+
+
+def test_fsdp_state(ranks):
+    def run():
+        layer, grid = torch.nn.Linear(4, 4), mesh(2, 2)
+        assert private.fsdp_reductions(layer) == []
+        fully_shard(layer, mesh=grid)
+        assert private.fsdp_reductions(layer) == [(grid, 4)]
+        layer.set_gradient_divide_factor(3)
+        assert private.fsdp_reductions(layer) == [(grid, 3)]
+        assert private.flattened_group(grid).size() == 4
+
+    ranks.run(run)
+
+
+def test_native_functions():
+    assert callable(private.native_functions().cross_entropy_loss)
+    assert callable(private.native_functions().nll_loss_nd)
