@@ -7,17 +7,21 @@ the logits are never gathered. The names here are the public interface.
 from shardloss.integrations.torch_patch import patch, unpatch
 from shardloss.kernels.backends import use_backend
 from shardloss.losses.cross_entropy import cross_entropy
+from shardloss.losses.linear_cross_entropy import linear_cross_entropy
 from shardloss.losses.modules import CrossEntropyLoss, NLLLoss
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.sharding.vocab import Vocab
+from shardloss.softmax.linear_logits import LinearLogits
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyLoss",
+    "LinearLogits",
     "NLLLoss",
     "Vocab",
     "cross_entropy",
+    "linear_cross_entropy",
     "nll_loss",
     "patch",
     "unpatch",

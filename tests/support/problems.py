@@ -1,5 +1,7 @@
 """Random loss calls, and a check of one against the reference under each kind of sharding."""
 
+import functools
+
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
@@ -59,6 +61,19 @@ def problem(shape, options=(), *, class_dim=-1, dtype=torch.float32, reduction="
     return call | {name: value for name, value in values.items() if name in options}
 
 
+def linear_problem(shape, options=(), *, features=6, workspace_bytes=600, skip=None, **settings):
+    """`problem`, for `linear_cross_entropy`. The small workspace makes several chunks."""
+    call = problem(shape, options, **settings)
+    dtype = call["input"].dtype
+    call |= {"workspace_bytes": workspace_bytes, "skip_ignored": skip}
+    operands = {"input": (*shape[:-1], features), "linear_weight": (shape[-1], features)}
+    if "bias" in options:
+        operands["linear_bias"] = shape[-1:]
+    return call | {
+        key: torch.randn(size).to(dtype).requires_grad_() for key, size in operands.items()
+    }
+
+
 def distribute(tensor, mesh, placements):
     """A leaf DTensor made from the same whole `tensor` on every rank."""
     settled = [Replicate() if p.is_partial() else p for p in placements]
@@ -107,7 +122,7 @@ def compare(name, call, sharded, parts=None, function=None):
         # The floor is the size of the terms that cancel: p against a soft target in one row, or
         # whole losses against their mean in a temperature's or a token weight's gradient.
         soft = call["target"].is_floating_point() or "label_smoothing" in call
-        floor = (0.1 if soft else 0.01) if key in ("input", "target") else 3.0
+        floor = 3.0 if key in ("temperature", "token_weight") else 0.1 if soft else 0.01
         assert_near(sharded[key].grad, part(gradient), floor=floor)
     return result
 
@@ -118,18 +133,22 @@ def check_whole(name, call, device="cpu", function=None):
 
 def check_class_shards(name, call, group, bounds=None, function=None):
     """On plain shards. `bounds` has each rank's first class, then the end; by default, chunks."""
-    dim, rank, ranks = call["class_dim"], group.rank(), group.size()
-    columns = call["input"].shape[dim]
+    dims = {"input": call["class_dim"]}
+    if "linear_weight" in call:
+        dims = {key: 0 for key in ("linear_weight", "linear_bias") if key in call}
+    columns = next(call[key].shape[dim] for key, dim in dims.items())
+    if call["target"].is_floating_point():
+        dims["target"] = call["class_dim"]
+    rank, ranks = group.rank(), group.size()
     size = call["vocab"].size if "vocab" in call else columns
     edges = bounds or [*(min(i * -(-size // ranks), columns) for i in range(ranks)), columns]
-
-    def part(tensor):
-        return tensor.narrow(dim, edges[rank], edges[rank + 1] - edges[rank])
-
-    names = ["input", "target"] if call["target"].is_floating_point() else ["input"]
+    span = {"start": edges[rank], "length": edges[rank + 1] - edges[rank]}
+    parts = {key: functools.partial(torch.narrow, dim=dim, **span) for key, dim in dims.items()}
     vocab = sl.Vocab(size, group, edges[rank] if bounds else None)
-    sharded = copied(call | {key: part(call[key]) for key in names} | {"vocab": vocab})
-    return compare(name, call, sharded, dict.fromkeys(names, part), function)
+    sharded = copied(
+        call | {key: part(call[key]) for key, part in parts.items()} | {"vocab": vocab}
+    )
+    return compare(name, call, sharded, parts, function)
 
 
 def check_dtensor(name, call, mesh, placements, others=None, function=None):
@@ -139,6 +158,8 @@ def check_dtensor(name, call, mesh, placements, others=None, function=None):
         if isinstance(call.get(key), torch.Tensor):
             sharded[key] = distribute(call[key], mesh, placed)
     result = compare(name, call, sharded, function=function)
-    if not any(p.is_partial() for p in placements):
-        assert sharded["input"].grad.placements == tuple(placements)
+    for key in learned(sharded):
+        placed = getattr(sharded[key], "placements", None)
+        if placed and not any(p.is_partial() for p in placed):
+            assert sharded[key].grad.placements == placed
     return result

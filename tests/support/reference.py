@@ -94,5 +94,11 @@ def cross_entropy(
     return reduced(losses, shares, reduction, normalizer)
 
 
+def linear_cross_entropy(
+    input, linear_weight, linear_bias=None, workspace_bytes=None, skip_ignored=None, **options
+):
+    return cross_entropy(F.linear(input, linear_weight, linear_bias), **options)
+
+
 def nll_loss(*args, **kwargs):
     return cross_entropy(*args, **kwargs, function=F.nll_loss)

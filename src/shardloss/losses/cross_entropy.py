@@ -7,13 +7,14 @@ from shardloss.kernels.contract import Dense
 from shardloss.losses import arguments
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.sharding.vocab import Vocab
+from shardloss.softmax.inputs import open_logits
+from shardloss.softmax.linear_logits import LinearLogits
 from shardloss.softmax.source import Quadratic, Source
 from shardloss.softmax.statistics import Query
-from shardloss.softmax.stored import StoredLogits
 
 
 def cross_entropy(
-    input: Tensor,
+    input: Tensor | LinearLogits,
     target: Tensor,
     weight: Tensor | None = None,
     *,
@@ -39,7 +40,7 @@ def cross_entropy(
     mean what they do there.
 
     Args:
-        input: Logits, as a tensor, a DTensor, or one class shard (see `vocab`).
+        input: Logits, as a tensor, a DTensor, one class shard (see `vocab`) or a `LinearLogits`.
         target: Global class indices, shaped like `input` without its class dimension; or class
             probabilities, shaped and sharded like `input`.
         weight: A weight for each class of the whole vocabulary.
@@ -64,7 +65,7 @@ def cross_entropy(
     check_number("z_loss", z_loss, zero=True)
     check_tensor("target", target)
     softcap = arguments.read_softcap(softcap)
-    source = StoredLogits(input, class_dim, vocab, inplace_backward)
+    source = open_logits(input, class_dim, vocab, inplace_backward)
     keep, spread = 1.0 - label_smoothing, label_smoothing / source.layout.classes.size
 
     if target.is_floating_point():

@@ -8,6 +8,7 @@ from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.losses.reduction import Normalizer, check_reduction
 from shardloss.sharding.vocab import Vocab
+from shardloss.softmax.linear_logits import LinearLogits
 
 
 class _ClassLoss(nn.Module):
@@ -101,7 +102,7 @@ class CrossEntropyLoss(_ClassLoss):
 
     def forward(
         self,
-        input: Tensor,
+        input: Tensor | LinearLogits,
         target: Tensor,
         *,
         token_weight: Tensor | None = None,

@@ -10,8 +10,8 @@ from shardloss.losses import arguments
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.sharding.collectives import as_sum_of
 from shardloss.sharding.vocab import Vocab
+from shardloss.softmax.inputs import open_stored
 from shardloss.softmax.source import only_scored, refuse_double_backward
-from shardloss.softmax.stored import StoredLogits
 
 
 def nll_loss(
@@ -36,7 +36,7 @@ def nll_loss(
     tensor(3.2500)
     """
     check_reduction(reduction, normalizer)
-    source = StoredLogits(input, class_dim, vocab)
+    source = open_stored(input, class_dim, vocab)
     indices, tokens = arguments.read_targets(source, target, ignore_index, token_weight)
     shares = arguments.weight_of_targets(
         tokens, arguments.read_class_weight(source, weight), indices

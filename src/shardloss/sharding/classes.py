@@ -23,6 +23,11 @@ class ClassShard(NamedTuple):
     size: int
     axes: tuple[Axis, ...]
     faults: Faults
+    capacity: int | None = None  # if set, messages are padded to this many tokens
+
+    @property
+    def width(self) -> int:
+        return max(0, min(self.columns, self.size - self.start))
 
     def exchange(self, values: Sequence[Tensor], targets: Tensor) -> list[Tensor]:
         """Each of `values` from every shard, as ``[shards, ...]``, by one all-gather an axis.
@@ -32,6 +37,11 @@ class ClassShard(NamedTuple):
         """
         header = _header(self.faults.to_send(targets.device), targets, *self[:3])
         message = torch.cat([header, *(value.flatten().double() for value in values)])
+        if self.capacity is not None:
+            spare = sum(
+                (self.capacity - len(value)) * math.prod(value.shape[1:]) for value in values
+            )
+            message = torch.nn.functional.pad(message, (0, spare))
         rows = collectives.all_gather(message, self.axes)
         self.faults.hear(_read_headers(rows.narrow(1, 0, _HEADER_SIZE)))
         gathered, offset = [], _HEADER_SIZE
@@ -50,7 +60,7 @@ def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, siz
     for slot, value in enumerate((start, width, size), RECORD_SIZE):
         header[slot].fill_(value)  # a copy from the host would wait for the device
     positions = torch.arange(1, targets.numel() + 1, device=targets.device)
-    header[-1] = ((targets.flatten() + 1) * positions).sum()
+    header[-1] = ((targets.flatten() + 1) * positions).sum() + sum(targets.shape)
     return header
 
 

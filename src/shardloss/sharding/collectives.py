@@ -75,3 +75,19 @@ def as_sum_of(local: Tensor, total: Tensor) -> Tensor:
     """`total`, known to be a sum with `local` as one term. Its backward sends nothing."""
     result: Tensor = _Substitute.apply(local, total)
     return result
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+        ctx.axes = axes
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_reduce(grad.contiguous(), ctx.axes), None
+
+
+def sum_gradient(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """`tensor`, with a backward that sums its gradient over `axes`."""
+    return _SumGradient.apply(tensor, axes) if axes else tensor

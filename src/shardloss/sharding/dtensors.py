@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardloss import _torch_private
 from shardloss.sharding.collectives import Axis
@@ -19,6 +19,11 @@ def sharded_dim(placement: Placement, ndim: int) -> int | None:
         dim: int = placement.dim  # type: ignore[attr-defined]
         return dim % ndim
     return None
+
+
+def summed(placements: Placements) -> Placements:
+    """The placements of a sum over all that `placements` split."""
+    return tuple(Replicate() if p.is_replicate() else Partial() for p in placements)
 
 
 def axes_of(mesh: DeviceMesh, chosen: Sequence[bool]) -> tuple[Axis, ...]:
@@ -78,7 +83,7 @@ def local_part(
             if any(placement.is_shard(dim) for placement in placements):
                 tensor = tensor.narrow(dim, *span(mesh, placements, dim, tensor.shape[dim]))
         return tensor
-    grad_placements = grad_placements or placements
+    grad_placements = grad_placements if grad_placements and tensor.requires_grad else placements
     if tuple(tensor.placements) != placements or grad_placements != placements:
         tensor = tensor.redistribute(mesh, placements)  # its backward restores the placements
     if _torch_private.is_simulated():

@@ -89,6 +89,10 @@ class Layout:
             )
         return tensor
 
+    def linear_parts(self, name: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        """This rank's operands of a constant output layer that gives logits of this layout."""
+        return self.whole(name, hidden), weight, bias, ()
+
     def _token_part(self, name: str, tensor: Tensor) -> Tensor:
         return self.whole(name, tensor)
 

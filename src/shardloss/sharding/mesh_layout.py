@@ -1,10 +1,11 @@
 """`Layout` for DTensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardloss import _torch_private
 from shardloss.sharding import dtensors
@@ -55,7 +56,7 @@ class MeshLayout(Layout):
         return dtensors.local_part(name, tensor, self.mesh, self.replicated)
 
     def shared_by_tokens(self, name: str, tensor: Tensor) -> Tensor:
-        partial = _summed(self.token_placements) if tensor.requires_grad else None
+        partial = dtensors.summed(self.token_placements)
         return dtensors.local_part(name, tensor, self.mesh, self.replicated, partial)
 
     def _token_part(self, name: str, tensor: Tensor) -> Tensor:
@@ -64,13 +65,18 @@ class MeshLayout(Layout):
     def _logit_part(self, name: str, tensor: Tensor) -> Tensor:
         return dtensors.local_part(name, tensor, self.mesh, self.placements)
 
+    def linear_parts(self, name: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        from shardloss.sharding.linear_layout import local_operands
+
+        return local_operands(hidden, weight, bias, self.mesh, self.placements)
+
     def token_result(self, local: Tensor) -> Tensor:
         shape = (*self.token_shape, *local.shape[len(self.token_shape) :])
         local = self.faults.settle(local)
         return dtensors.from_local(local, self.mesh, self.token_placements, shape)
 
     def partial_result(self, local: Tensor) -> Tensor:
-        placements = _summed(self.token_placements)
+        placements = dtensors.summed(self.token_placements)
         return dtensors.from_local(self.faults.settle(local), self.mesh, placements, local.shape)
 
     def replicated_result(self, local: Tensor) -> Tensor:
@@ -94,7 +100,3 @@ def usable(placement: Placement, ndim: int, class_dim: int) -> Placement:
     if dim is None:
         return Replicate()
     return Shard(dim) if dim == class_dim else _torch_private.moved_shard(placement, dim)
-
-
-def _summed(token_placements: Placements) -> Placements:
-    return tuple(Replicate() if p.is_replicate() else Partial() for p in token_placements)

@@ -4,7 +4,7 @@ The forward pass runs outside autograd, so this function holds no collective and
 and torch.compile can trace it. It saves the inputs and a few numbers a token.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from shardloss.softmax.statistics import Query, Stats, Summary, coefficients
 
 # (inputs, wanted, query, sparse, coefficients, settings) -> a gradient for each input and then for
 # the probability targets. `wanted` says which of those are needed.
-Gradients = Callable[..., tuple[Tensor | None, ...]]
+Gradients = Callable[..., Sequence[Tensor | None]]
 
 
 def attach(

@@ -2,41 +2,24 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._checks import check_floats, check_integer, is_dtensor
 from shardloss.kernels import blocks, ops
 from shardloss.kernels.contract import compute_dtype
-from shardloss.sharding.layout import check_vocab, plain_layout
-from shardloss.sharding.vocab import Vocab
+from shardloss.sharding.layout import Layout
 from shardloss.softmax import statistics
 from shardloss.softmax.attach import attach
-from shardloss.softmax.source import Source, wants_gradient
+from shardloss.softmax.source import Source
 from shardloss.softmax.statistics import Query, Summary
 
 
 class StoredLogits(Source):
-    def __init__(
-        self, input: Tensor, class_dim: int | None, vocab: Vocab | None, in_place: bool = False
-    ) -> None:
-        check_floats("input", input)
-        check_vocab(vocab)
-        class_dim = _resolve_class_dim(input, class_dim)
-        if is_dtensor(input):
-            from shardloss.sharding.mesh_layout import read_logits
-
-            local, mesh_layout = read_logits(input, class_dim, vocab)  # type: ignore[arg-type]
-            super().__init__(mesh_layout, compute_dtype(input.dtype))
-        else:
-            local, layout = input, plain_layout(input.shape, class_dim, input.device, vocab)
-            super().__init__(layout, compute_dtype(input.dtype))
-        self.values = local if class_dim == input.dim() - 1 else local.movedim(class_dim, -1)
+    def __init__(self, local: Tensor, layout: Layout, in_place: bool = False) -> None:
+        super().__init__(layout, compute_dtype(local.dtype))
+        last = layout.class_dim == local.dim() - 1
+        self.values = local if last else local.movedim(layout.class_dim, -1)
         self.in_place = in_place and _may_overwrite(self.values)
-        if self.in_place and wants_gradient(local) and local is not input:
-            # A DTensor keeps a version counter apart from its local tensor's.
-            local.register_hook(lambda _: torch.autograd.graph.increment_version(input))
 
     def _summary(self, query: Query) -> Summary:
         classes = self.layout.classes
@@ -70,18 +53,3 @@ def _may_overwrite(values: Tensor) -> bool:
     if _torch_private.is_traced(values) or _torch_private.is_simulated():
         return False
     return not (blocks.may_overlap(values) or _torch_private.saved_tensors_are_hooked())
-
-
-def _resolve_class_dim(input: Tensor, class_dim: int | None) -> int:
-    ndim = input.dim()
-    if ndim == 0:
-        raise ValueError("input is a scalar; it needs a dimension of classes")
-    if class_dim is None:
-        return min(1, ndim - 1)
-    check_integer("class_dim", class_dim)
-    if not -ndim <= class_dim < ndim:
-        raise ValueError(
-            f"class_dim must be from {-ndim} to {ndim - 1} for input of shape "
-            f"{tuple(input.shape)}, got {class_dim}"
-        )
-    return class_dim % ndim

@@ -1,0 +1,167 @@
+"""The output layer's three matmuls, a chunk of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels import buffers, matmul
+from shardloss.kernels.contract import compute_dtype
+from shardloss.sharding import collectives
+from shardloss.sharding.collectives import Axis
+from shardloss.softmax.chunks import Chunk, Schedule, flatten_tokens
+
+_CONVERTED_BLOCK_ELEMENTS = 2**21
+_ROW_ALIGNMENT = 64  # elements; an odd vocabulary would otherwise get slow matmul kernels
+
+
+class Linear(NamedTuple):
+    """This rank's part of a `LinearLogits`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    precision: torch.dtype
+    workspace_bytes: int
+    skip_ignored: bool
+    reduce_axes: tuple[Axis, ...]  # over which to sum the hidden gradient
+
+    def operand_dtype(self) -> torch.dtype:
+        return matmul.operand_dtype(self.hidden.device, self.precision)
+
+    def bytes_per_class(self) -> int:
+        """For one token's logit and, if that cannot go in the same place, its gradient."""
+        wide, narrow = compute_dtype(self.precision), self.operand_dtype()
+        return wide.itemsize + (0 if narrow == wide else narrow.itemsize)
+
+    def bytes_per_token(self) -> int:
+        """For a copy of its hidden state and one of its gradient."""
+        return 2 * self.hidden.shape[-1] * compute_dtype(self.precision).itemsize
+
+
+class Head:
+    """Makes each chunk's logits in one buffer, and sums the gradients that come back in float32.
+
+    `wanted` says which of hidden, weight and bias need a gradient.
+    """
+
+    def __init__(
+        self,
+        linear: Linear,
+        schedule: Schedule,
+        scored: Tensor | None,
+        wanted: tuple[bool, ...] = (False, False, False),
+    ) -> None:
+        self._linear = linear
+        self._operand = linear.operand_dtype()
+        self._dtype = compute_dtype(linear.precision)
+        self._width = width = schedule.classes.width
+        self._capacity = schedule.capacity
+        self._unskipped = None if linear.skip_ignored else scored
+        hidden = linear.hidden.detach()
+        self._hidden = flatten_tokens(hidden, hidden.dim() - 1).view(hidden.shape)
+        self._weight = linear.weight.detach()[:width]
+        if self._operand == linear.precision:
+            self._weight = self._weight.to(self._operand)
+        self._bias = None if linear.bias is None else self._convert(linear.bias.detach()[:width])
+        self._logits = self._matrix(self._dtype)
+        self._narrow_gradient: Tensor | None = None
+        self._factor: Tensor | None = None
+        self._started = False
+
+        self._grads = [
+            buffers.empty(tensor.shape, self._dtype, hidden.device) if want else None
+            for tensor, want in zip(linear[:3], wanted, strict=True)
+        ]
+        for_hidden, for_weight, for_bias = self._grads
+        if for_hidden is not None and schedule.skips:
+            for_hidden.zero_()
+        if for_weight is not None:
+            for_weight[width:].zero_()  # the first chunk writes the rest
+        if for_bias is not None:
+            for_bias.zero_()
+
+    def project(self, chunk: Chunk) -> Tensor:
+        """The chunk's logits, without padding. They last until the next call."""
+        self._rows = self._convert(chunk.take(self._hidden))
+        if self._unskipped is not None:
+            # An ignored token's zero gradient would not cancel a NaN here in the weight's matmul.
+            self._rows = self._rows.where(chunk.take(self._unskipped)[:, None], 0)
+        logits = self._logits[: chunk.size]
+        if chunk.size:
+            for classes, block in self._weight_blocks():
+                matmul.multiply(logits[:, classes], self._rows, block.T)
+            if self._bias is not None:
+                logits += self._bias
+        return logits
+
+    def gradient_buffer(self, logits: Tensor) -> Tensor:
+        """Where to write the gradient of `logits`: over them, unless the matmuls need it narrow."""
+        if self._operand == self._dtype:
+            return logits
+        if self._narrow_gradient is None:
+            self._narrow_gradient = self._matrix(self._operand)
+        return self._narrow_gradient[: len(logits)]
+
+    def boost(self, bound: Callable[[], Tensor]) -> Tensor | None:
+        """A factor that the next gradient must carry, or None. `bound` gives its largest sizes.
+
+        In fp16, a small probability's gradient would underflow long before a loss scale arrives.
+        """
+        if self._operand != torch.float16:
+            return None
+        largest = torch.nn.functional.pad(bound().flatten(), (0, 1)).amax()
+        factor = torch.exp2((14 - largest.log2().ceil()).clamp(-60, 60))
+        if self._factor is not None:
+            factor = torch.minimum(factor, self._factor)
+            if self._started and self._grads[1] is not None:
+                self._grads[1].mul_(factor / self._factor)
+        self._factor = factor
+        return factor
+
+    def backpropagate(self, chunk: Chunk, gradient: Tensor) -> None:
+        """Take the gradient of the logits last projected back through the layer."""
+        for_hidden, for_weight, for_bias = self._grads
+        if for_hidden is not None:
+            if chunk.size:
+                rows = for_hidden.new_zeros((chunk.size, for_hidden.shape[-1]))
+                for classes, block in self._weight_blocks():
+                    matmul.multiply(rows, gradient[:, classes], block, accumulate=True)
+                chunk.put(for_hidden, self._unboosted_(rows))
+            if chunk.last:  # runs beside the weight's matmul
+                collectives.start_sum_(for_hidden, self._linear.reduce_axes)
+        if for_weight is not None and chunk.size:
+            out = for_weight[: self._width]
+            matmul.multiply(out, gradient.T, self._rows, accumulate=self._started)
+            self._started = True
+        if for_bias is not None:
+            for_bias[: self._width] += self._unboosted_(gradient.sum(0, dtype=self._dtype))
+
+    def gradients(self) -> list[Tensor | None]:
+        """Those of hidden, weight and bias, after the last chunk."""
+        for_hidden, for_weight, _ = self._grads
+        if for_weight is not None:
+            self._unboosted_(for_weight if self._started else for_weight.zero_())
+        if for_hidden is not None:
+            collectives.finish_sum_(for_hidden, self._linear.reduce_axes)
+        return self._grads
+
+    def _unboosted_(self, gradient: Tensor) -> Tensor:
+        return gradient if self._factor is None else gradient.div_(self._factor)
+
+    def _convert(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._linear.precision).to(self._operand)
+
+    def _weight_blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """The weight as an operand; in blocks if it needs converting, so as not to copy it all."""
+        step = self._width
+        if self._operand != self._linear.precision:
+            step = _CONVERTED_BLOCK_ELEMENTS // max(1, self._weight.shape[1])
+        for start in range(0, self._width, max(1, step)):
+            classes = slice(start, start + max(1, step))
+            yield classes, self._convert(self._weight[classes])
+
+    def _matrix(self, dtype: torch.dtype) -> Tensor:
+        stride = -(-self._width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return buffers.empty((self._capacity, stride), dtype, self._hidden.device)[:, : self._width]

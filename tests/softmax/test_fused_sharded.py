@@ -1,0 +1,199 @@
+"""`LinearLogits` on real ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import shardloss as sl
+from tests.support import reference
+from tests.support.problems import (
+    OPTIONS,
+    check_class_shards,
+    check_dtensor,
+    compare,
+    copied,
+    distribute,
+    expected,
+    linear_problem,
+)
+from tests.support.ranks import mesh
+from tests.support.reference import assert_near
+from tests.support.traffic import Traffic
+
+NAME = "linear_cross_entropy"
+R, P = Replicate(), Partial()
+COMMON = {
+    "shape": st.tuples(*[st.sampled_from(s) for s in ([1, 2, 3], [1, 4, 7], [2, 3, 16, 41])]),
+    "options": st.sets(st.sampled_from([*OPTIONS, "bias"])),
+    "settings": st.fixed_dictionaries(
+        {
+            "reduction": st.sampled_from(["mean", "sum", "none"]),
+            "skip": st.booleans(),
+            "dtype": st.just(torch.float64),
+            "seed": st.integers(0, 999),
+        }
+    ),
+}
+
+
+@given(**COMMON, cuts=st.none() | st.lists(st.integers(0, 41), min_size=3, max_size=3))
+def test_plain_shards(ranks, shape, options, settings, cuts):
+    bounds = cuts and [0, *sorted(cut % (shape[-1] + 1) for cut in cuts), shape[-1]]
+
+    def run():
+        check_class_shards(
+            NAME, linear_problem(shape, options, **settings), dist.group.WORLD, bounds
+        )
+
+    ranks.run(run)
+
+
+def _two(*placements):
+    return st.lists(st.sampled_from(placements), min_size=2, max_size=2)
+
+
+@given(
+    **COMMON,
+    hidden=_two(R, R, P, Shard(0), Shard(1), Shard(2)),
+    weight=st.none() | _two(R, Shard(0), Shard(0), Shard(1)),
+    bias=st.none() | _two(R, Shard(0)),
+)
+def test_dtensors(ranks, shape, options, settings, hidden, weight, bias):
+    others = {key: p for key, p in {"linear_weight": weight, "linear_bias": bias}.items() if p}
+
+    def run():
+        call = linear_problem(shape, options, **settings)
+        result = check_dtensor(NAME, call, mesh(2, 2), hidden, others)
+        tokens = [p if p in (Shard(0), Shard(1)) else R for p in hidden]
+        placed = {"mean": [R, R], "sum": [R if p == R else P for p in tokens], "none": tokens}
+        assert list(result.placements) == placed[settings["reduction"]]
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_tensor_parallel_collectives(ranks, reduction):
+    def run():
+        group = mesh(2).get_group()
+        call = linear_problem((12, 16), reduction=reduction, workspace_bytes=4 * 80)
+        call["target"][3:] = -100  # skipped tokens change no message
+        shard = {"linear_weight": call["linear_weight"].chunk(2)[group.rank()]}
+        plain = call | shard | {"vocab": sl.Vocab(16, group)}
+        placed = call | {
+            "input": distribute(call["input"], mesh(2), [R]),
+            "linear_weight": distribute(call["linear_weight"], mesh(2), [Shard(0)]),
+        }
+        for sharded in (plain, placed):
+            with Traffic() as traffic:
+                sl.linear_cross_entropy(**sharded).sum().backward()
+            assert traffic.sent == [("all_gather", 8 + 3 * 4)] * 3 + [("all_reduce", 12 * 6)]
+
+    ranks.run(run)
+
+
+def test_a_partial_hidden_gradient_sums_to_the_whole(ranks):
+    def run():
+        call = linear_problem((4, 16), features=8)
+        _, upstream, gradients = expected(reference.linear_cross_entropy, call)
+        call["linear_weight"] = call["linear_weight"].chunk(4)[dist.get_rank()]
+        with Traffic() as traffic:
+            loss = sl.linear_cross_entropy(
+                **call, vocab=sl.Vocab(16, mesh(4)), hidden_grad="partial"
+            )
+            loss.backward(upstream.float())
+        assert set(traffic.kinds) == {"all_gather"}
+        dist.all_reduce(call["input"].grad)
+        assert_near(call["input"].grad, gradients["input"])
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.parametrize(("tokens", "classes"), [(8, 400), (400, 8)])
+def test_sequence_parallel_gathers_the_smaller_operand(ranks, shards, tokens, classes):
+    def run():
+        call = linear_problem((1, tokens, classes), workspace_bytes=None)
+        with Traffic() as traffic:
+            sharded = copied(call) | {
+                "input": distribute(call["input"], mesh(shards), [Shard(1)]),
+                "linear_weight": distribute(call["linear_weight"], mesh(shards), [Shard(0)]),
+            }
+            sl.linear_cross_entropy(**sharded).backward()
+        assert all(sent.elements <= 8 * 6 for sent in traffic.sent)
+        assert traffic.kinds.count("reduce_scatter") == (shards > 1)
+        check_dtensor(NAME, call, mesh(shards), [Shard(1)], {"linear_weight": [Shard(0)]})
+
+    ranks.run(run)
+
+
+def test_data_ranks_with_no_and_five_scored_tokens(ranks):
+    def run():
+        call = linear_problem((16, 16), workspace_bytes=4 * 80)
+        call["target"][:11] = -100
+        check_dtensor(NAME, call, mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]})
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("tensor_parallel", [False, True])
+def test_an_fsdp_weight_at_rest(ranks, tensor_parallel):
+    def run():
+        call = linear_problem((6, 16), ("bias", "ignored"))
+        head, grid = torch.nn.Linear(6, 16), mesh(2, 2, names=("dp", "tp"))
+        head.load_state_dict({"weight": call["linear_weight"], "bias": call["linear_bias"]})
+        if tensor_parallel:
+            parallelize_module(head, grid["tp"], ColwiseParallel())
+        fully_shard(head, mesh=grid["dp"])
+        sharded = copied(call) | {"linear_weight": head.weight, "linear_bias": head.bias}
+        with pytest.raises(ValueError, match=r"ambiguous.*DTensor\.from_local"):
+            sl.linear_cross_entropy(**sharded)
+        placed = head.weight.device_mesh
+        sharded["input"] = distribute(call["input"], placed, [Shard(0), R][: placed.ndim])
+        compare(NAME, call, sharded)
+        assert head.weight.grad.placements == head.weight.placements
+
+    ranks.run(run)
+
+
+def test_a_spatial_weight(ranks):
+    def run():
+        hidden, weight = (
+            torch.randn(3, 6, requires_grad=True),
+            torch.randn(5, 2, 6, requires_grad=True),
+        )
+        target = torch.randint(5, (3, 2))
+        loss = F.cross_entropy(
+            torch.einsum("nf,cdf->ncd", hidden.double(), weight.double()), target
+        )
+        gradients = torch.autograd.grad(loss, (hidden, weight))
+        placed = (
+            distribute(hidden, mesh(2, 2), [Shard(0), R]),
+            distribute(weight, mesh(2, 2), [R, Shard(0)]),
+        )
+        result = sl.linear_cross_entropy(*placed, target)
+        assert_near(result, loss)
+        for ours, theirs in zip(torch.autograd.grad(result, placed), gradients, strict=True):
+            assert_near(ours, theirs.double())
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("fault", ["target 99 is out", "target differs", "bias|wrong shape"])
+def test_a_fault_on_one_rank_raises_on_all(ranks, fault):
+    def run():
+        call = linear_problem((12, 4), ("bias",), workspace_bytes=200)
+        call["target"][:8] = -100
+        if dist.get_rank() == 1 and fault.startswith("target"):
+            call["target"][:8] = 99 if "99" in fault else 0  # so it skips no token
+        elif dist.get_rank() == 1:
+            call["linear_bias"] = torch.zeros(3)
+        with pytest.raises(ValueError, match=fault):
+            sl.linear_cross_entropy(**call, vocab=sl.Vocab(16, mesh(4)))
+
+    ranks.run(run)
