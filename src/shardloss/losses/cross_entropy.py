@@ -6,6 +6,8 @@ from shardloss._checks import check_floats, check_integer, check_number, check_t
 from shardloss.kernels.contract import Dense
 from shardloss.losses import arguments
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
+from shardloss.losses.step_mean import Counting
+from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.vocab import Vocab
 from shardloss.softmax.inputs import open_logits
 from shardloss.softmax.linear_logits import LinearLogits
@@ -13,6 +15,7 @@ from shardloss.softmax.source import Quadratic, Source
 from shardloss.softmax.statistics import Query
 
 
+@typechecked
 def cross_entropy(
     input: Tensor | LinearLogits,
     target: Tensor,
@@ -50,7 +53,7 @@ def cross_entropy(
         temperature: A positive number, or one for each token.
         z_loss: The weight of ``logsumexp(z)**2``.
         vocab: The true class count and, for a plain class shard, its group.
-        normalizer: Replaces the mean's denominator.
+        normalizer: Replaces the mean's denominator: a number, a tensor or a `GlobalMean`.
         inplace_backward: Lets backward write the gradient over `input`.
 
     Returns:
@@ -96,6 +99,7 @@ def cross_entropy(
         reduction,
         normalizer,
         shares,
+        Counting(ignore_index if probs is None else None, class_weight, token_weight is not None),
         lambda: source.losses(query, objective),
         lambda: source.summed_losses(query, objective),
     )

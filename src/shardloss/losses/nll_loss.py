@@ -8,12 +8,15 @@ from torch import Tensor
 from shardloss.kernels import pick
 from shardloss.losses import arguments
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
+from shardloss.losses.step_mean import Counting
+from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.collectives import as_sum_of
 from shardloss.sharding.vocab import Vocab
 from shardloss.softmax.inputs import open_stored
 from shardloss.softmax.source import only_scored, refuse_double_backward
 
 
+@typechecked
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -38,9 +41,9 @@ def nll_loss(
     check_reduction(reduction, normalizer)
     source = open_stored(input, class_dim, vocab)
     indices, tokens = arguments.read_targets(source, target, ignore_index, token_weight)
-    shares = arguments.weight_of_targets(
-        tokens, arguments.read_class_weight(source, weight), indices
-    )
+    class_weight = arguments.read_class_weight(source, weight)
+    shares = arguments.weight_of_targets(tokens, class_weight, indices)
+    counting = Counting(ignore_index, class_weight, token_weight is not None)
 
     classes = source.layout.classes
     picked = _Pick.apply(source.values, indices, classes.start)
@@ -49,7 +52,7 @@ def nll_loss(
         picked = as_sum_of(picked, shards.sum(0))
     losses = only_scored(-picked * shares, tokens.scored)
     return reduce(
-        source.layout, reduction, normalizer, shares, lambda: losses, lambda: losses.sum()
+        source.layout, reduction, normalizer, shares, counting, lambda: losses, lambda: losses.sum()
     )
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_choice, check_number
+from shardloss.losses.step_mean import Counting, StepMean
 from shardloss.sharding.layout import Layout
 
-Normalizer = float | Tensor | None
+Normalizer = float | Tensor | StepMean | None
 
 
 def check_reduction(reduction: str, normalizer: Normalizer) -> None:
@@ -20,9 +21,9 @@ def check_reduction(reduction: str, normalizer: Normalizer) -> None:
             f"normalizer replaces the denominator of a mean, but reduction is {reduction!r}; "
             "use reduction='mean' or drop normalizer"
         )
-    if not isinstance(normalizer, Tensor):
+    if not isinstance(normalizer, (Tensor, StepMean)):
         check_number("normalizer", normalizer)
-    elif normalizer.numel() != 1:
+    elif isinstance(normalizer, Tensor) and normalizer.numel() != 1:
         raise ValueError(f"normalizer must have one element, got shape {tuple(normalizer.shape)}")
 
 
@@ -31,20 +32,23 @@ def reduce(
     reduction: str,
     normalizer: Normalizer,
     shares: Tensor,
+    counting: Counting,
     losses: Callable[[], Tensor],
     summed_losses: Callable[[], Tensor],
 ) -> Tensor:
     """Call `losses` or `summed_losses`, and finish the reduction.
 
-    `shares` holds each local token's part of the mean's denominator.
+    `shares` holds each local token's part of the mean's denominator, and `counting` says why.
     """
     if reduction == "none":
         return layout.token_result(losses())
     total = summed_losses()
     if reduction == "sum":
         return layout.partial_result(total)
-    if normalizer is None:
+    if normalizer is None or isinstance(normalizer, StepMean):
         total, count = layout.sum_over_tokens([total, shares.sum()])
+        if normalizer is not None:
+            return normalizer._finish(layout, counting, total, count)
         return layout.replicated_result(_divide(total, count))
     (total,) = layout.sum_over_tokens([total])
     if not isinstance(normalizer, Tensor):

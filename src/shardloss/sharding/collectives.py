@@ -16,6 +16,13 @@ class Axis(NamedTuple):
 
     group_name: str
     ranks: int
+    members: tuple[int, ...] = ()  # their global ranks; not known inside an op
+
+
+def axes_of_group(group: dist.ProcessGroup) -> tuple[Axis, ...]:
+    if group.size() == 1:
+        return ()
+    return (Axis(group.group_name, group.size(), tuple(dist.get_process_group_ranks(group))),)
 
 
 def process_group(name: str, group: Any) -> dist.ProcessGroup:

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardloss import _torch_private
-from shardloss.sharding.collectives import Axis
+from shardloss.sharding.collectives import Axis, axes_of_group
 
 Placements = tuple[Placement, ...]
 
@@ -21,17 +21,18 @@ def sharded_dim(placement: Placement, ndim: int) -> int | None:
     return None
 
 
+def settled(placements: Sequence[Placement]) -> Placements:
+    return tuple(Replicate() if p.is_partial() else p for p in placements)
+
+
 def summed(placements: Placements) -> Placements:
     """The placements of a sum over all that `placements` split."""
     return tuple(Replicate() if p.is_replicate() else Partial() for p in placements)
 
 
 def axes_of(mesh: DeviceMesh, chosen: Sequence[bool]) -> tuple[Axis, ...]:
-    return tuple(
-        Axis(mesh.get_group(i).group_name, mesh.size(i))
-        for i in range(mesh.ndim)
-        if chosen[i] and mesh.size(i) > 1
-    )
+    groups = [mesh.get_group(i) for i in range(mesh.ndim) if chosen[i]]
+    return tuple(axis for group in groups for axis in axes_of_group(group))
 
 
 def span(mesh: DeviceMesh, placements: Placements, dim: int, size: int) -> tuple[int, int]:

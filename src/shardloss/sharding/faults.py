@@ -17,6 +17,7 @@ RECORD_SIZE = 4
 
 _MESSAGES = {
     "argument": "another rank passed an argument of the wrong shape or device; see its error",
+    "elsewhere": "another rank got a bad target or argument; see its error",
     "target": "target {seen} is out of range for {expected} classes; "
     "targets are global class indices or ignore_index",
     "temperature": "temperature must be positive and finite for every scored token, got {seen}",
@@ -26,6 +27,19 @@ _MESSAGES = {
     "classes; check Vocab(size, start=...) against the shards' widths",
     "size": "ranks disagree on the vocab size: {seen} and {expected}; pass the same Vocab size "
     "everywhere, and give shape= to DTensor.from_local for uneven shards",
+    "count": "this loss's tokens count for {seen}, which matches no micro-batch of its GlobalMean; "
+    "give both the same targets, shifted alike, and the same weight and token_weight",
+    "step_count": "the losses counted {seen} in all, but the GlobalMean {expected}; give both the "
+    "same targets, weight and token_weight, and call value() after the step's last loss",
+    "class_weight": "weight holds {seen} where the GlobalMean's holds {expected}; "
+    "pass the same to both",
+    "mixing": "fn mixes tokens or is random: a token's loss or gradient was {seen} in part of the "
+    "batch and {expected} in all of it; use token_stats and reduce the result yourself",
+    "top_k": "TopK index {seen} is out of range for {expected} classes; "
+    "indices are global, and an unused slot needs a logprob of -inf",
+    "repeat": "TopK index {seen} is repeated for one token; an unused slot needs a logprob of -inf",
+    "sequence": "sequence_ids holds {seen}, but there are only {expected} sequences; "
+    "ids run from 0, and a negative one means none",
     "batch": "target differs between the ranks that share the vocab; "
     "they must all hold the same tokens, with global class indices",
 }
@@ -55,9 +69,7 @@ def _raise_any(record: Tensor) -> Tensor:
     elif record[0]:
         count, kind, *values = record.tolist()
         if count > 1:  # summed, so the details are lost
-            raise ValueError(
-                f"{count:.0f} other ranks got a bad target or argument; see their errors"
-            )
+            raise ValueError(_MESSAGES["elsewhere"])
         seen, expected = (int(value) if value.is_integer() else value for value in values)
         raise ValueError(_MESSAGES[_KINDS[int(kind)]].format(seen=seen, expected=expected))
     return record.new_zeros((), dtype=torch.float32)
@@ -114,4 +126,4 @@ class Faults:
             return result
         zero = _raise(self.record)
         # A compiler would drop the check if nothing used its output.
-        return result + zero if _torch_private.is_traced(result) else result
+        return result + zero.to(result.dtype) if _torch_private.is_traced(result) else result

@@ -120,12 +120,15 @@ class Layout:
     # Results
 
     def sum_over_tokens(self, sums: Sequence[Tensor]) -> list[Tensor]:
-        """The totals of local `sums` of one shape, by one all-reduce a token axis."""
-        if not self.token_axes:
+        return self.sum_over(self.token_axes, sums)
+
+    def sum_over(self, axes: Sequence[Axis], sums: Sequence[Tensor]) -> list[Tensor]:
+        """The totals of local `sums` of one shape, by one all-reduce an axis."""
+        if not axes:
             return list(sums)
         local = torch.stack(list(sums))
         message = torch.cat([self.faults.to_send(self.device), local.detach().flatten().double()])
-        message = collectives.all_reduce(message, self.token_axes)
+        message = collectives.all_reduce(message, axes)
         self.faults.hear(message.narrow(0, 0, RECORD_SIZE))
         totals = message.narrow(0, RECORD_SIZE, local.numel()).view(local.shape)
         return list(collectives.as_sum_of(local, totals).unbind())

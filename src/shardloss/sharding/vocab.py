@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _torch_private
 from shardloss._checks import check_integer
-from shardloss.sharding.collectives import Axis, process_group
+from shardloss.sharding.collectives import Axis, axes_of_group, process_group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def place(vocab: Vocab) -> tuple[int, tuple[Axis, ...]]:
     if vocab.group is None:
         return 0, ()
     group = process_group("Vocab group", vocab.group)
-    axes = (Axis(group.group_name, group.size()),) if group.size() > 1 else ()
+    axes = axes_of_group(group)
     if vocab.start is not None:
         return vocab.start, axes
     return _torch_private.rank_in(group) * -(-vocab.size // group.size()), axes

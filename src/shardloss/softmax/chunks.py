@@ -19,15 +19,24 @@ class Chunk(NamedTuple):
 
     def take(self, tensor: Tensor) -> Tensor:
         """This chunk's ``[size, ...]`` part of a tensor whose leading dimensions are the tokens."""
-        flat = flatten_tokens(tensor.detach(), self.token_dims)
-        return flat[self.rows] if isinstance(self.rows, slice) else flat.index_select(0, self.rows)
+        tensor, rows = tensor.detach(), self.rows
+        if self.token_dims < 2 or tensor.is_contiguous():
+            flat = self._flattened(tensor)
+            return flat[rows] if isinstance(rows, slice) else flat.index_select(0, rows)
+        # Flattening would copy all of it for every chunk.
+        if isinstance(rows, slice):
+            rows = torch.arange(rows.start, rows.stop, device=tensor.device)
+        index: list[Tensor] = []
+        for size in reversed(tensor.shape[: self.token_dims]):
+            index, rows = [rows % size, *index], rows // size
+        return tensor[tuple(index)]
 
     def take_optional(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self.take(tensor)
 
     def put(self, whole: Tensor, part: Tensor) -> None:
         """The reverse of `take`, into a contiguous tensor."""
-        flatten_tokens(whole, self.token_dims)[self.rows] = part
+        self._flattened(whole)[self.rows] = part
 
     def of(self, query: Query) -> Query:
         return query._replace(
@@ -37,9 +46,8 @@ class Chunk(NamedTuple):
             dense=query.dense._replace(probs=self.take_optional(query.dense.probs)),
         )
 
-
-def flatten_tokens(tensor: Tensor, token_dims: int) -> Tensor:
-    return tensor.flatten(0, token_dims - 1) if token_dims else tensor.unsqueeze(0)
+    def _flattened(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten(0, self.token_dims - 1) if self.token_dims else tensor.unsqueeze(0)
 
 
 class Schedule:

@@ -10,7 +10,7 @@ from shardloss.kernels import buffers, matmul
 from shardloss.kernels.contract import compute_dtype
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axis
-from shardloss.softmax.chunks import Chunk, Schedule, flatten_tokens
+from shardloss.softmax.chunks import Chunk, Schedule
 
 _CONVERTED_BLOCK_ELEMENTS = 2**21
 _ROW_ALIGNMENT = 64  # elements; an odd vocabulary would otherwise get slow matmul kernels
@@ -58,9 +58,8 @@ class Head:
         self._dtype = compute_dtype(linear.precision)
         self._width = width = schedule.classes.width
         self._capacity = schedule.capacity
-        self._unskipped = None if linear.skip_ignored else scored
-        hidden = linear.hidden.detach()
-        self._hidden = flatten_tokens(hidden, hidden.dim() - 1).view(hidden.shape)
+        self._unskipped = None if schedule.skips else scored
+        self._hidden = hidden = linear.hidden
         self._weight = linear.weight.detach()[:width]
         if self._operand == linear.precision:
             self._weight = self._weight.to(self._operand)
@@ -71,7 +70,9 @@ class Head:
         self._started = False
 
         self._grads = [
-            buffers.empty(tensor.shape, self._dtype, hidden.device) if want else None
+            buffers.empty(tensor.shape, self._dtype, hidden.device)
+            if want and tensor is not None
+            else None
             for tensor, want in zip(linear[:3], wanted, strict=True)
         ]
         for_hidden, for_weight, for_bias = self._grads

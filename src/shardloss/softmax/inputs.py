@@ -1,5 +1,6 @@
 """Turns what the caller passed as logits into a `Source`."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -71,8 +72,10 @@ def open_beside(name: str, other: Tensor | LinearLogits, layout: Layout) -> Tens
     shape = (*other.hidden.shape[:-1], other.weight.shape[0])
     if shape != layout.shape:
         layout.reject(f"{name} gives logits of shape {shape}; it must give {layout.shape}")
-        local = (*layout.local_tokens, layout.classes.columns)
-        return torch.zeros((), device=layout.device).expand(local)
+        # The stand-in must get the same chunks as the other ranks' layers.
+        zeros = torch.zeros(other.hidden.shape[-1], dtype=other.hidden.dtype, device=layout.device)
+        hidden, weight = zeros.expand(*layout.token_shape, -1), zeros.expand(layout.shape[-1], -1)
+        other = dataclasses.replace(other, hidden=hidden, weight=weight, bias=None)
     bias = _checked_bias(other, layout)
     operands = (
         other.hidden.detach(),
@@ -101,7 +104,7 @@ def _linear(logits: LinearLogits, operands: Any) -> Linear:
     for tensor in (weight, bias):
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(
-                f"the output layer is on {tensor.device}; move it to hidden's device, {hidden.device}"
+                f"the output layer is on {tensor.device}; move it to hidden's, {hidden.device}"
             )
     on_cpu = hidden.device.type == "cpu"
     workspace = logits.workspace_bytes or (_CPU_WORKSPACE_BYTES if on_cpu else _GPU_WORKSPACE_BYTES)

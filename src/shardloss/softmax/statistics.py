@@ -107,21 +107,21 @@ def _merge(shards: _Sums, query: Query) -> _Sums:
     shift = _scaled(shards.peak - peak, query)
     factor = shift.exp()
     exps = (shards.rest + 1) * factor
-    rest = _add_shards(torch.where(holds_top, shards.rest, exps))
+    rest = add_shards(torch.where(holds_top, shards.rest, exps))
     moment = dense = mass = argmax = None
     if shards.moment is not None:
-        moment = _add_shards(shards.moment * factor + product(exps, shift))
+        moment = add_shards(shards.moment * factor + product(exps, shift))
     if shards.dense is not None and shards.mass is not None:
         centre = shards.peak.masked_fill(shards.peak == -math.inf, 0)
-        dense = _add_shards(shards.dense + shards.mass * _scaled(centre - peak, query))
-        mass = _add_shards(shards.mass)
+        dense = add_shards(shards.dense + shards.mass * _scaled(centre - peak, query))
+        mass = add_shards(shards.mass)
     if shards.argmax is not None:
         argmax = shards.argmax.masked_fill(~at_peak, 2**62).amin(0)
         argmax = argmax.masked_fill(argmax == 2**62, 0)  # a row with a NaN
     return _Sums(peak, rest, shards.picked.sum(0), moment, dense, mass, argmax)
 
 
-def _add_shards(parts: Tensor) -> Tensor:
+def add_shards(parts: Tensor) -> Tensor:
     # sum(0) picks its order by the number of tokens, so a token's bits would depend on the others.
     return parts.cumsum(0).select(0, -1)
 
@@ -189,7 +189,7 @@ def with_temperature_gradient(summary: Summary, scale: Tensor) -> Stats:
 
 def product(weight: Tensor, value: Tensor) -> Tensor:
     """``weight * value``, but zero wherever `weight` is, even against NaN or infinity."""
-    return torch.where(weight == 0, 0, weight * value)
+    return weight * torch.where(weight == 0, 0, value)
 
 
 def _scaled(value: Tensor, query: Query) -> Tensor:

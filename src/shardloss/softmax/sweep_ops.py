@@ -70,7 +70,11 @@ def _spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
 def _empty_gradients(linear: Linear, query: Query, wanted: Sequence[bool]) -> list[Tensor]:
     dtypes = [compute_dtype(linear.precision)] * 3 + [None]
     inputs = zip((*linear[:3], query.dense.probs), dtypes, wanted, strict=False)
-    return [like.new_empty(like.shape, dtype=dtype) for like, dtype, want in inputs if want]
+    return [
+        like.new_empty(like.shape, dtype=dtype)
+        for like, dtype, want in inputs
+        if want and like is not None
+    ]
 
 
 def _forward(*args: Any) -> list[Tensor]:

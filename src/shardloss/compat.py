@@ -1,0 +1,105 @@
+"""For teams that leave DTensor and must reproduce their loss curve bit for bit."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardloss._checks import check_choice
+from shardloss.losses import arguments
+from shardloss.losses.typecheck import typechecked
+from shardloss.sharding.classes import ClassShard
+from shardloss.sharding.collectives import all_reduce
+from shardloss.sharding.vocab import Vocab
+from shardloss.softmax.inputs import open_stored
+from shardloss.softmax.source import refuse_double_backward
+
+__all__ = ["loss_parallel_cross_entropy"]
+
+
+@typechecked
+def loss_parallel_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    group: dist.ProcessGroup | DeviceMesh,
+    vocab_size: int,
+    reduction: str = "sum",
+    *,
+    ignore_index: int = -100,
+) -> Tensor:
+    """`F.cross_entropy` under `loss_parallel()`, with the same bits, on plain class shards.
+
+    It makes three all-reduces forward and none backward. `shardloss.cross_entropy` is faster and
+    more precise; use this only where the bits must not change.
+
+    Args:
+        logits: ``[..., classes]``: this rank's `torch.chunk` of the classes. Leading dimensions
+            count as flattened, as they would be for `loss_parallel()`.
+        labels: ``[...]``, global class indices.
+        group: The ranks that share the classes.
+        vocab_size: The number of classes on all ranks together.
+        reduction: ``"sum"`` or ``"none"``. The result has the dtype of `logits`.
+    """
+    check_choice("reduction", reduction, ("sum", "none"))
+    source = open_stored(logits, -1, Vocab(vocab_size, group))
+    classes = source.layout.classes
+    labels, _ = arguments.read_targets(source, labels, ignore_index, None)
+    share = min(-(-vocab_size // group.size()), max(0, vocab_size - classes.start))
+    if classes.columns != share:
+        source.layout.reject(
+            f"logits has {classes.columns} classes, but this rank's chunk of vocab_size "
+            f"{vocab_size} has {share}"
+        )
+    logprobs, losses = _forward(logits.detach(), labels, classes)
+    losses = _Losses.apply(logits, logprobs, losses, labels, classes.start)
+    return classes.faults.settle(losses.sum() if reduction == "sum" else losses)
+
+
+def _forward(logits: Tensor, labels: Tensor, classes: ClassShard) -> tuple[Tensor, Tensor]:
+    # Each step rounds as in loss_parallel(), so neither their order nor their dtypes may change.
+    x = logits.reshape(labels.numel(), classes.columns)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    peak = x.amax(1, keepdim=True) if classes.columns else x.new_full((len(x), 1), -torch.inf)
+    # Faults ride with the maxima: a longer message could change the order of a sum, and its bits.
+    faulty = classes.faults.to_send(x.device)[:1].clamp(max=1).to(wide).view(1, 1)
+    peak, faulty = all_reduce(torch.cat([peak.to(wide), faulty]), classes.axes, "max").split(
+        [len(x), 1]
+    )
+    shifted = torch.sub(x, peak).contiguous()
+    total = all_reduce(shifted.exp().sum(1, keepdim=True), classes.axes)
+    logprobs = shifted.sub_(total.log()).to(x.dtype)
+
+    columns, held = _columns(labels, classes.start, classes.columns)
+    picked = logprobs.gather(1, columns).where(held, 0) if classes.columns else held.to(x.dtype)
+    losses = -all_reduce(picked, classes.axes).view(labels.shape)
+    classes.faults.check("elsewhere", faulty > 0, faulty)
+    return logprobs, losses.where(labels != arguments.NO_TARGET, 0)
+
+
+def _columns(labels: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    columns = labels.reshape(-1, 1) - start
+    held = (columns >= 0) & (columns < width)
+    return columns.where(held, 0), held
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, logprobs: Tensor, losses: Tensor, labels: Tensor, start: int
+    ) -> Tensor:
+        ctx.save_for_backward(logprobs, labels)
+        ctx.start = start
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        refuse_double_backward()
+        logprobs, labels = ctx.saved_tensors
+        gradient, width = logprobs.exp(), logprobs.shape[1]
+        if width:
+            columns, held = _columns(labels, ctx.start, width)
+            gradient.scatter_add_(1, columns, -held.to(gradient.dtype))
+        gradient.mul_(upstream.where(labels != arguments.NO_TARGET, 0).reshape(-1, 1))
+        return gradient.view(*labels.shape, width), None, None, None, None

@@ -1,0 +1,69 @@
+"""Checks on the function that a caller gives to `token_loss`."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardloss import _torch_private
+from shardloss.sharding.layout import Layout
+from shardloss.softmax.differentiated import Differentiated
+from shardloss.softmax.source import Take
+from shardloss.softmax.statistics import Stats, Summary
+
+
+class PerTokenFunction(Differentiated):
+    """Refuses a function whose result would depend on how the tokens are chunked or sharded."""
+
+    def __init__(self, function: Callable[[Summary, Take], Tensor], layout: Layout) -> None:
+        super().__init__(function)
+        self._layout = layout
+
+    def losses(self, summary: Summary) -> Tensor:
+        if not _torch_private.is_simulated():
+            self._check_tokens_are_separate(summary)
+        if self._layout.token_axes and torch.is_grad_enabled():
+            self._check_for_own_parameters(summary)
+        return super().losses(summary)
+
+    def _check_tokens_are_separate(self, summary: Summary) -> None:
+        """Two interleaved halves must give the same losses and gradients as all tokens at once."""
+        dims, count = summary.peak.dim(), math.prod(summary.peak.shape)
+        whole = self._probe(summary, _detach)
+        for first in range(2):
+
+            def take(tensor: Tensor, first: int = first) -> Tensor:
+                return tensor.detach().reshape(count, *tensor.shape[dims:])[first::2]
+
+            if count > first:
+                half = self._probe(_map(summary, take), take)
+                for mine, theirs in zip(half, whole, strict=True):
+                    self._compare(mine, take(theirs))
+
+    def _probe(self, summary: Summary, take: Take) -> list[Tensor]:
+        if _torch_private.is_traced(summary.peak) or not torch.is_grad_enabled():
+            return [self._function(_map(summary, _detach), take).detach()]
+        losses, upstream = self.evaluate(summary, take)
+        return [losses, *(gradient for gradient in upstream if gradient is not None)]
+
+    def _compare(self, mine: Tensor, theirs: Tensor) -> None:
+        size = theirs.nan_to_num(0, 0, 0).abs()
+        differs = (mine - theirs).abs() > 1e-5 * (size + size.mean())
+        self._layout.faults.check("mixing", differs, mine, theirs)
+
+    def _check_for_own_parameters(self, summary: Summary) -> None:
+        if self._function(_map(summary, _detach), _detach).requires_grad:
+            raise ValueError(
+                "fn uses a tensor that requires grad, and input is sharded by token, so it would "
+                "get only this rank's part of its gradient; pass it to token_loss as an extra"
+            )
+
+
+def _map(summary: Summary, function: Take) -> Summary:
+    stats = Stats(*[None if x is None else function(x) for x in summary.stats])  # type: ignore[arg-type]
+    return Summary(stats, *[None if x is None else function(x) for x in summary[1:]])  # type: ignore[arg-type]
+
+
+def _detach(tensor: Tensor) -> Tensor:
+    return tensor.detach()

@@ -1,0 +1,143 @@
+"""The spmd_types rule that all losses share. It looks at every mesh axis, one at a time.
+
+On the vocab's axis, whatever has a class dimension is sharded there, nothing else varies, and the
+result is invariant. On any other axis, no class dimension is sharded, and either all per-token
+arguments are sharded alike or none is.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import spmd_types as spmd
+from spmd_types import _state
+from torch import Tensor
+
+CLASSES = "classes"
+
+
+class Operand(NamedTuple):
+    name: str
+    tensor: Tensor
+    dims: tuple[int | str | None, ...]  # each a token dimension's number, CLASSES, or neither
+    per_token: bool
+    partial_gradient: bool = False  # over the vocab's axis
+
+
+class Verdict(NamedTuple):
+    types: dict[Any, Any]  # of a per-token result
+    token_dims: dict[int, tuple[Any, ...]]  # the axes that are known to split each
+
+    def give_per_token(self, result: Tensor) -> None:
+        entries = [self.token_dims.get(dim) for dim in range(result.dim())]
+        entries = [entry[0] if entry and len(entry) == 1 else entry for entry in entries]
+        spec = spmd.PartitionSpec(*entries) if self.token_dims else None
+        spmd.assert_type(result, self.types, partition_spec=spec)
+
+    def give_sum(self, result: Tensor) -> None:
+        spmd.assert_type(result, {a: spmd.P if t is spmd.V else t for a, t in self.types.items()})
+
+    def give_mean(self, result: Tensor) -> None:
+        spmd.assert_type(result, self.types)
+
+    def refuse_local_mean(self) -> None:
+        if _state._is_global() and spmd.V in self.types.values():
+            raise spmd.SpmdTypeError(
+                "the tokens are sharded, so reduction='mean' would be each rank's own mean; "
+                "pass normalizer=GlobalMean(...), or use reduction='sum'"
+            )
+
+
+def judge(operands: Sequence[Operand], vocab_group: Any) -> Verdict:
+    """The types of the result, or a `SpmdTypeError`."""
+    axes = dict.fromkeys(axis for o in operands for axis in spmd.get_local_type(o.tensor))
+    vocab_axis = None
+    if vocab_group is not None and vocab_group.size() > 1:
+        vocab_axis = spmd.normalize_axis(vocab_group)
+        axes[vocab_axis] = None
+    types = {}
+    for axis in axes:
+        typed = [(o, spmd.get_local_type(o.tensor).get(axis)) for o in operands]
+        for operand, type_ in typed:
+            if type_ is spmd.P:
+                _refuse(operand, axis, "is partial; reduce it first")
+            if (
+                type_ is None
+                and _state.is_strict()
+                and (operand.per_token or CLASSES in operand.dims)
+            ):
+                _refuse(operand, axis, "has no type; give it one with assert_type")
+        typed = [(operand, type_) for operand, type_ in typed if type_ is not None]
+        types[axis] = (_on_vocab_axis if axis == vocab_axis else _on_other_axis)(typed, axis)
+    return Verdict(types, _token_dims(operands))
+
+
+def _on_vocab_axis(typed: Sequence[tuple[Operand, Any]], axis: Any) -> Any:
+    for operand, type_ in typed:
+        if CLASSES in operand.dims:
+            if type_ is not spmd.V or _split(operand, axis) not in (CLASSES, _UNKNOWN):
+                _refuse(
+                    operand, axis, "must be sharded on its class dimension: this is the vocab's"
+                )
+        elif type_ is spmd.V:
+            _refuse(operand, axis, "must be invariant or replicated: this is the vocab's")
+        elif operand.tensor.requires_grad and (type_ is spmd.R) != operand.partial_gradient:
+            gets, need = ("a partial", "R") if operand.partial_gradient else ("the whole", "I")
+            _refuse(operand, axis, f"gets {gets} gradient on each rank, so it must be {need}")
+    return spmd.I
+
+
+def _on_other_axis(typed: Sequence[tuple[Operand, Any]], axis: Any) -> Any:
+    varying = [operand for operand, type_ in typed if type_ is spmd.V]
+    for operand in varying:
+        split = _split(operand, axis)
+        if split == CLASSES:
+            _refuse(operand, axis, "has its classes sharded, but this is not the vocab's group")
+        if not operand.per_token or split is None:
+            _refuse(operand, axis, "is sharded, but not by token; gather it first")
+    # As for any op, a result that varies, or is replicated, sends back partial gradients.
+    learned = [type_ for operand, type_ in typed if operand.tensor.requires_grad]
+    result = spmd.V if varying else spmd.R if spmd.R in (learned or [typed[0][1]]) else spmd.I
+    for operand, type_ in typed:
+        if varying and operand.per_token and type_ is not spmd.V:
+            _refuse(operand, axis, f"is not sharded, but {varying[0].name} is")
+        if type_ is spmd.I and result is not spmd.I and operand.tensor.requires_grad:
+            _refuse(operand, axis, "gets a partial gradient on each rank, so it must be R")
+    return result
+
+
+def _token_dims(operands: Sequence[Operand]) -> dict[int, tuple[Any, ...]]:
+    """Per-token arguments must split each token dimension over the same axes, in the same order."""
+    agreed: dict[int, tuple[Any, ...]] = {}
+    first = None
+    for operand in operands:
+        entries = _entries(operand)
+        mine = {dim: axes for dim, axes in entries if isinstance(dim, int)}
+        if mine and first is None:
+            agreed, first = mine, operand
+        elif mine and first is not None and mine != agreed:
+            raise spmd.SpmdTypeError(
+                f"{operand.name} shards its token dimensions as {mine}, but {first.name} as "
+                f"{agreed}; shard them alike"
+            )
+    return agreed
+
+
+_UNKNOWN = "unknown"
+
+
+def _entries(operand: Operand) -> list[tuple[Any, tuple[Any, ...]]]:
+    spec = spmd.get_partition_spec(operand.tensor) or ()
+    return [
+        (dim, entry if isinstance(entry, tuple) else (entry,))
+        for dim, entry in zip(operand.dims, spec, strict=False)
+        if entry is not None
+    ]
+
+
+def _split(operand: Operand, axis: Any) -> Any:
+    """Which dimension `axis` shards. Local checking may only know that the tensor varies."""
+    return next((dim for dim, axes in _entries(operand) if axis in axes), _UNKNOWN)
+
+
+def _refuse(operand: Operand, axis: Any, reason: str) -> None:
+    raise spmd.SpmdTypeError(f"on mesh axis {axis}, {operand.name} {reason}")

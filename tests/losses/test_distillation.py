@@ -1,0 +1,217 @@
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardloss as sl
+from tests.support import reference
+from tests.support.heads import LAYOUTS, Head, compare, weighted
+from tests.support.ranks import mesh
+from tests.support.reference import assert_near
+from tests.support.traffic import Traffic
+
+DIVERGENCES = ["forward_kl", "reverse_kl", "jsd"]
+
+
+def exact_divergence(student, teacher, divergence, beta=0.3):
+    logp, logq = student.log_softmax(-1), teacher.detach().log_softmax(-1)
+    p, q = logp.exp(), logq.exp()
+    if divergence != "jsd":
+        return (
+            weighted(q, logq - logp) if divergence == "forward_kl" else weighted(p, logp - logq)
+        ).sum(-1)
+    logm = (beta * q + (1 - beta) * p).clamp(min=1e-300).log()
+    return (beta * weighted(q, logq - logm) + (1 - beta) * weighted(p, logp - logm)).sum(-1)
+
+
+def check(
+    shape, fused, divergence, reduction, plain, layout=None, dtype=torch.float32, device="cpu"
+):
+    student = Head(shape, fused[0], layout, dtype, device)
+    teacher = Head(shape, fused[1], layout, dtype, device, features=8)
+    tokens = shape[:-1]
+    weights, temperature = torch.ones(tokens), torch.ones(tokens)
+    options = {}
+    if not plain:
+        weights, temperature = (
+            torch.rand(tokens) * (torch.rand(tokens) < 0.7),
+            torch.rand(tokens) + 1,
+        )
+        weights.view(-1)[0] = 1
+        options = {"token_weight": weights.to(device), "temperature": temperature.to(device)}
+        options |= {"softcap": 4.0, "teacher_softcap": 6.0}
+    losses = exact_divergence(
+        reference.transformed(student.exact, options.get("softcap"), temperature),
+        reference.transformed(teacher.exact, options.get("teacher_softcap"), temperature),
+        divergence,
+    )
+    options |= {
+        "divergence": divergence,
+        "beta": 0.3,
+        "reduction": reduction,
+        "vocab": student.vocab,
+    }
+    result = sl.distillation_loss(student.ours, teacher.ours, **options)
+    compare([result], [reference.reduced(losses * weights, weights.double(), reduction)])
+    student.assert_gradients_match()
+    teacher.assert_no_gradient()
+
+
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize(
+    ("fused", "reduction", "plain", "dtype"),
+    [
+        ((False, False), "mean", True, torch.bfloat16),
+        ((False, False), "none", False, torch.float32),
+        ((False, True), "sum", False, torch.float32),
+        ((True, False), "none", False, torch.float32),
+        ((True, True), "mean", False, torch.float32),
+    ],
+)
+def test_every_backend(device, divergence, fused, reduction, plain, dtype):
+    check((2, 3, 37), fused, divergence, reduction, plain, dtype=dtype, device=device)
+
+
+@given(
+    shape=st.tuples(*[st.sampled_from(s) for s in ([1, 3], [1, 4], [1, 2, 7, 40])]),
+    fused=st.tuples(st.booleans(), st.booleans()),
+    divergence=st.sampled_from(DIVERGENCES),
+    reduction=st.sampled_from(["mean", "sum", "none"]),
+    plain=st.booleans(),
+    layout=st.sampled_from(LAYOUTS),
+    numba=st.booleans(),
+)
+def test_sharded(ranks, shape, fused, divergence, reduction, plain, layout, numba):
+    def run():
+        with sl.use_backend("numba" if numba else "torch"):
+            dtype = torch.float32 if numba else torch.float64
+            check(shape, fused, divergence, reduction, plain, layout, dtype)
+
+    ranks.run(run)
+
+
+def test_the_gradient_is_not_scaled_by_the_rank_count(ranks):
+    def run():
+        group = mesh(2).get_group()
+        student = torch.zeros(1, 2, requires_grad=True)
+        teacher = torch.tensor([[0.5, 0.25, 0.125, 0.125]]).log().chunk(2, 1)[group.rank()]
+        loss = sl.distillation_loss(student, teacher, vocab=sl.Vocab(4, group))
+        loss.backward()
+        return [loss.item(), *student.grad[0].tolist()]
+
+    first, second = ranks.run(run)[:2]
+    assert first + second == pytest.approx([0.1733, -1 / 4, 0, 0.1733, 1 / 8, 1 / 8], abs=5e-5)
+
+
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+def test_minus_infinity_padding_and_ignored_nan(device, divergence):
+    student, teacher = torch.randn(2, 3, 24)
+    student[:, :3] = teacher[:, :3] = -math.inf
+    (student if divergence == "reverse_kl" else teacher)[:, 5] = -math.inf
+    exact = student[:2, :20].double().requires_grad_()
+    answer = exact_divergence(exact, teacher[:2, :20].double(), divergence).mean()
+    answer.backward()
+    student[2] = teacher[2] = student[:, 20:] = teacher[:, 20:] = math.nan
+    student = student.to(device).requires_grad_()
+    options = {"token_weight": torch.tensor([1, 1, 0], device=device), "vocab": sl.Vocab(20)}
+    loss = sl.distillation_loss(
+        student, teacher.to(device), divergence=divergence, beta=0.3, **options
+    )
+    loss.backward()
+    assert_near(loss, answer)
+    assert_near(student.grad, torch.nn.functional.pad(exact.grad, (0, 4, 0, 1)))
+
+
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_scored_nan_reaches_the_loss(device, divergence, side):
+    pair = torch.randn(2, 1, 20, device=device)
+    pair[side, 0, 7] = math.nan
+    assert sl.distillation_loss(*pair, divergence=divergence).isnan()
+
+
+def test_four_matmuls():
+    student, teacher = Head((3, 5, 11), True).ours, Head((3, 5, 11), True, features=8).ours
+    with Traffic() as traffic:
+        sl.distillation_loss(student, teacher).backward()
+    assert traffic.multiplications == 3 * 5 * 11 * (3 * 5 + 8)
+
+
+def check_top_k(fused, renormalize, layout=None, device="cpu"):
+    student = Head((2, 4, 1024), fused, layout, device=device)
+    logprobs, indices = (3 * torch.randn(2, 4, 1024)).log_softmax(-1).topk(4)
+    logprobs[0, 0, 3], weights = -math.inf, torch.rand(2, 4)
+    weights[1, 1] = 0
+    dense = torch.full((2, 4, 1024), -math.inf).scatter(-1, indices, logprobs).double()
+    z = student.exact / 2
+    z = z.masked_fill(dense == -math.inf, -math.inf) if renormalize[1] else z
+    if renormalize[0]:
+        losses = exact_divergence(z, dense / 2, "forward_kl")
+    else:
+        losses = weighted(dense.exp(), dense - z.log_softmax(-1)).sum(-1)
+    indices[0, 0, 3] = indices[1, 1] = -1  # never read
+    choice = {"renormalize_teacher": renormalize[0], "renormalize_student": renormalize[1]}
+    teacher = sl.TopK(indices.to(device), logprobs.to(device), **choice)
+    options = {"temperature": 2, "token_weight": weights.to(device), "vocab": student.vocab}
+    with Traffic() as traffic:
+        result = sl.distillation_loss(student.ours, teacher, **options)
+    assert all(
+        sent.elements <= (8 + 8 * 6) * (2 if layout == "classes twice" else 1)
+        for sent in traffic.sent
+    )
+    compare([result], [(losses * weights).sum() / weights.double().sum()])
+    student.assert_gradients_match()
+
+
+@pytest.mark.parametrize("renormalize", [(True, False), (False, False), (True, True)])
+def test_top_k(device, renormalize):
+    check_top_k(False, renormalize, device=device)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_top_k_sharded(ranks, fused, layout):
+    ranks.run(lambda: [check_top_k(fused, (True, student), layout) for student in (False, True)])
+
+
+def _top_k(*indices):
+    return sl.TopK(torch.tensor([indices]), torch.zeros(1, len(indices)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"teacher": torch.zeros(1, 5)}, r"teacher has shape \(1, 5\)"),
+        ({"teacher": sl.LinearLogits(torch.zeros(1, 2), torch.zeros(5, 2))}, r"shape \(1, 5\)"),
+        ({"teacher": _top_k(0, 4)}, "TopK index 4 is out of range for 4"),
+        ({"teacher": _top_k(2, 1, 2)}, "TopK index 2 is repeated"),
+        ({"teacher": _top_k(0), "divergence": "jsd"}, "serves only divergence='forward_kl'"),
+        ({"divergence": "kl"}, "divergence must be one of"),
+        ({"divergence": "jsd", "beta": 1}, "JSD is always zero"),
+        ({"temperature": -1}, "temperature must be positive"),
+        ({"temperature": torch.ones((), requires_grad=True)}, "temperature requires grad"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        sl.distillation_loss(
+            **{"student": torch.zeros(1, 4), "teacher": torch.zeros(1, 4)} | options
+        )
+
+
+@pytest.mark.parametrize("fused", [(False, False), (False, True), (True, True)])
+def test_a_mismatched_teacher_shard_raises_on_every_rank(ranks, fused):
+    def logits(width, fused):
+        if fused:
+            return sl.LinearLogits(torch.zeros(9, 2), torch.zeros(width, 2), workspace_bytes=200)
+        return torch.zeros(9, width)
+
+    def run():
+        teacher = logits(3 if dist.get_rank() == 1 else 2, fused[1])
+        with pytest.raises(ValueError, match="shape"):
+            sl.distillation_loss(logits(2, fused[0]), teacher, vocab=sl.Vocab(8, mesh(4)))
+
+    ranks.run(run)

@@ -1,0 +1,133 @@
+import math
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+
+import shardloss as sl
+from tests.support import reference
+from tests.support.heads import LAYOUTS, Head, compare, entropy_of
+from tests.support.problems import distribute
+from tests.support.ranks import mesh
+from tests.support.reference import assert_near, double
+from tests.support.traffic import Traffic
+
+SHAPE = (3, 5, 11)
+
+
+def clipped_policy(stats, old_logprob, advantage, bonus, clip):
+    ratio = (stats.logprob - old_logprob).exp()
+    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return -gain - bonus * stats.entropy + 0.01 * stats.logsumexp**2
+
+
+def check(fused, reduction, layout=None, device="cpu", call=sl.token_loss):
+    head = Head(SHAPE, fused, layout, device=device)
+    target = torch.randint(SHAPE[-1], SHAPE[:-1])
+    target[torch.rand(target.shape) < 0.3] = -100
+    scored, weights = target >= 0, torch.rand(target.shape)
+    z = head.exact / 0.8
+    logp = z.log_softmax(-1)
+    picked = logp.gather(-1, target.clamp(min=0)[..., None])[..., 0]
+    old = (picked.detach() + 0.3 * torch.randn(target.shape)).float()
+    learned = [torch.randn(3, 1, requires_grad=True), torch.tensor(0.1, requires_grad=True)]
+    exact = [double(tensor) for tensor in learned]
+    stats = sl.TokenStats(picked, z.logsumexp(-1), entropy_of(logp), None)
+    losses = (clipped_policy(stats, old, *exact, 0.2) * weights).where(scored, 0)
+    extras = [tensor.to(device) for tensor in (old.where(scored, math.nan), *learned)]
+    options = {"token_weight": weights.to(device), "temperature": 0.8, "vocab": head.vocab}
+    result = call(
+        head.ours,
+        target.to(device),
+        clipped_policy,
+        *extras,
+        0.2,
+        entropy=True,
+        reduction=reduction,
+        **options,
+    )
+    compare([result], [reference.reduced(losses, weights.double() * scored, reduction)])
+    head.assert_gradients_match()
+    for ours, theirs in zip(learned, exact, strict=True):
+        assert_near(ours.grad, theirs.grad, floor=1.0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_backend(device, fused, reduction):
+    check(fused, reduction, device=device)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sharded(ranks, fused, layout):
+    ranks.run(lambda: [check(fused, reduction, layout) for reduction in ("mean", "sum", "none")])
+
+
+def test_under_activation_checkpointing():
+    check(
+        True, "mean", call=lambda *a, **k: checkpoint(sl.token_loss, *a, use_reentrant=False, **k)
+    )
+
+
+def test_three_matmuls():
+    logits, target = Head(SHAPE, True).ours, torch.zeros(SHAPE[:-1], dtype=torch.long)
+    with Traffic() as traffic:
+        sl.token_loss(
+            logits, target, lambda s: s.logprob.exp() - s.entropy, entropy=True
+        ).backward()
+    assert traffic.multiplications == 3 * math.prod(SHAPE) * 5
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_function_with_its_own_parameters(fused):
+    head, layer = Head(SHAPE, fused), torch.nn.Linear(2, 1)
+    target = torch.randint(SHAPE[-1], (*SHAPE[:-1], 2))
+    exact = [double(parameter) for parameter in layer.parameters()]
+    picked = head.exact.log_softmax(-1).gather(-1, target)
+    result = sl.token_loss(head.ours, target, lambda stats: layer(stats.logprob).squeeze(-1) ** 2)
+    compare([result], [torch.nn.functional.linear(picked, *exact).square().mean()])
+    head.assert_gradients_match()
+    for ours, theirs in zip(layer.parameters(), exact, strict=True):
+        assert_near(ours.grad, theirs.grad)
+
+
+def test_own_parameters_are_refused_on_token_shards(ranks):
+    def run():
+        logits, scale = (
+            distribute(torch.randn(2, 4), mesh(4), [Shard(0)]),
+            torch.nn.Parameter(torch.ones(())),
+        )
+        with pytest.raises(ValueError, match="pass it to token_loss as an extra"):
+            sl.token_loss(logits, torch.arange(2), lambda stats: scale * stats.logprob)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda s: (s.logprob - s.logprob.mean()) ** 2,
+        lambda s: s.logprob.cumsum(-1),
+        lambda s: s.logprob * torch.rand_like(s.logprob),
+        lambda s: (
+            s.logsumexp.detach() * (s.logprob - s.logprob.detach()).mean(-1, keepdim=True).exp()
+        ),
+    ],
+    ids=["centred", "cumulative", "random", "in the gradient only"],
+)
+def test_a_function_that_mixes_tokens_is_refused(fused, fn):
+    with pytest.raises(ValueError, match="fn mixes tokens"):
+        sl.token_loss(Head(SHAPE, fused).ours, torch.randint(SHAPE[-1], SHAPE[:-1]), fn)
+
+
+def test_bad_input():
+    logits, target = torch.zeros(2, 3), torch.arange(2)
+    with pytest.raises(ValueError, match=r"one loss for each token, shape \(2,\), got \(\)"):
+        sl.token_loss(logits, target, lambda stats: stats.logprob.sum())
+    with pytest.raises(ValueError, match=r"extra 0 has shape \(5,\)"):
+        sl.token_loss(logits, target, lambda stats, extra: extra, torch.zeros(5))
+    with pytest.raises(TypeError, match="fn must be callable"):
+        sl.token_loss(logits, target, None)

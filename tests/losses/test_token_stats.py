@@ -1,0 +1,145 @@
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardloss as sl
+from tests.support import reference
+from tests.support.heads import LAYOUTS, Head, compare, entropy_of
+from tests.support.ranks import mesh
+from tests.support.traffic import Traffic
+
+
+def check(shape, fused, picks, transform, layout=None, dtype=torch.float32, device="cpu"):
+    head = Head(shape, fused, layout, dtype, device)
+    tokens, classes = shape[:-1], shape[-1]
+    target = torch.randint(classes, (*tokens, picks or 1))  # K targets may repeat
+    target[torch.rand(target.shape) < 0.3] = -100
+    options = {"softcap": 4.0, "temperature": torch.rand(tokens) + 0.5} if transform else {}
+    z = reference.transformed(head.exact, **options)
+    logp = z.log_softmax(-1)
+    picked = logp.gather(-1, target.clamp(min=0)).where(target >= 0, 0)
+    if not picks:
+        target, picked = target.squeeze(-1), picked.squeeze(-1)
+    if transform:
+        options["temperature"] = options["temperature"].to(device)
+    stats = sl.token_stats(
+        head.ours, target.to(device), entropy=True, argmax=True, vocab=head.vocab, **options
+    )
+    assert torch.equal(reference.whole(stats.argmax).cpu(), z.argmax(-1))
+    compare(stats[:3], (picked, z.logsumexp(-1), entropy_of(logp)))
+    head.assert_gradients_match()
+
+
+@pytest.mark.parametrize("picks", [None, 5])
+@pytest.mark.parametrize("transform", [False, True])
+@pytest.mark.parametrize(
+    ("fused", "dtype"),
+    [
+        (False, torch.float32),
+        (False, torch.bfloat16),
+        (False, torch.float16),
+        (True, torch.float32),
+    ],
+)
+def test_every_backend(device, fused, dtype, picks, transform):
+    check((2, 3, 19), fused, picks, transform, dtype=dtype, device=device)
+
+
+@given(
+    shape=st.tuples(*[st.sampled_from(s) for s in ([1, 3], [1, 4], [1, 2, 7, 40])]),
+    fused=st.booleans(),
+    picks=st.sampled_from([None, 1, 4]),
+    transform=st.booleans(),
+    layout=st.sampled_from(LAYOUTS),
+    backend=st.sampled_from(["torch", "numba"]),
+)
+def test_sharded(ranks, shape, fused, picks, transform, layout, backend):
+    def run():
+        with sl.use_backend(backend):
+            check(shape, fused, picks, transform, layout)
+
+    ranks.run(run)
+
+
+def test_fields_not_asked_for_are_none():
+    stats = sl.token_stats(torch.zeros(2, 3))
+    assert (stats.logprob, stats.entropy, stats.argmax) == (None, None, None)
+    torch.testing.assert_close(stats.logsumexp, torch.full((2,), math.log(3)))
+
+
+def test_padding(device):
+    logits = torch.full((1, 1024), -20.0, device=device)
+    logits[:, 1000:] = 5
+    target, vocab = torch.tensor([0], device=device), sl.Vocab(1000)
+    stats = sl.token_stats(logits, target, entropy=True, argmax=True, vocab=vocab)
+    found = stats.logprob.item(), stats.entropy.item(), stats.argmax.item()
+    assert found == pytest.approx((-6.9078, 6.9078, 0), abs=5e-5)
+
+
+def test_rows_without_upstream_gradient_may_hold_nan(device):
+    logits = torch.tensor([[0.0, 1.0], [math.nan, 0.0]], device=device, requires_grad=True)
+    stats = sl.token_stats(logits, torch.tensor([0, -100], device=device), entropy=True)
+    (stats.logprob.sum() + stats.entropy[0]).backward()
+    assert logits.grad[0].all()
+    assert not logits.grad[1].any()
+
+
+@pytest.mark.parametrize("classes", [5, 3001])
+def test_a_tokens_bits_do_not_depend_on_the_others(device, classes):
+    logits, target = (
+        3 * torch.randn(19, classes, device=device),
+        torch.arange(19, device=device) % 5,
+    )
+    options = {"entropy": True, "softcap": 20.0, "temperature": 0.7}
+    together = sl.token_stats(logits, target, **options)
+    for rows in (slice(0, 1), slice(18, 19), slice(3, 10)):
+        alone = sl.token_stats(logits[rows].clone(), target[rows], **options)
+        assert all(torch.equal(a, b[rows]) for a, b in zip(alone[:3], together[:3], strict=True))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_bits_on_class_shards_with_one_collective(ranks, backend):
+    def run():
+        torch.manual_seed(dist.get_rank())
+        shard, target, vocab = 3 * torch.randn(70, 33), torch.arange(70), sl.Vocab(132, mesh(4))
+        before = shard.clone()
+        with sl.use_backend(backend):
+            with Traffic() as traffic:
+                together = sl.token_stats(shard, target, entropy=True, argmax=True, vocab=vocab)
+            for i in range(0, 70, 3):
+                alone = sl.token_stats(shard[i], target[i], entropy=True, argmax=True, vocab=vocab)
+                assert all(torch.equal(a, b[i]) for a, b in zip(alone, together, strict=True))
+        assert traffic.sent == [("all_gather", 8 + 5 * 70)]
+        assert torch.equal(shard, before)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_minus_infinity_and_ties_on_class_shards(ranks, backend):
+    def run():
+        group = mesh(2).get_group()
+        shard = torch.tensor([[-math.inf] * 2 if group.rank() else [0.0, 0.0], [1.0, 2.0]])
+        with sl.use_backend(backend):
+            options = {"entropy": True, "argmax": True, "vocab": sl.Vocab(4, group)}
+            stats = sl.token_stats(shard.requires_grad_(), **options)
+        stats.entropy[0].backward()
+        assert stats.entropy[0].item() == pytest.approx(0.6931, abs=5e-5)
+        assert shard.grad.abs().max() < 1e-7
+        assert stats.argmax.tolist() == [0, 1]
+
+    ranks.run(run)
+
+
+def test_bad_input():
+    logits = torch.zeros(2, 3)
+    with pytest.raises(ValueError, match="target 3 is out of range"):
+        sl.token_stats(logits, torch.tensor([[0, 1], [2, 3]]))
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        sl.token_stats(logits, temperature=torch.tensor([1.0, 0.0]))
+    with pytest.raises(ValueError, match="entropy has no gradient for it"):
+        sl.token_stats(logits, entropy=True, temperature=torch.ones(2, requires_grad=True))
