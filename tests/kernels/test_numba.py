@@ -1,0 +1,115 @@
+"""What is particular to the numba backend. test_backends.py checks its results."""
+
+import math
+import os
+import platform
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+import shardloss as sl
+from shardloss.kernels import backends
+from shardloss.kernels.numba_backend import elementary, lanes, softmax, threads
+from tests.support.problems import check_whole, problem
+
+
+def test_large_cpu_inputs_use_it_by_default():
+    def chosen(rows, dtype):
+        return backends.resolve("auto", torch.empty(rows, 50257, dtype=dtype))
+
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        assert (chosen(1, dtype), chosen(64, dtype)) == ("torch", "numba")
+    assert chosen(64, torch.float64) == "torch"
+
+
+@pytest.mark.parametrize("name", ["row_stats", "logit_grad"])
+def test_the_assembly_has_vector_instructions(name):
+    for dtype in (torch.float32, torch.float16):
+        with sl.use_backend("numba"):
+            check_whole("cross_entropy", problem((2, 9), ("softcap", "probabilities"), dtype=dtype))
+    kernel = getattr(softmax, name)
+    (signature,) = kernel.signatures  # one only, or ranks could mix up the disk cache
+    fresh = numba.njit(signature, **{k: kernel.targetoptions[k] for k in ("nogil", "error_model")})
+    assembly = fresh(kernel.py_func).inspect_asm(signature)
+    on_x86 = platform.machine() in ("x86_64", "AMD64")
+    multiply_add = r"vfmadd\d+ps\s.*%[yz]mm" if on_x86 else r"fmla(\.4s|\s+v\d+\.4s)"
+    assert len(re.findall(multiply_add, assembly)) >= 20
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "points"),
+    [
+        ("exp2", np.exp2, np.linspace(-125, 1, 2**14)),
+        ("tanh", np.tanh, np.geomspace(1e-8, 99, 2**14) * (-1) ** np.arange(2**14)),
+        ("log", np.log, np.geomspace(1e-37, 2, 2**14)),
+    ],
+)
+def test_elementary_functions(name, exact, points):
+    function = getattr(elementary, name)
+
+    @numba.njit
+    def apply(address, size):
+        for i in range(0, size, lanes.LANES):
+            row = (address, lanes.FLOAT32)
+            lanes.store(row, i, size - i, function(lanes.load(row, i, size - i)))
+
+    x = np.append(points, math.nan).astype(np.float32)
+    y = x.copy()
+    apply(y.ctypes.data, len(y))
+    np.testing.assert_allclose(y, exact(x.astype(np.float64)), rtol=4 * 2**-23)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_it_follows_torchs_thread_count(count):
+    before, seen, rows = torch.get_num_threads(), set(), []
+
+    def kernel(begin, end):
+        seen.add(threading.get_ident())
+        rows.extend(range(begin, end))
+        threading.Event().wait(0.02)
+
+    torch.set_num_threads(count)
+    try:
+        threads.run(kernel, torch.empty(100, 50000))
+    finally:
+        torch.set_num_threads(before)
+    assert sorted(rows) == list(range(100))
+    assert len(seen) == min(count, os.cpu_count() + 1)
+
+
+def test_calls_from_several_threads():
+    logits, target = torch.randn(4, 32, 50257), torch.arange(32)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda x: sl.cross_entropy(x, target), logits))
+    assert together == [sl.cross_entropy(x, target) for x in logits]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_after_first_use():
+    script = """
+import os, signal, numpy, torch, shardloss
+logits, target = torch.from_numpy(numpy.ones((32, 50257), "float32")), torch.arange(32)
+loss = shardloss.cross_entropy(logits, target)
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(shardloss.cross_entropy(logits, target) != loss))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=180)
+
+
+def test_an_unwritable_cache_is_no_error(monkeypatch):
+    from shardloss.kernels.numba_backend.jit import kernel
+
+    def refuse(self):
+        raise PermissionError
+
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
+    assert kernel(lambda x: x + 1)(1) == 2
