@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import shardloss as sl
 
-ROWS, LENGTH = 8, 64
+ROWS, LENGTH = 8, 128
 BY_BATCH, BY_CLASS = [Shard(0), Replicate()], [Replicate(), Shard(0)]
 
 
@@ -30,7 +30,8 @@ def class_weights(labels, classes):
 def one_process(trunk, head, ids, target, weight):
     head = head.detach().requires_grad_()
     logits = F.linear(trunk(ids).last_hidden_state, head)
-    loss = F.cross_entropy(logits.flatten(0, 1), target.flatten(), weight)
+    # In float32, torch's own sum over 50257 classes would be the largest error here.
+    loss = F.cross_entropy(logits.flatten(0, 1).double(), target.flatten(), weight.double())
     return loss.item(), torch.autograd.grad(loss, [*trunk.parameters(), head])
 
 
@@ -49,7 +50,7 @@ def fused(hidden, head, target, weight):
     """The same from hidden states. Its seconds include the output layer's matmuls."""
     dist.barrier()
     started = time.perf_counter()
-    logits = sl.LinearLogits(hidden, head, workspace_bytes=8 * 2**20)
+    logits = sl.LinearLogits(hidden, head, workspace_bytes=16 * 2**20)
     loss = sl.cross_entropy(logits, target, weight)
     return loss, torch.autograd.grad(loss, [hidden, head]), time.perf_counter() - started
 

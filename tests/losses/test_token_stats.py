@@ -88,7 +88,7 @@ def test_rows_without_upstream_gradient_may_hold_nan(device):
     assert not logits.grad[1].any()
 
 
-@pytest.mark.parametrize("classes", [5, 3001])
+@pytest.mark.parametrize("classes", [5, 3001, 50257])
 def test_a_tokens_bits_do_not_depend_on_the_others(device, classes):
     logits, target = (
         3 * torch.randn(19, classes, device=device),
@@ -99,6 +99,14 @@ def test_a_tokens_bits_do_not_depend_on_the_others(device, classes):
     for rows in (slice(0, 1), slice(18, 19), slice(3, 10)):
         alone = sl.token_stats(logits[rows].clone(), target[rows], **options)
         assert all(torch.equal(a, b[rows]) for a, b in zip(alone[:3], together[:3], strict=True))
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(40, 50257), (20000, 50)])
+def test_nor_does_the_default_backend(rows, classes):
+    logits = 3 * torch.randn(rows, classes)
+    together = sl.token_stats(logits, entropy=True).entropy
+    alone = [sl.token_stats(row, entropy=True).entropy for row in logits[:40]]
+    assert torch.equal(torch.stack(alone), together[:40])
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

@@ -31,13 +31,13 @@ def row_stats(
         d = _centred(logits, y, largest.masked_fill(largest == -math.inf, 0))
         if dense.used:
             r = _dense_weights(logits, dense, d)
-            torch.sum(_product(r, d), 1, out=dense_sum)
-            torch.sum(r, 1, out=mass)
+            dense_sum.copy_(_row_sums(_product(r, d)))
+            mass.copy_(_row_sums(r))
         exps = (d.exp() if entropy else d.exp_()).scatter_(1, top, 0)
         # max() returns a NaN if there is one, and it may be the row's only element.
-        torch.where(peak.isnan(), peak, exps.sum(1), out=rest)
+        torch.where(peak.isnan(), peak, _row_sums(exps), out=rest)
         if entropy:
-            torch.sum(_product(exps, d), 1, out=moment)
+            moment.copy_(_row_sums(_product(exps, d)))
     if scored is not None:
         idle = ~scored
         out.sums.masked_fill_(idle[:, None], 0)
@@ -136,6 +136,11 @@ def _dense_weights(logits: Logits, dense: Dense, like: Tensor) -> Tensor:
     if dense.class_weight is not None:
         r.mul_(dense.class_weight.narrow(0, logits.start, logits.width))
     return r.expand_as(like)
+
+
+def _row_sums(matrix: Tensor) -> Tensor:
+    # torch splits a lone row over threads, which would give it other bits than it gets in company.
+    return (matrix.repeat(2, 1) if len(matrix) == 1 else matrix).sum(1)[: len(matrix)]
 
 
 def _product(weights: Tensor, logs: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ class DeferredMean(StepMean):
     Each loss is then a plain sum. After the last backward, and before clipping or the optimizer,
     `scale_gradients` turns the gradients into those of the global mean. That scales every gradient,
     so add no other term to these losses. `model`, `group` and `grad_reduction` are as in
-    `GlobalMean`; `device` is where the counts live, by default with the model.
+    `GlobalMean`; `device` is where the counts live: by default the model's, or the accelerator.
 
     >>> logprobs, mean = torch.zeros(4, 1, requires_grad=True), shardloss.DeferredMean()
     >>> shardloss.nll_loss(logprobs, torch.zeros(4).long(), normalizer=mean).backward()
@@ -36,8 +36,8 @@ class DeferredMean(StepMean):
         grad_reduction: str | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        chosen = torch.device(device or device_of(model) or torch.get_default_device())
-        super().__init__(model, group, grad_reduction, chosen)
+        device = device or device_of(model) or torch.accelerator.current_accelerator(True) or "cpu"
+        super().__init__(model, group, grad_reduction, torch.device(device))
         self._model = model
         self._value: Tensor | None = None
 

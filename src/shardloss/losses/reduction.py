@@ -53,7 +53,7 @@ def reduce(
     (total,) = layout.sum_over_tokens([total])
     if not isinstance(normalizer, Tensor):
         return layout.replicated_result(total / normalizer)
-    count = layout.whole("normalizer", normalizer).reshape(()).to(total.dtype)
+    count = layout.whole("normalizer", normalizer).reshape(()).to(total)
     return layout.replicated_result(_divide(total, count))
 
 

@@ -58,8 +58,14 @@ def open_stored(
     local, layout = read_logits(input, class_dim, vocab)  # type: ignore[arg-type]
     source = StoredLogits(local, layout, in_place)
     if source.in_place and wants_gradient(local):
-        # A DTensor keeps a version counter apart from its local tensor's.
-        local.register_hook(lambda _: torch.autograd.graph.increment_version(input))
+        pending = [input]  # emptied by the hook, or a kept loss would keep the logits alive
+
+        def mark_overwritten(gradient: Tensor) -> None:
+            # A DTensor keeps a version counter apart from its local tensor's.
+            torch.autograd.graph.increment_version(pending)
+            pending.clear()
+
+        local.register_hook(mark_overwritten)
     return source
 
 
