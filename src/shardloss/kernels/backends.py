@@ -1,8 +1,10 @@
 """Which backend runs a call."""
 
 import contextlib
+import functools
 import importlib
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import cast
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from shardloss.kernels.contract import Backend
 
-_NAMES = ("torch", "numba")
+_NAMES = ("torch", "numba", "triton")
 # Below this, a call is too quick to be worth a wait for the JIT.
 _NUMBA_MIN_ELEMENTS = 2**19
 
@@ -28,8 +30,8 @@ _choice = _Choice()
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's losses, and their backward passes, on the named kernels.
 
-    Without it, large CPU inputs use ``"numba"`` and the rest ``"torch"``. float64 always runs on
-    ``"torch"``.
+    Without it, CUDA and ROCm inputs use ``"triton"``, large CPU inputs ``"numba"`` and the rest
+    ``"torch"``. float64 always runs on ``"torch"``.
 
     >>> with shardloss.use_backend("torch"):
     ...     shardloss.cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
@@ -58,10 +60,42 @@ def resolve(name: str, logits: Tensor) -> str:
         )
     if logits.dtype == torch.float64:
         return "torch"
+    if name == "triton":
+        _check_triton_serves(logits)
     if name != "auto":
         return name
+    if logits.device.type == "cuda":  # ROCm too
+        return _default_for_gpus()
     return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
 
 
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"shardloss.kernels.{name}_backend"))
+
+
+@functools.cache  # so it warns once
+def _default_for_gpus() -> str:
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        warnings.warn(
+            f"shardloss cannot import Triton ({error}), so it uses its slower torch kernels on "
+            "this GPU; install the triton that matches your torch",
+            stacklevel=2,
+        )
+        return "torch"
+    return "triton"
+
+
+def _check_triton_serves(logits: Tensor) -> None:
+    try:
+        from shardloss.kernels.triton_backend.launch import INTERPRETED
+    except ImportError as error:
+        raise ValueError(
+            f"backend 'triton' cannot import Triton ({error}); install it, or use 'torch'"
+        ) from error
+    if not (logits.device.type == "cuda" or (INTERPRETED and logits.device.type == "cpu")):
+        raise ValueError(
+            f"backend 'triton' needs CUDA or ROCm tensors, got input on {logits.device}; use "
+            "'torch', or for CPU tensors set TRITON_INTERPRET=1 before Triton is imported"
+        )

@@ -1,0 +1,118 @@
+"""The kernels in Triton, for CUDA and ROCm. This file allocates scratch space and launches."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from shardloss.kernels.contract import Dense, Logits, RowStats
+from shardloss.kernels.triton_backend import divergence, gradient, stats
+from shardloss.kernels.triton_backend.launch import in_step, launch
+from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT
+
+
+def row_stats(
+    logits: Logits,
+    dense: Dense,
+    targets: Tensor,
+    scored: Tensor | None,
+    entropy: bool,
+    argmax: bool,
+    out: RowStats,
+) -> None:
+    rows, segments = len(logits.values), _segments(logits.width, SUM_SEGMENT)
+    states = out.sums.new_empty((rows, segments, stats.STATE_SIZE.value))
+    source = _logits_arguments(logits)
+    launch(
+        stats.segment_stats,
+        rows * segments,
+        *(*source, *_dense_arguments(dense, logits), scored, states),
+        *(in_step(dense.probs, logits.values), entropy, argmax),
+    )
+    launch(
+        stats.merge_stats,
+        rows,
+        *(*source, logits.start, targets, targets.shape[1], scored, states, *out),
+        *(_merge_lanes(segments), dense.used, entropy, argmax),
+        one_warp=True,
+    )
+
+
+def logit_grad(
+    logits: Logits,
+    dense: Dense,
+    targets: Tensor,
+    sparse: Tensor,
+    coefficients: Tensor,
+    entropy: bool,
+    out: Tensor,
+) -> None:
+    rows, picks = targets.shape
+    notes = coefficients.new_empty((rows, gradient.ROW_NOTES.value + picks))
+    source = (*_logits_arguments(logits), *_dense_arguments(dense, logits))
+    shared = (*source, logits.start, targets, picks, coefficients, notes)
+    launch(gradient.target_grad, rows, *shared, sparse, entropy, one_warp=True)
+    launch(
+        gradient.segment_grad,
+        rows * _segments(out.shape[1], WRITE_SEGMENT),
+        *(*shared, out, out.stride(0), out.shape[1]),
+        *(in_step(logits.values, out), in_step(dense.probs, out), entropy),
+    )
+
+
+def divergence_terms(
+    student: Logits,
+    teacher: Logits,
+    norms: Tensor,
+    scored: Tensor | None,
+    beta: float,
+    out: Tensor,
+) -> None:
+    rows, segments = len(out), _segments(student.width, SUM_SEGMENT)
+    parts = out.new_empty((rows, segments, 2))
+    launch(
+        divergence.segment_terms,
+        rows * segments,
+        *(*_pair_arguments(student, teacher, beta), norms, scored, parts),
+        *(in_step(teacher.values, student.values), beta < 1, beta > 0),
+    )
+    lanes = _merge_lanes(segments)
+    launch(divergence.merge_terms, rows, parts, segments, scored, out, lanes, one_warp=True)
+
+
+def divergence_grad(
+    student: Logits, teacher: Logits, coefficients: Tensor, beta: float, out: Tensor
+) -> None:
+    launch(
+        divergence.student_grad,
+        len(out) * _segments(out.shape[1], WRITE_SEGMENT),
+        *(*_pair_arguments(student, teacher, beta), coefficients, out, out.stride(0), out.shape[1]),
+        *(in_step(student.values, out), in_step(teacher.values, out), beta < 1, beta > 0),
+    )
+
+
+def _segments(columns: int, length: Any) -> int:
+    return -(-columns // int(length.value))
+
+
+def _merge_lanes(segments: int) -> int:
+    """One binary serves every shard of up to a million classes."""
+    return max(32, 1 << (segments - 1).bit_length())
+
+
+def _logits_arguments(logits: Logits) -> tuple[Any, ...]:
+    return logits.values, logits.values.stride(0), logits.width, logits.softcap, logits.scale
+
+
+def _dense_arguments(dense: Dense, logits: Logits) -> tuple[Any, ...]:
+    if not dense.used:
+        return None, None, 0, None, None
+    class_weight = None if dense.class_weight is None else dense.class_weight[logits.start :]
+    stride = 0 if dense.probs is None else dense.probs.stride(0)
+    return class_weight, dense.probs, stride, float(dense.keep), float(dense.spread)
+
+
+def _pair_arguments(student: Logits, teacher: Logits, beta: float) -> tuple[Any, ...]:
+    mixture = (math.log(beta), math.log1p(-beta)) if 0 < beta < 1 else (0.0, 0.0)
+    other = (teacher.values, teacher.values.stride(0), teacher.softcap)
+    return *_logits_arguments(student), *other, *mixture

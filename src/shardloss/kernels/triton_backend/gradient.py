@@ -1,0 +1,183 @@
+"""The gradient: a small kernel handles the targets, and then one reads and writes each segment.
+
+The targets go first because the second kernel may overwrite their logits. The first leaves *notes*
+for each row: whether it is live, the sum of `sparse`, and the gradient at each target.
+"""
+
+import triton
+import triton.language as tl
+
+from shardloss.kernels.triton_backend.elementary import UNDERFLOW, capped, exp, expm1
+from shardloss.kernels.triton_backend.launch import kernel
+from shardloss.kernels.triton_backend.tiles import (
+    PICKS,
+    WRITE_SEGMENT,
+    WRITE_TILE,
+    edges,
+    load,
+    load_dense,
+    load_scale,
+    load_targets,
+    locate,
+    split,
+    store,
+    store_zeros,
+)
+
+ROW_NOTES = tl.constexpr(2)  # before those of the targets
+
+
+@kernel
+def target_grad(
+    logits: tl.tensor,
+    stride: tl.int64,
+    width: tl.int32,
+    softcap: tl.tensor,
+    scales: tl.tensor,
+    class_weight: tl.tensor,
+    probs: tl.tensor,
+    probs_stride: tl.int64,
+    keep: tl.tensor,
+    spread: tl.tensor,
+    start: tl.int64,
+    targets: tl.tensor,
+    pick_count: tl.int32,
+    coefficients: tl.tensor,
+    notes: tl.tensor,
+    sparse: tl.tensor,
+    ENTROPY: tl.constexpr,
+) -> None:
+    """A program for each row."""
+    row = tl.program_id(0).to(tl.int64)
+    targets += row * pick_count
+    sparse += row * pick_count
+    notes += row * (pick_count + ROW_NOTES)
+    logits += row * stride
+    if probs is not None:
+        probs += row * probs_stride
+    dense = (class_weight, probs, keep, spread)
+    numbers = _load_numbers(coefficients, scales, row)
+    steps = (pick_count + (PICKS - 1)) // PICKS
+
+    totals, sizes = tl.full([PICKS], 0, tl.float32), tl.full([PICKS], 0, tl.float32)
+    for step in range(steps):
+        picks = step * PICKS + tl.arange(0, PICKS)
+        terms = tl.load(sparse + picks, picks < pick_count, 0.0)
+        totals += terms
+        sizes += tl.abs(terms)
+    total = tl.sum(totals)
+    size = tl.sum(sizes) + tl.abs(numbers[2]) + tl.abs(numbers[3]) + tl.abs(numbers[4])
+    tl.store(notes, tl.where(size == 0, 0.0, 1.0))
+    tl.store(notes + 1, total)
+
+    for step in range(steps):
+        picks = step * PICKS + tl.arange(0, PICKS)
+        columns, held = load_targets(targets, picks, pick_count, start, width)
+        # Every copy of a repeated target gets the sum of their terms, and so the same gradient.
+        own = tl.full([PICKS], 0, tl.float32)
+        for other_step in range(steps):
+            others = other_step * PICKS + tl.arange(0, PICKS)
+            other_columns, _held = load_targets(targets, others, pick_count, start, width)
+            terms = tl.load(sparse + others, others < pick_count, 0.0)
+            own += tl.sum(tl.where(other_columns[:, None] == columns, terms[:, None], 0.0), 0)
+        x = load(logits, columns, held, 0.0, False)
+        dx = _gradient(x, columns, held, softcap, numbers, total, own, dense, False, ENTROPY)
+        tl.store(notes + ROW_NOTES + picks, dx, held)
+
+
+@kernel
+def segment_grad(
+    logits: tl.tensor,
+    stride: tl.int64,
+    width: tl.int32,
+    softcap: tl.tensor,
+    scales: tl.tensor,
+    class_weight: tl.tensor,
+    probs: tl.tensor,
+    probs_stride: tl.int64,
+    keep: tl.tensor,
+    spread: tl.tensor,
+    start: tl.int64,
+    targets: tl.tensor,
+    pick_count: tl.int32,
+    coefficients: tl.tensor,
+    notes: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.int64,
+    out_width: tl.int32,
+    LOGITS_IN_STEP: tl.constexpr,
+    PROBS_IN_STEP: tl.constexpr,
+    ENTROPY: tl.constexpr,
+) -> None:
+    """A program for each segment of `out`."""
+    row, first = locate(out_width, WRITE_SEGMENT)
+    targets += row * pick_count
+    notes += row * (pick_count + ROW_NOTES)
+    logits += row * stride + first
+    out += row * out_stride + first
+    if probs is not None:
+        probs += row * probs_stride + first
+    if class_weight is not None:
+        class_weight += first
+    dense = (class_weight, probs, keep, spread)
+    numbers, total = _load_numbers(coefficients, scales, row), tl.load(notes + 1)
+    classes = tl.minimum(tl.maximum(width - first, 0), WRITE_SEGMENT)
+    count = tl.where(tl.load(notes) == 0, 0, classes)
+
+    if count > 0:
+        head, body = split(out, count)
+        for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
+            offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
+            tile, inside = head + offsets, offsets < body
+            x = load(logits, tile, inside, 0.0, LOGITS_IN_STEP)
+            dx = _gradient(
+                x, tile, inside, softcap, numbers, total, None, dense, PROBS_IN_STEP, ENTROPY
+            )
+            store(out, tile, inside, dx, True)
+        if body < count:
+            columns, mask = edges(head, body, count)
+            x = load(logits, columns, mask, 0.0, False)
+            dx = _gradient(x, columns, mask, softcap, numbers, total, None, dense, False, ENTROPY)
+            store(out, columns, mask, dx, False)
+        tl.debug_barrier()  # other threads have just written the targets' columns
+        for step in range((pick_count + (PICKS - 1)) // PICKS):
+            picks = step * PICKS + tl.arange(0, PICKS)
+            places, held = load_targets(targets, picks, pick_count, start + first, count)
+            store(out, places, held, tl.load(notes + ROW_NOTES + picks, held, 0.0), False)
+    store_zeros(out + count, tl.minimum(out_width - first, WRITE_SEGMENT) - count)
+
+
+@triton.jit
+def _load_numbers(coefficients: tl.tensor, scales: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """``peak, log_sum, a, b, c, scale``."""
+    at = coefficients + row * 5
+    peak, log_sum = tl.load(at), tl.load(at + 1)
+    return peak, log_sum, tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), load_scale(scales, row)
+
+
+@triton.jit
+def _gradient(
+    x: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    softcap: tl.tensor,
+    numbers: tl.tuple,
+    total: tl.tensor,
+    own: tl.tensor,
+    dense: tl.tuple,
+    PROBS_ALIGNED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+) -> tl.tensor:
+    """`own` is the part of `total` that belongs to each column, or None away from the targets."""
+    peak, log_sum, a, b, c, scale = numbers
+    y, slope = capped(x, softcap)
+    logp = tl.fma(y - peak, scale, -log_sum)
+    factor = a - total if own is None else a + (own - total)
+    if ENTROPY:
+        factor = tl.fma(tl.maximum(logp, UNDERFLOW), b, factor)
+    dz = exp(logp) * factor
+    if own is not None:
+        dz -= own * expm1(logp)
+    if dense[3] is not None:
+        dz = tl.fma(load_dense(dense, columns, mask, PROBS_ALIGNED), c, dz)
+    return dz * (slope * scale)

@@ -1,0 +1,51 @@
+"""How kernels are declared and started. Nothing is tuned at run time, so all ranks agree."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, with one binary for all sizes and addresses.
+
+    A second binary would cost a compilation in mid-run, and could add in another order. A pointer
+    or number that is None still selects its own binary.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *rest: Any, one_warp: bool = False) -> None:
+    """Run `kernel` on the device of its `first` argument, in that device's current stream."""
+    if programs == 0:
+        return
+    # The interpreter computes with NumPy, which warns of every infinity.
+    quiet = np.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext()
+    with torch.cuda.device_of(first), quiet:
+        kernel[(programs,)](
+            first,
+            *rest,
+            num_warps=1 if one_warp else 2 if torch.version.hip else 4,  # else 128 threads
+            # Only an explicit fma is fused, so a value has the same bits wherever it is computed.
+            enable_fp_fusion=False,
+        )
+
+
+def in_step(tensor: Tensor | None, leader: Tensor) -> bool:
+    """Whether `tensor` is 16-byte aligned at every column where `leader` starts a cache line."""
+    if tensor is None:
+        return False
+    vector = 16 // tensor.itemsize
+    offset = tensor.data_ptr() // tensor.itemsize - leader.data_ptr() // leader.itemsize
+    drift = tensor.stride(0) - leader.stride(0) if len(leader) > 1 else 0
+    return offset % vector == 0 and drift % vector == 0

@@ -1,0 +1,221 @@
+"""The statistics: one kernel reads each segment once, and a small one merges a row's segments.
+
+A *state* describes a set of columns, be it a lane, a segment or a row. It is ``peak, rest, moment,
+dense, mass`` as in `RowStats`, and ``top``, the first column at the peak. In a state ``moment`` is
+in bits and ``dense`` is not yet scaled. A set with no probability has the lowest finite peak and a
+rest of -1, so that ``rest + 1`` is always its sum and no infinity is subtracted from another.
+"""
+
+import triton
+import triton.language as tl
+
+from shardloss.kernels.triton_backend.elementary import (
+    LN_2,
+    LOG2_E,
+    MINUS_INFINITY,
+    UNDERFLOW,
+    capped,
+    product,
+)
+from shardloss.kernels.triton_backend.launch import kernel
+from shardloss.kernels.triton_backend.tiles import (
+    LANES,
+    PICKS,
+    SUM_SEGMENT,
+    edge_lanes,
+    load,
+    load_dense,
+    load_scale,
+    load_targets,
+    locate,
+    split,
+    sum_lanes,
+)
+
+STATE_SIZE = tl.constexpr(6)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+_NO_COLUMN = tl.constexpr(2**30)
+_TILES_IN_FLIGHT = tl.constexpr(4)
+
+
+@kernel
+def segment_stats(
+    logits: tl.tensor,
+    stride: tl.int64,
+    width: tl.int32,
+    softcap: tl.tensor,
+    scales: tl.tensor,
+    class_weight: tl.tensor,
+    probs: tl.tensor,
+    probs_stride: tl.int64,
+    keep: tl.tensor,
+    spread: tl.tensor,
+    scored: tl.tensor,
+    states: tl.tensor,
+    PROBS_IN_STEP: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    ARGMAX: tl.constexpr,
+) -> None:
+    """A program for each segment. `spread` is None if there is no dense term."""
+    row, first = locate(width, SUM_SEGMENT)
+    if scored is not None:  # noqa: SIM102 (the first test is made by the compiler)
+        if tl.load(scored + row) == 0:
+            return
+    count = tl.minimum(width - first, SUM_SEGMENT)
+    logits += row * stride + first
+    if probs is not None:
+        probs += row * probs_stride + first
+    if class_weight is not None:
+        class_weight += first
+    rate = load_scale(scales, row) * LOG2_E
+    head, body = split(logits, count)
+
+    zero = tl.full([LANES], 0, tl.float32)
+    state = (zero + _LOWEST, zero - 1, zero, zero, zero, zero.to(tl.int32))
+    dense = (class_weight, probs, keep, spread)
+    if head > 0:
+        columns, mask = edge_lanes(head, body, count, False)
+        x = load(logits, columns, mask, MINUS_INFINITY, True)
+        state = _absorb(state, x, columns, mask, softcap, rate, dense, False, ENTROPY, ARGMAX)
+    for step in range((body + (_TILES_IN_FLIGHT * LANES - 1)) // (_TILES_IN_FLIGHT * LANES)):
+        for tile in tl.static_range(_TILES_IN_FLIGHT):
+            offsets = (step * _TILES_IN_FLIGHT + tile) * LANES + tl.arange(0, LANES)
+            columns, mask = head + offsets, offsets < body
+            x = load(logits, columns, mask, MINUS_INFINITY, True)
+            state = _absorb(
+                state, x, columns, mask, softcap, rate, dense, PROBS_IN_STEP, ENTROPY, ARGMAX
+            )
+    if head + body < count:
+        columns, mask = edge_lanes(head, body, count, True)
+        x = load(logits, columns, mask, MINUS_INFINITY, True)
+        state = _absorb(state, x, columns, mask, softcap, rate, dense, False, ENTROPY, ARGMAX)
+
+    merged = _merge(state, head, rate, spread is not None, ENTROPY, ARGMAX)
+    states += tl.program_id(0).to(tl.int64) * STATE_SIZE
+    for field in tl.static_range(STATE_SIZE):
+        tl.store(states + field, merged[field])  # a column of one segment is exact in float32
+
+
+@kernel
+def merge_stats(
+    logits: tl.tensor,
+    stride: tl.int64,
+    width: tl.int32,
+    softcap: tl.tensor,
+    scales: tl.tensor,
+    start: tl.int64,
+    targets: tl.tensor,
+    pick_count: tl.int32,
+    scored: tl.tensor,
+    states: tl.tensor,
+    sums: tl.tensor,
+    picked: tl.tensor,
+    argmax: tl.tensor,
+    SEGMENTS: tl.constexpr,
+    DENSE: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    ARGMAX: tl.constexpr,
+) -> None:
+    """A program for each row. `SEGMENTS` is a power of two, no less than a row has."""
+    row = tl.program_id(0).to(tl.int64)
+    if scored is not None:  # noqa: SIM102
+        if tl.load(scored + row) == 0:
+            return
+    count = (width + (SUM_SEGMENT - 1)) // SUM_SEGMENT
+    segments = tl.arange(0, SEGMENTS)
+    fields, mask = states + (row * count + segments) * STATE_SIZE, segments < count
+    state = (
+        tl.load(fields, mask, _LOWEST),
+        tl.load(fields + 1, mask, -1.0),
+        tl.load(fields + 2, mask, 0.0),
+        tl.load(fields + 3, mask, 0.0),
+        tl.load(fields + 4, mask, 0.0),
+        tl.load(fields + 5, mask, 0.0).to(tl.int32) + segments * SUM_SEGMENT,
+    )
+    scale = load_scale(scales, row)
+    peak, rest, moment, dense, mass, top = _merge(
+        state, None, scale * LOG2_E, DENSE, ENTROPY, ARGMAX
+    )
+    empty = rest == -1
+    sums += row * 5
+    tl.store(sums, tl.where(empty, MINUS_INFINITY, peak))
+    tl.store(sums + 1, tl.where(empty, 0.0, rest))
+    if ENTROPY:
+        tl.store(sums + 2, moment * LN_2)
+    if DENSE:
+        tl.store(sums + 3, dense * scale)
+        tl.store(sums + 4, mass)
+    if ARGMAX:
+        tl.store(argmax + row, tl.where(empty, 0, top).to(tl.int64) + start, width > 0)
+
+    for step in range((pick_count + (PICKS - 1)) // PICKS):
+        picks = step * PICKS + tl.arange(0, PICKS)
+        columns, held = load_targets(targets + row * pick_count, picks, pick_count, start, width)
+        y, _ = capped(load(logits + row * stride, columns, held, 0.0, False), softcap)
+        tl.store(picked + row * pick_count + picks, y, held)
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple,
+    y: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    softcap: tl.tensor,
+    rate: tl.tensor,
+    dense_term: tl.tuple,
+    PROBS_ALIGNED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    ARGMAX: tl.constexpr,
+) -> tl.tuple:
+    """Give each lane one more logit. A lane outside `mask` keeps its state, bit for bit.
+
+    One exponential serves both cases: it is the new term, or it rescales the old ones.
+    """
+    peak, rest, moment, dense, mass, top = state
+    if softcap is not None:
+        y = tl.where(mask, capped(y, softcap)[0], MINUS_INFINITY)
+    rises = y > peak
+    gap = tl.abs(y - peak)
+    exponent = gap * -rate
+    power = tl.exp2(exponent)
+    if ARGMAX:
+        top = tl.where(rises | (rest < 0), columns, top)
+    rest = tl.where(rises, tl.fma(rest, power, power), rest + power)
+    if ENTROPY:
+        kept = tl.where(rises, moment * power, moment)
+        moment = tl.fma(tl.where(rises, rest, power), tl.maximum(exponent, UNDERFLOW), kept)
+    if dense_term[3] is not None:
+        weights = load_dense(dense_term, columns, mask, PROBS_ALIGNED)
+        dense -= product(tl.where(rises, mass, weights), gap)
+        mass += weights
+    return tl.where(rises, y, peak), rest, moment, dense, mass, top
+
+
+@triton.jit
+def _merge(
+    state: tl.tuple,
+    head: tl.tensor,
+    rate: tl.tensor,
+    DENSE: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    ARGMAX: tl.constexpr,
+) -> tl.tuple:
+    """The state of the union of a vector of states. `head` is as in `sum_lanes`."""
+    peaks, rests, moments, denses, masses, tops = state
+    peak = tl.max(peaks)
+    at_peak = (peaks == peak) & (rests != -1)
+    exponents = tl.maximum((peaks - peak) * rate, UNDERFLOW)
+    powers = tl.exp2(exponents)
+    sums = tl.fma(rests, powers, powers)
+    ties = tl.sum(at_peak.to(tl.int32)) - 1
+    rest = sum_lanes(tl.where(at_peak, rests, sums), head) + ties.to(tl.float32)
+    moment, dense, mass, top = 0.0, 0.0, 0.0, 0
+    if ENTROPY:
+        moment = sum_lanes(tl.fma(sums, exponents, moments * powers), head)
+    if DENSE:
+        dense = sum_lanes(denses + product(masses, peaks - peak), head)
+        mass = sum_lanes(masses, head)
+    if ARGMAX:
+        top = tl.min(tl.where(at_peak, tops, _NO_COLUMN))
+    return peak, rest, moment, dense, mass, top

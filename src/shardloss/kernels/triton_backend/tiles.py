@@ -1,0 +1,137 @@
+"""Reading and writing rows at any address.
+
+A program works on one *segment* of one row. Its *head* runs to the first cache line, its *body*
+is whole lines and moves 16 bytes at a time, and its *tail* is the rest. So an odd vocabulary
+costs only two short masked accesses.
+
+A kernel that adds up a segment keeps `LANES` running sums. One lane takes every `LANES`-th
+column in order, so the address decides which lane has a given sum but not the sum's bits.
+`sum_lanes` undoes that rotation. Segments depend on the width alone. Together these make a row's
+result independent of its address and of the other rows.
+"""
+
+import triton
+import triton.language as tl
+
+from shardloss.kernels.triton_backend.launch import INTERPRETED
+
+LINE = tl.constexpr(64)  # elements: 128 bytes in half precision
+LANES = tl.constexpr(1024)  # 8 a thread
+SUM_SEGMENT = tl.constexpr(32768)
+WRITE_TILE = tl.constexpr(2048)  # 16 a thread
+WRITE_SEGMENT = tl.constexpr(16384)
+PICKS = tl.constexpr(32)  # targets at a time
+
+
+@triton.jit
+def locate(columns: tl.tensor, SEGMENT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row, in 64 bits so that offsets are, and its segment's first column."""
+    segments = (columns + (SEGMENT - 1)) // SEGMENT
+    program = tl.program_id(0)
+    return (program // segments).to(tl.int64), program % segments * SEGMENT
+
+
+@triton.jit
+def split(segment: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lengths of head and body for `count` elements. The head may reach past them."""
+    element = segment.to(tl.int64) // (segment.dtype.element_ty.primitive_bitwidth // 8)
+    head = (-element & (LINE - 1)).to(tl.int32)
+    return head, tl.maximum(count - head, 0) // LINE * LINE
+
+
+@triton.jit
+def edges(head: tl.tensor, body: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The columns of head and tail as one tile, and which of them exist."""
+    lanes = tl.arange(0, 2 * LINE)
+    columns = tl.where(lanes < head, lanes, lanes + body)
+    return columns, columns < count
+
+
+@triton.jit
+def edge_lanes(
+    head: tl.tensor, body: tl.tensor, count: tl.tensor, TAIL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Like `edges` for one of the two, with each column in the lane that it has in the body."""
+    lanes = tl.arange(0, LANES)
+    if TAIL:
+        columns = head + body // LANES * LANES + lanes
+        return columns, (columns >= head + body) & (columns < count)
+    else:
+        columns = head - LANES + lanes
+        return columns, (columns >= 0) & (columns < count)
+
+
+@triton.jit
+def sum_lanes(values: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """The sum in the order of the columns. `head` is None if they are in that order."""
+    if head is not None:
+        values = tl.gather(values, (tl.arange(0, LANES) - head) & (LANES - 1), 0)
+    return tl.sum(values)
+
+
+@triton.jit
+def load(
+    base: tl.tensor, columns: tl.tensor, mask: tl.tensor, other: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Float32 values. `ALIGNED` promises consecutive columns from a 16-byte boundary."""
+    pointers = base + columns
+    if ALIGNED:
+        pointers = tl.multiple_of(pointers, 16)
+    return tl.load(pointers, mask, other).to(tl.float32)
+
+
+@triton.jit
+def store(
+    base: tl.tensor, columns: tl.tensor, mask: tl.tensor, values: tl.tensor, ALIGNED: tl.constexpr
+) -> None:
+    pointers = base + columns
+    if ALIGNED:
+        pointers = tl.multiple_of(pointers, 16)
+    if INTERPRETED and base.dtype.element_ty == tl.bfloat16:
+        # The interpreter truncates where a GPU rounds to the nearest even.
+        bits = values.to(tl.int32, bitcast=True)
+        rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        values = rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values, mask)
+
+
+@triton.jit
+def store_zeros(base: tl.tensor, count: tl.tensor) -> None:
+    if count > 0:
+        head, body = split(base, count)
+        for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
+            offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
+            store(base, head + offsets, offsets < body, tl.full([WRITE_TILE], 0, tl.float32), True)
+        columns, mask = edges(head, body, count)
+        store(base, columns, mask, tl.full([2 * LINE], 0, tl.float32), False)
+
+
+@triton.jit
+def load_scale(scales: tl.tensor, row: tl.tensor) -> tl.tensor:
+    if scales is None:
+        return tl.full([], 1, tl.float32)
+    else:
+        return tl.load(scales + row)
+
+
+@triton.jit
+def load_targets(
+    targets: tl.tensor, picks: tl.tensor, pick_count: tl.tensor, first: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Some of a row's targets as columns from class `first`, and which are among `count`."""
+    columns = tl.load(targets + picks, picks < pick_count, -1).to(tl.int64) - first
+    return columns, (columns >= 0) & (columns < count)
+
+
+@triton.jit
+def load_dense(
+    dense: tl.tuple, columns: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """The ``r`` of `Dense`, and zero outside `mask`. `ALIGNED` is about the probabilities."""
+    class_weight, probs, keep, spread = dense
+    weights = tl.where(mask, spread, 0.0)
+    if probs is not None:
+        weights = tl.fma(load(probs, columns, mask, 0.0, ALIGNED), keep, weights)
+    if class_weight is not None:
+        weights *= load(class_weight, columns, mask, 0.0, False)
+    return weights
