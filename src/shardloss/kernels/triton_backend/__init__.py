@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardloss.kernels.contract import Dense, Logits, RowStats
 from shardloss.kernels.triton_backend import divergence, gradient, stats
-from shardloss.kernels.triton_backend.launch import in_step, launch
+from shardloss.kernels.triton_backend.launch import aligned_with, launch
 from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT
 
 
@@ -27,7 +27,7 @@ def row_stats(
         stats.segment_stats,
         rows * segments,
         *(*source, *_dense_arguments(dense, logits), scored, states),
-        *(in_step(dense.probs, logits.values), entropy, argmax),
+        *(aligned_with(dense.probs, logits.values), entropy, argmax),
     )
     launch(
         stats.merge_stats,
@@ -56,7 +56,7 @@ def logit_grad(
         gradient.segment_grad,
         rows * _segments(out.shape[1], WRITE_SEGMENT),
         *(*shared, out, out.stride(0), out.shape[1]),
-        *(in_step(logits.values, out), in_step(dense.probs, out), entropy),
+        *(aligned_with(logits.values, out), aligned_with(dense.probs, out), entropy),
     )
 
 
@@ -74,7 +74,7 @@ def divergence_terms(
         divergence.segment_terms,
         rows * segments,
         *(*_pair_arguments(student, teacher, beta), norms, scored, parts),
-        *(in_step(teacher.values, student.values), beta < 1, beta > 0),
+        *(aligned_with(teacher.values, student.values), beta < 1, beta > 0),
     )
     lanes = _merge_lanes(segments)
     launch(divergence.merge_terms, rows, parts, segments, scored, out, lanes, one_warp=True)
@@ -87,7 +87,7 @@ def divergence_grad(
         divergence.student_grad,
         len(out) * _segments(out.shape[1], WRITE_SEGMENT),
         *(*_pair_arguments(student, teacher, beta), coefficients, out, out.stride(0), out.shape[1]),
-        *(in_step(student.values, out), in_step(teacher.values, out), beta < 1, beta > 0),
+        *(aligned_with(student.values, out), aligned_with(teacher.values, out), beta < 1, beta > 0),
     )
 
 

@@ -11,21 +11,23 @@ from shardloss.kernels.triton_backend.elementary import capped, exp, product
 from shardloss.kernels.triton_backend.launch import kernel
 from shardloss.kernels.triton_backend.tiles import (
     LANES,
+    LINE,
+    STAGES,
+    STEP,
     SUM_SEGMENT,
     WRITE_SEGMENT,
     WRITE_TILE,
-    edge_lanes,
     edges,
+    lanes_from,
     load,
     load_scale,
     locate,
+    masked,
     split,
     store,
     store_zeros,
     sum_lanes,
 )
-
-_TILES_IN_FLIGHT = tl.constexpr(2)
 
 
 @kernel
@@ -43,7 +45,7 @@ def segment_terms(
     norms: tl.tensor,
     scored: tl.tensor,
     parts: tl.tensor,
-    TEACHER_IN_STEP: tl.constexpr,
+    TEACHER_ALIGNED: tl.constexpr,
     FORWARD: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
@@ -60,20 +62,19 @@ def segment_terms(
     p = (student, softcap, scale, tl.load(norms), tl.load(norms + 1))
     q = (teacher, teacher_softcap, scale, tl.load(norms + 2), tl.load(norms + 3))
     mixture = (log_beta, log_rest)
-    head, body = split(student, count)
+    head, body = split(student, count, STEP)
 
     sums = (tl.full([LANES], 0, tl.float32), tl.full([LANES], 0, tl.float32))
     if head > 0:
-        columns, mask = edge_lanes(head, body, count, False)
-        sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_IN_STEP, FORWARD, REVERSE)
-    for step in range((body + (_TILES_IN_FLIGHT * LANES - 1)) // (_TILES_IN_FLIGHT * LANES)):
-        for tile in tl.static_range(_TILES_IN_FLIGHT):
-            offsets = (step * _TILES_IN_FLIGHT + tile) * LANES + tl.arange(0, LANES)
-            columns, mask = head + offsets, offsets < body
-            sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_IN_STEP, FORWARD, REVERSE)
-    if head + body < count:
-        columns, mask = edge_lanes(head, body, count, True)
-        sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_IN_STEP, FORWARD, REVERSE)
+        columns, mask = lanes_from(head - LANES, count)
+        sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_ALIGNED, FORWARD, REVERSE)
+    for step in tl.range(body // STEP, num_stages=STAGES):
+        for offset in tl.static_range(0, STEP, LANES):
+            tile = head + step * STEP + offset + tl.arange(0, LANES)
+            sums = _add_terms(sums, p, q, mixture, tile, None, TEACHER_ALIGNED, FORWARD, REVERSE)
+    for tail in range(head + body, count, LANES):
+        columns, mask = lanes_from(tail, count)
+        sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_ALIGNED, FORWARD, REVERSE)
 
     parts += tl.program_id(0).to(tl.int64) * 2
     tl.store(parts, sum_lanes(sums[0], head) if FORWARD else 0.0)
@@ -111,8 +112,8 @@ def student_grad(
     out: tl.tensor,
     out_stride: tl.int64,
     out_width: tl.int32,
-    STUDENT_IN_STEP: tl.constexpr,
-    TEACHER_IN_STEP: tl.constexpr,
+    STUDENT_ALIGNED: tl.constexpr,
+    TEACHER_ALIGNED: tl.constexpr,
     FORWARD: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
@@ -129,12 +130,12 @@ def student_grad(
     numbers = (factor * scale, tl.load(at + 5), (log_beta, log_rest))
     count = tl.where(factor == 0, 0, tl.minimum(tl.maximum(width - first, 0), WRITE_SEGMENT))
 
-    head, body = split(out, count)
+    head, body = split(out, count, LINE)
     for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
         offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
         tile, inside = head + offsets, offsets < body
         dx = _gradient(
-            p, q, numbers, tile, inside, STUDENT_IN_STEP, TEACHER_IN_STEP, FORWARD, REVERSE
+            p, q, numbers, tile, inside, STUDENT_ALIGNED, TEACHER_ALIGNED, FORWARD, REVERSE
         )
         store(out, tile, inside, dx, True)
     if body < count:
@@ -189,9 +190,9 @@ def _add_terms(
     logq = _log_probability(q, columns, mask, TEACHER_ALIGNED)[0]
     logm = _log_mixture(logp, logq, mixture, FORWARD, REVERSE)
     if FORWARD:
-        forward += tl.where(mask, product(exp(logq), logq - logm), 0.0)
+        forward += masked(product(exp(logq), logq - logm), mask, 0.0)
     if REVERSE:
-        reverse += tl.where(mask, product(exp(logp), logp - logm), 0.0)
+        reverse += masked(product(exp(logp), logp - logm), mask, 0.0)
     return forward, reverse
 
 

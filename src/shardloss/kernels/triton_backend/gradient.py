@@ -10,6 +10,7 @@ import triton.language as tl
 from shardloss.kernels.triton_backend.elementary import UNDERFLOW, capped, exp, expm1
 from shardloss.kernels.triton_backend.launch import kernel
 from shardloss.kernels.triton_backend.tiles import (
+    LINE,
     PICKS,
     WRITE_SEGMENT,
     WRITE_TILE,
@@ -105,8 +106,8 @@ def segment_grad(
     out: tl.tensor,
     out_stride: tl.int64,
     out_width: tl.int32,
-    LOGITS_IN_STEP: tl.constexpr,
-    PROBS_IN_STEP: tl.constexpr,
+    LOGITS_ALIGNED: tl.constexpr,
+    PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
 ) -> None:
     """A program for each segment of `out`."""
@@ -125,13 +126,13 @@ def segment_grad(
     count = tl.where(tl.load(notes) == 0, 0, classes)
 
     if count > 0:
-        head, body = split(out, count)
+        head, body = split(out, count, LINE)
         for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
             offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
             tile, inside = head + offsets, offsets < body
-            x = load(logits, tile, inside, 0.0, LOGITS_IN_STEP)
+            x = load(logits, tile, inside, 0.0, LOGITS_ALIGNED)
             dx = _gradient(
-                x, tile, inside, softcap, numbers, total, None, dense, PROBS_IN_STEP, ENTROPY
+                x, tile, inside, softcap, numbers, total, None, dense, PROBS_ALIGNED, ENTROPY
             )
             store(out, tile, inside, dx, True)
         if body < count:

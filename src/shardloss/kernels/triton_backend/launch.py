@@ -41,7 +41,7 @@ def launch(kernel: Any, programs: int, first: Tensor, *rest: Any, one_warp: bool
         )
 
 
-def in_step(tensor: Tensor | None, leader: Tensor) -> bool:
+def aligned_with(tensor: Tensor | None, leader: Tensor) -> bool:
     """Whether `tensor` is 16-byte aligned at every column where `leader` starts a cache line."""
     if tensor is None:
         return False

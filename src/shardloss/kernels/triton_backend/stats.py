@@ -21,13 +21,16 @@ from shardloss.kernels.triton_backend.launch import kernel
 from shardloss.kernels.triton_backend.tiles import (
     LANES,
     PICKS,
+    STAGES,
+    STEP,
     SUM_SEGMENT,
-    edge_lanes,
+    lanes_from,
     load,
     load_dense,
     load_scale,
     load_targets,
     locate,
+    masked,
     split,
     sum_lanes,
 )
@@ -35,7 +38,6 @@ from shardloss.kernels.triton_backend.tiles import (
 STATE_SIZE = tl.constexpr(6)
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 _NO_COLUMN = tl.constexpr(2**30)
-_TILES_IN_FLIGHT = tl.constexpr(4)
 
 
 @kernel
@@ -52,7 +54,7 @@ def segment_stats(
     spread: tl.tensor,
     scored: tl.tensor,
     states: tl.tensor,
-    PROBS_IN_STEP: tl.constexpr,
+    PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> None:
@@ -68,27 +70,21 @@ def segment_stats(
     if class_weight is not None:
         class_weight += first
     rate = load_scale(scales, row) * LOG2_E
-    head, body = split(logits, count)
+    head, body = split(logits, count, STEP)
 
     zero = tl.full([LANES], 0, tl.float32)
     state = (zero + _LOWEST, zero - 1, zero, zero, zero, zero.to(tl.int32))
-    dense = (class_weight, probs, keep, spread)
+    source = (logits, softcap, rate, (class_weight, probs, keep, spread))
     if head > 0:
-        columns, mask = edge_lanes(head, body, count, False)
-        x = load(logits, columns, mask, MINUS_INFINITY, True)
-        state = _absorb(state, x, columns, mask, softcap, rate, dense, False, ENTROPY, ARGMAX)
-    for step in range((body + (_TILES_IN_FLIGHT * LANES - 1)) // (_TILES_IN_FLIGHT * LANES)):
-        for tile in tl.static_range(_TILES_IN_FLIGHT):
-            offsets = (step * _TILES_IN_FLIGHT + tile) * LANES + tl.arange(0, LANES)
-            columns, mask = head + offsets, offsets < body
-            x = load(logits, columns, mask, MINUS_INFINITY, True)
-            state = _absorb(
-                state, x, columns, mask, softcap, rate, dense, PROBS_IN_STEP, ENTROPY, ARGMAX
-            )
-    if head + body < count:
-        columns, mask = edge_lanes(head, body, count, True)
-        x = load(logits, columns, mask, MINUS_INFINITY, True)
-        state = _absorb(state, x, columns, mask, softcap, rate, dense, False, ENTROPY, ARGMAX)
+        columns, mask = lanes_from(head - LANES, count)
+        state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
+    for step in tl.range(body // STEP, num_stages=STAGES):
+        for offset in tl.static_range(0, STEP, LANES):
+            tile = head + step * STEP + offset + tl.arange(0, LANES)
+            state = _absorb(state, source, tile, None, PROBS_ALIGNED, ENTROPY, ARGMAX)
+    for tail in range(head + body, count, LANES):
+        columns, mask = lanes_from(tail, count)
+        state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
 
     merged = _merge(state, head, rate, spread is not None, ENTROPY, ARGMAX)
     states += tl.program_id(0).to(tl.int64) * STATE_SIZE
@@ -158,12 +154,9 @@ def merge_stats(
 @triton.jit
 def _absorb(
     state: tl.tuple,
-    y: tl.tensor,
+    source: tl.tuple,
     columns: tl.tensor,
     mask: tl.tensor,
-    softcap: tl.tensor,
-    rate: tl.tensor,
-    dense_term: tl.tuple,
     PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
     ARGMAX: tl.constexpr,
@@ -173,8 +166,9 @@ def _absorb(
     One exponential serves both cases: it is the new term, or it rescales the old ones.
     """
     peak, rest, moment, dense, mass, top = state
-    if softcap is not None:
-        y = tl.where(mask, capped(y, softcap)[0], MINUS_INFINITY)
+    logits, softcap, rate, dense_term = source
+    x = load(logits, columns, mask, 0.0, True)
+    y = masked(capped(x, softcap)[0], mask, MINUS_INFINITY)
     rises = y > peak
     gap = tl.abs(y - peak)
     exponent = gap * -rate

@@ -1,8 +1,8 @@
 """Reading and writing rows at any address.
 
 A program works on one *segment* of one row. Its *head* runs to the first cache line, its *body*
-is whole lines and moves 16 bytes at a time, and its *tail* is the rest. So an odd vocabulary
-costs only two short masked accesses.
+moves 16 bytes at a time, and its *tail* is the rest. So an odd vocabulary costs only two short
+masked accesses.
 
 A kernel that adds up a segment keeps `LANES` running sums. One lane takes every `LANES`-th
 column in order, so the address decides which lane has a given sum but not the sum's bits.
@@ -17,6 +17,10 @@ from shardloss.kernels.triton_backend.launch import INTERPRETED
 
 LINE = tl.constexpr(64)  # elements: 128 bytes in half precision
 LANES = tl.constexpr(1024)  # 8 a thread
+STEP = tl.constexpr(2048)  # columns in one turn of a summing loop
+# Steps on their way through shared memory, plus one. Unrolling alone does not overlap the loads:
+# the assembler moves each down to its first use.
+STAGES = tl.constexpr(3)
 SUM_SEGMENT = tl.constexpr(32768)
 WRITE_TILE = tl.constexpr(2048)  # 16 a thread
 WRITE_SEGMENT = tl.constexpr(16384)
@@ -32,33 +36,26 @@ def locate(columns: tl.tensor, SEGMENT: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def split(segment: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The lengths of head and body for `count` elements. The head may reach past them."""
+def split(segment: tl.tensor, count: tl.tensor, UNIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The lengths of the head, which may exceed `count`, and of a body of whole `UNIT`s."""
     element = segment.to(tl.int64) // (segment.dtype.element_ty.primitive_bitwidth // 8)
     head = (-element & (LINE - 1)).to(tl.int32)
-    return head, tl.maximum(count - head, 0) // LINE * LINE
+    return head, tl.maximum(count - head, 0) // UNIT * UNIT
 
 
 @triton.jit
 def edges(head: tl.tensor, body: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The columns of head and tail as one tile, and which of them exist."""
+    """The columns around a body of whole lines, as one tile, and which of them exist."""
     lanes = tl.arange(0, 2 * LINE)
     columns = tl.where(lanes < head, lanes, lanes + body)
     return columns, columns < count
 
 
 @triton.jit
-def edge_lanes(
-    head: tl.tensor, body: tl.tensor, count: tl.tensor, TAIL: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Like `edges` for one of the two, with each column in the lane that it has in the body."""
-    lanes = tl.arange(0, LANES)
-    if TAIL:
-        columns = head + body // LANES * LANES + lanes
-        return columns, (columns >= head + body) & (columns < count)
-    else:
-        columns = head - LANES + lanes
-        return columns, (columns >= 0) & (columns < count)
+def lanes_from(first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A column for each lane, and which of them exist."""
+    columns = first + tl.arange(0, LANES)
+    return columns, (columns >= 0) & (columns < count)
 
 
 @triton.jit
@@ -73,11 +70,20 @@ def sum_lanes(values: tl.tensor, head: tl.tensor) -> tl.tensor:
 def load(
     base: tl.tensor, columns: tl.tensor, mask: tl.tensor, other: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    """Float32 values. `ALIGNED` promises consecutive columns from a 16-byte boundary."""
+    """Float32 values. `ALIGNED` promises consecutive columns from a 16-byte boundary.
+
+    A `mask` of None takes every column.
+    """
     pointers = base + columns
     if ALIGNED:
         pointers = tl.multiple_of(pointers, 16)
-    return tl.load(pointers, mask, other).to(tl.float32)
+    values = tl.load(pointers) if mask is None else tl.load(pointers, mask, other)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def masked(values: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    return values if mask is None else tl.where(mask, values, other)
 
 
 @triton.jit
@@ -98,7 +104,7 @@ def store(
 @triton.jit
 def store_zeros(base: tl.tensor, count: tl.tensor) -> None:
     if count > 0:
-        head, body = split(base, count)
+        head, body = split(base, count, LINE)
         for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
             offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
             store(base, head + offsets, offsets < body, tl.full([WRITE_TILE], 0, tl.float32), True)
@@ -129,7 +135,7 @@ def load_dense(
 ) -> tl.tensor:
     """The ``r`` of `Dense`, and zero outside `mask`. `ALIGNED` is about the probabilities."""
     class_weight, probs, keep, spread = dense
-    weights = tl.where(mask, spread, 0.0)
+    weights = masked(tl.full(columns.shape, spread, tl.float32), mask, 0.0)
     if probs is not None:
         weights = tl.fma(load(probs, columns, mask, 0.0, ALIGNED), keep, weights)
     if class_weight is not None:
