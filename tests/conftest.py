@@ -1,9 +1,17 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import shardloss as sl
+from tests.gpu import interpreter
 from tests.support.ranks import Pool
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 settings.register_profile(
     "seeded",
@@ -29,8 +37,43 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["torch", "numba"])
+@pytest.fixture(params=["torch", "numba", "triton"])
 def device(request):
     """Runs the test on each backend, and gives the device for its tensors."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        if INTERPRETED:
+            interpreter.prepare()
     with sl.use_backend(request.param):
-        yield "cpu"
+        yield "cuda" if request.param == "triton" and not INTERPRETED else "cpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--triton-part",
+        metavar="I/N",
+        help="run only the tests on the Triton backend, and of those every Nth from the Ith",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
+    config.addinivalue_line("markers", "slow_interpreted: slow under Triton's interpreter")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(config, items):
+    on_triton = [
+        item
+        for item in items
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "triton"
+    ]
+    for item in on_triton if INTERPRETED else []:
+        # The interpreter takes some 30 ms a row, so by default it runs only the kernels' own tests.
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.skip(reason="too large for Triton's interpreter"))
+        if item.path.parent.name != "kernels" or item.get_closest_marker("slow_interpreted"):
+            item.add_marker(pytest.mark.slow)
+    if part := config.getoption("--triton-part"):
+        index, count = map(int, part.split("/"))
+        items[:] = on_triton[index::count]

@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardloss as sl
+from shardloss.kernels import dispatch
+from shardloss.kernels.backends import requested_backend
+from shardloss.kernels.contract import Dense, Logits
 from tests.support.problems import OPTIONS, check_whole, compare, problem
-from tests.support.reference import assert_near
+from tests.support.reference import assert_near, double
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
@@ -21,6 +24,7 @@ def test_each_option(device, dtype, options):
     check_whole("cross_entropy", problem((5, 131), options, dtype=dtype, reduction="sum"), device)
 
 
+@pytest.mark.slow_interpreted
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 5, 17]), min_size=1, max_size=3),
     class_dim=st.integers(0, 2),
@@ -47,6 +51,8 @@ VIEWS = {
     "stepped": ((6, 80), lambda x: x[::2, ::2]),
     "transposed": ((40, 6), lambda x: x.T),
     "expanded": ((1, 40), lambda x: x.expand(4, 40)),
+}
+LARGE_VIEWS = {
     "long shifted rows": ((2, 4, 400_000), lambda x: x[:, :-1]),
     "many short runs": ((9, 3, 70_000), lambda x: x[:, :-1]),
     "large transposed": ((300_000, 5), lambda x: x.T),
@@ -54,9 +60,12 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize(
+    "view",
+    [*VIEWS, *(pytest.param(name, marks=pytest.mark.slow_interpreted) for name in LARGE_VIEWS)],
+)
 def test_strides(device, view, in_place):
-    shape, cut = VIEWS[view]
+    shape, cut = (VIEWS | LARGE_VIEWS)[view]
     base = torch.randn(shape, device=device)
     before = base.clone()
     call = problem(cut(base).shape, ("ignored", "token_temperature"), reduction="none")
@@ -134,6 +143,7 @@ def test_ignored_rows_and_padding_may_hold_nan(device, probabilities):
     assert not poisoned["input"].grad[:, 40:].any()
 
 
+@pytest.mark.slow_interpreted
 def test_half_logits_give_the_loss_of_their_float32_cast(device):
     logits = (5 * torch.randn(32, 64000)).bfloat16().to(device)
     target = torch.randint(64000, (32,), device=device)
@@ -171,6 +181,7 @@ def test_no_tokens(device, reduction):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_offsets_past_two_to_the_31(device):
     logits = torch.zeros(43000, 50257, dtype=torch.bfloat16, device=device, requires_grad=True)
     target = torch.full((43000,), 50256, device=device)
@@ -180,3 +191,155 @@ def test_offsets_past_two_to_the_31(device):
     expected = torch.full((3, 50257), 1 / 50257, dtype=torch.float64)
     expected[:, -1] -= 1
     assert torch.equal(logits.grad[-3:].cpu(), expected.bfloat16())
+
+
+# The kernels themselves, on one shard, against the torch backend in float64.
+
+
+def run(kernel, arguments, convert):
+    def converted(value):
+        if isinstance(value, Logits | Dense):
+            return type(value)(*map(converted, value))
+        return convert(value) if torch.is_tensor(value) else value
+
+    arguments = [converted(value) for value in arguments]
+    result = kernel(*arguments, requested_backend())
+    return arguments[0] if result is None else result
+
+
+def both(device, kernel, *arguments):
+    """The kernel's result, or the `out` that it writes, and the exact one."""
+    return run(kernel, arguments, lambda tensor: tensor.to(device, copy=True)), run(
+        kernel, arguments, double
+    )
+
+
+def shard(columns, dtype=torch.float32, transformed=True, rows=3):
+    """Classes from 10 on. The last three columns are padding, and some logits are -inf."""
+    values = (3 * torch.randn(rows, columns)).to(dtype)
+    values[:, 2::7] = -math.inf
+    values[:, -3:] = math.nan
+    transform = (6.0, torch.rand(rows) + 0.5) if transformed else ()
+    return Logits(values, 10, columns + 7, *transform)
+
+
+def norms(logits):
+    exact = run(
+        dispatch.row_stats, (logits, Dense(), no_targets(logits), None, False, False), double
+    )
+    return torch.stack([exact.sums[:, 0], exact.sums[:, 1].log1p()], 1).float()
+
+
+def no_targets(logits):
+    return torch.zeros(len(logits.values), 0, dtype=torch.long)
+
+
+def repeating_targets(logits, count):
+    """Some are of other shards and some are none. The last of a row repeats its first."""
+    targets = torch.randint(-1, logits.size + 9, (len(logits.values), count))
+    targets[:, :1] = targets[:, -1:] = logits.size - 1
+    return targets
+
+
+def soft_targets(logits):
+    probs = torch.rand(logits.values.shape).masked_fill(logits.values == -math.inf, 0)
+    return Dense(torch.rand(logits.size) + 0.5, probs.to(logits.values.dtype), 0.9, 0.0)
+
+
+# Columns, dtype, whether there is a transform, and targets a row.
+SHARDS = [
+    (40, torch.float32, False, 70),
+    (40, torch.float16, True, 0),
+    (2500, torch.float32, True, 3),
+    (35001, torch.bfloat16, False, 2),
+]
+
+
+@pytest.mark.parametrize(("columns", "dtype", "transformed", "picks"), SHARDS, ids=str)
+def test_row_stats(device, columns, dtype, transformed, picks):
+    logits = shard(columns, dtype, transformed)
+    logits.values[0, [columns // 2, columns - 4, columns - 5]] = 20  # a tie
+    targets, scored = repeating_targets(logits, picks), torch.tensor([True, False, True])
+    logits.values[1] = math.nan
+    arguments = (logits, soft_targets(logits), targets, scored, True, True)
+    stats, exact = both(device, dispatch.row_stats, *arguments)
+    for field in range(5):
+        assert_near(stats.sums[:, field], exact.sums[:, field])
+    assert_near(stats.picked, exact.picked)
+    assert stats.argmax.tolist() == exact.argmax.tolist()
+    assert stats.argmax[0] == 10 + columns // 2
+
+
+def test_row_stats_at_the_ends_of_float32(device):
+    lowest, highest = torch.finfo(torch.float32).min, torch.finfo(torch.float32).max
+    values = torch.full((4, 1100), -math.inf)
+    values[1, 5:] = lowest  # as attention masks are made
+    values[2], values[2, 1030] = lowest, 1.0
+    values[3, :2] = torch.tensor([0, highest])
+    logits = Logits(values, 10, 2000)
+    arguments = (logits, Dense(), no_targets(logits), None, True, True)
+    stats, exact = both(device, dispatch.row_stats, *arguments)
+    assert stats.sums.tolist() == exact.sums.tolist()
+    assert stats.argmax.tolist() == [10, 15, 1040, 11]
+
+
+@pytest.mark.parametrize("columns", [0, 5])
+def test_a_shard_with_no_classes(device, columns):
+    logits = Logits(torch.full((2, columns), math.nan), 10, 10)
+    targets, dense = torch.tensor([[3], [9]]), Dense(torch.ones(10), None, 0.9, 0.01)
+    stats, _ = both(device, dispatch.row_stats, logits, dense, targets, None, True, True)
+    assert stats.sums.tolist() == [[-math.inf, 0, 0, 0, 0]] * 2
+    assert not stats.picked.any()
+    arguments = (logits, dense, targets, torch.ones(2, 1), torch.ones(2, 5), True)
+    assert not both(device, dispatch.logit_grad, logits.values, *arguments)[0].any()
+    pair = (logits, logits.values, None)
+    assert not both(device, dispatch.divergence_terms, *pair, torch.ones(2, 4), None, 0.5)[0].any()
+    arguments = (*pair, torch.ones(2, 6), 0.5)
+    assert not both(device, dispatch.divergence_grad, logits.values, *arguments)[0].any()
+
+
+@pytest.mark.parametrize(("columns", "dtype", "transformed", "picks"), SHARDS, ids=str)
+def test_logit_grad(device, columns, dtype, transformed, picks):
+    logits = shard(columns, dtype, transformed)
+    targets, sparse = repeating_targets(logits, picks), torch.randn(3, picks)
+    numbers = torch.cat([norms(logits), torch.randn(3, 3) * torch.tensor([1, 1, 1 / columns])], 1)
+    logits.values[1], sparse[1], numbers[1, 2:] = math.nan, 0, 0
+    out = torch.full_like(logits.values, math.nan)
+    arguments = (logits, soft_targets(logits), targets, sparse, numbers, True)
+    gradient, exact = both(device, dispatch.logit_grad, out, *arguments)
+    assert_near(gradient, exact)
+    assert not gradient[1].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("stride", [2300, 2301, 2304])
+def test_gradient_into_another_dtype_and_stride(device, dtype, stride):
+    logits = shard(2300, rows=2)
+    numbers = torch.cat([norms(logits), torch.zeros(2, 3)], 1)
+    arguments = (logits, Dense(), repeating_targets(logits, 1), torch.ones(2, 1), numbers, False)
+    full, _ = both(device, dispatch.logit_grad, torch.empty(2, 2300), *arguments)
+    buffer = torch.full((2, stride), 7, dtype=dtype, device=device)
+    run(dispatch.logit_grad, (buffer[:, :2300], *arguments), lambda tensor: tensor.to(device))
+    assert torch.equal(buffer[:, :2300], full.to(dtype))
+    assert (buffer[:, 2300:] == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("beta", "columns", "dtype", "transformed"),
+    [
+        *((beta, *case[:3]) for beta in (0.0, 0.3, 1.0) for case in (SHARDS[0], SHARDS[2])),
+        (0.0, *SHARDS[3][:3]),
+    ],
+    ids=str,
+)
+def test_divergence_kernels(device, beta, columns, dtype, transformed):
+    student = shard(columns, dtype, transformed)
+    softcap = 9.0 if transformed else None
+    teacher = student._replace(values=shard(columns, torch.bfloat16).values, softcap=softcap)
+    numbers = torch.cat([norms(student), norms(teacher), torch.rand(3, 2) + 0.1], 1)
+    student.values[1], numbers[1, 4] = math.nan, 0
+    pair = (student, teacher.values, softcap)
+    scored = torch.tensor([True, False, True])
+    assert_near(*both(device, dispatch.divergence_terms, *pair, numbers[:, :4], scored, beta))
+    out = torch.full_like(student.values, math.nan)
+    assert_near(*both(device, dispatch.divergence_grad, out, *pair, numbers, beta))

@@ -77,8 +77,8 @@ def segment_terms(
         sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_ALIGNED, FORWARD, REVERSE)
 
     parts += tl.program_id(0).to(tl.int64) * 2
-    tl.store(parts, sum_lanes(sums[0], head) if FORWARD else 0.0)
-    tl.store(parts + 1, sum_lanes(sums[1], head) if REVERSE else 0.0)
+    tl.store(parts, sum_lanes(sums[0]) if FORWARD else 0.0)
+    tl.store(parts + 1, sum_lanes(sums[1]) if REVERSE else 0.0)
 
 
 @kernel

@@ -86,7 +86,7 @@ def segment_stats(
         columns, mask = lanes_from(tail, count)
         state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
 
-    merged = _merge(state, head, rate, spread is not None, ENTROPY, ARGMAX)
+    merged = _merge(state, rate, spread is not None, ENTROPY, ARGMAX)
     states += tl.program_id(0).to(tl.int64) * STATE_SIZE
     for field in tl.static_range(STATE_SIZE):
         tl.store(states + field, merged[field])  # a column of one segment is exact in float32
@@ -129,9 +129,7 @@ def merge_stats(
         tl.load(fields + 5, mask, 0.0).to(tl.int32) + segments * SUM_SEGMENT,
     )
     scale = load_scale(scales, row)
-    peak, rest, moment, dense, mass, top = _merge(
-        state, None, scale * LOG2_E, DENSE, ENTROPY, ARGMAX
-    )
+    peak, rest, moment, dense, mass, top = _merge(state, scale * LOG2_E, DENSE, ENTROPY, ARGMAX)
     empty = rest == -1
     sums += row * 5
     tl.store(sums, tl.where(empty, MINUS_INFINITY, peak))
@@ -189,13 +187,12 @@ def _absorb(
 @triton.jit
 def _merge(
     state: tl.tuple,
-    head: tl.tensor,
     rate: tl.tensor,
     DENSE: tl.constexpr,
     ENTROPY: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
-    """The state of the union of a vector of states. `head` is as in `sum_lanes`."""
+    """The state of the union of a vector of states."""
     peaks, rests, moments, denses, masses, tops = state
     peak = tl.max(peaks)
     at_peak = (peaks == peak) & (rests != -1)
@@ -203,13 +200,13 @@ def _merge(
     powers = tl.exp2(exponents)
     sums = tl.fma(rests, powers, powers)
     ties = tl.sum(at_peak.to(tl.int32)) - 1
-    rest = sum_lanes(tl.where(at_peak, rests, sums), head) + ties.to(tl.float32)
+    rest = sum_lanes(tl.where(at_peak, rests, sums)) + ties.to(tl.float32)
     moment, dense, mass, top = 0.0, 0.0, 0.0, 0
     if ENTROPY:
-        moment = sum_lanes(tl.fma(sums, exponents, moments * powers), head)
+        moment = sum_lanes(tl.fma(sums, exponents, moments * powers))
     if DENSE:
-        dense = sum_lanes(denses + product(masses, peaks - peak), head)
-        mass = sum_lanes(masses, head)
+        dense = sum_lanes(denses + product(masses, peaks - peak))
+        mass = sum_lanes(masses)
     if ARGMAX:
         top = tl.min(tl.where(at_peak, tops, _NO_COLUMN))
     return peak, rest, moment, dense, mass, top

@@ -6,8 +6,8 @@ masked accesses.
 
 A kernel that adds up a segment keeps `LANES` running sums. One lane takes every `LANES`-th
 column in order, so the address decides which lane has a given sum but not the sum's bits.
-`sum_lanes` undoes that rotation. Segments depend on the width alone. Together these make a row's
-result independent of its address and of the other rows.
+`sum_lanes` is blind to that rotation. Segments depend on the width alone. Together these make
+a row's result independent of its address and of the other rows.
 """
 
 import triton
@@ -59,11 +59,16 @@ def lanes_from(first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def sum_lanes(values: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """The sum in the order of the columns. `head` is None if they are in that order."""
-    if head is not None:
-        values = tl.gather(values, (tl.arange(0, LANES) - head) & (LANES - 1), 0)
-    return tl.sum(values)
+def sum_lanes(values: tl.tensor) -> tl.tensor:
+    """The sum, by adding the upper half to the lower until one is left.
+
+    A rotation of the lanes keeps every pair together, and so every bit of the result. The order
+    of a plain `tl.sum` also changes with the dtype that was loaded and with Triton's version.
+    """
+    if values.shape[0] == 2:
+        return tl.sum(values)
+    else:
+        return sum_lanes(tl.sum(tl.reshape(values, [2, values.shape[0] // 2]), 0))
 
 
 @triton.jit
