@@ -1,0 +1,202 @@
+"""Whole training steps on the Triton backend. Without a GPU they run at toy sizes."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import shardloss as sl
+from tests.support.problems import OPTIONS, compare, copied, linear_problem, problem
+from tests.support.reference import assert_near
+
+pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
+
+
+class Batch:
+    """Every tensor that a step may read."""
+
+    def __init__(self, device):
+        tokens, features, classes = (256, 64, 50257) if device == "cuda" else (4, 8, 131)
+
+        def normal(*shape, gain=1.0):
+            return (gain * torch.randn(shape)).to(device, torch.bfloat16)
+
+        self.logits = normal(tokens, classes, gain=3).requires_grad_()
+        self.hidden = normal(tokens, features).requires_grad_()
+        self.weight = normal(classes, features, gain=0.3).requires_grad_()
+        self.teacher, self.teacher_weight = normal(tokens, classes), normal(classes, features)
+        self.class_weight = torch.rand(classes, device=device) + 0.5
+        self.temperature = torch.rand(tokens, device=device) + 0.5
+        self.target = torch.empty(tokens, dtype=torch.long, device=device)
+        self.mask = torch.empty(tokens, device=device)
+        self.redraw(1.0)
+
+    def redraw(self, kept):
+        """New targets in the same memory, with this share of them scored."""
+        tokens, classes = self.logits.shape
+        scored = torch.randperm(tokens) < kept * tokens
+        self.mask.copy_(scored)
+        self.target.copy_(torch.randint(classes, (tokens,)).where(scored, -100))
+
+    @property
+    def fused(self):
+        return sl.LinearLogits(self.hidden, self.weight)
+
+
+def policy(stats, advantage):
+    return -stats.logprob.exp() * advantage - 0.01 * stats.entropy
+
+
+def stats_sum(batch):
+    stats = sl.token_stats(batch.logits, batch.target, entropy=True, argmax=True)
+    return policy(stats, batch.temperature).sum()
+
+
+LOSSES = {
+    "cross_entropy": lambda b: sl.cross_entropy(b.logits, b.target),
+    "with options": lambda b: sl.cross_entropy(
+        b.logits,
+        b.target,
+        b.class_weight,
+        label_smoothing=0.1,
+        token_weight=b.mask,
+        softcap=30.0,
+        temperature=b.temperature,
+        z_loss=1e-4,
+    ),
+    "token_stats": stats_sum,
+    "jsd": lambda b: sl.distillation_loss(
+        b.logits, b.teacher, divergence="jsd", token_weight=b.mask
+    ),
+    "fused": lambda b: sl.linear_cross_entropy(b.hidden, b.weight, b.target),
+    "fused token_loss": lambda b: sl.token_loss(
+        b.fused, b.target, policy, b.temperature, entropy=True
+    ),
+    "fused kl": lambda b: sl.distillation_loss(
+        b.fused, sl.LinearLogits(b.hidden.detach(), b.teacher_weight), token_weight=b.mask
+    ),
+}
+
+
+def step(name, batch):
+    """The loss and its gradients."""
+    loss = LOSSES[name](batch)
+    leaves = (batch.hidden, batch.weight) if name.startswith("fused") else (batch.logits,)
+    return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+
+def assert_agree(results, expected):
+    for actual, other in zip(results, expected, strict=True):
+        assert_near(actual, other.cpu().double())
+
+
+@contextlib.contextmanager
+def on_another_stream(device):
+    if device != "cuda":
+        yield
+        return
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def needs_gpu(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_step_repeats_bit_for_bit_and_agrees_with_the_torch_backend(device, name):
+    batch = Batch(device)
+    batch.redraw(0.75)
+    first = step(name, batch)
+    with on_another_stream(device):
+        second = step(name, batch)
+    assert all(map(torch.equal, first, second))
+    with sl.use_backend("torch"):
+        assert_agree(first, step(name, batch))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_step_never_waits_for_the_device(device, name):
+    needs_gpu(device)
+    batch = Batch(device)
+    expected = step(name, batch)  # compiles
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step(name, batch)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            results[0].item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_agree(results, expected)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_graph_replays_with_a_changing_mask(device, name):
+    needs_gpu(device)
+    batch = Batch(device)
+    with on_another_stream(device):
+        step(name, batch)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(name, batch)
+    for kept in (0.5, 0.0, 1.0, 0.25):
+        batch.redraw(kept)
+        graph.replay()
+        assert_agree(results, step(name, batch))
+
+
+def test_kernels_follow_the_tensor_to_its_gpu(device):
+    if device != "cuda" or torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    call = problem((5, 4111))
+    compare("cross_entropy", call, copied(call, "cuda:1"))
+
+
+def test_stored_logits_are_never_copied(device):
+    needs_gpu(device)
+    logits = torch.randn(1024, 50257, dtype=torch.bfloat16, device=device, requires_grad=True)
+    target = torch.randint(50257, (1024,), device=device)
+    for in_place, copies in ((False, 1), (True, 0)):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(sl.cross_entropy(logits, target, inplace_backward=in_place), logits)
+        assert torch.cuda.max_memory_allocated() - before < (copies + 0.05) * logits.nbytes
+
+
+def test_more_than_two_to_the_31_random_logits(device):
+    rows, classes = (16400, 131073) if device == "cuda" else (5, 131)
+    logits = torch.randn(rows, classes, dtype=torch.bfloat16, device=device, requires_grad=True)
+    target = torch.randint(classes, (rows,), device=device)
+    losses = sl.cross_entropy(logits, target, reduction="none")
+    losses.sum().backward()
+    for part in (slice(2), slice(-20, None)):  # 2**31 falls among the last 20 rows
+        exact = logits[part].detach().cpu().double().requires_grad_()
+        expected = F.cross_entropy(exact, target[part].cpu(), reduction="none")
+        assert_near(losses[part], expected)
+        assert_near(logits.grad[part], torch.autograd.grad(expected.sum(), exact)[0])
+
+
+def check_two_shards(device, classes):
+    group, _ = dist.new_subgroups(2, backend="gloo")
+    first, length = [(0, classes // 3), (classes // 3, classes - classes // 3)][group.rank()]
+    options = {*OPTIONS} - {"probabilities", "padding"}
+    cases = [
+        ("cross_entropy", problem((4, classes), options, dtype=torch.bfloat16), "input", 1),
+        ("linear_cross_entropy", linear_problem((4, classes)), "linear_weight", 0),
+    ]
+    for name, call, key, dim in cases:
+        part = functools.partial(torch.narrow, dim=dim, start=first, length=length)
+        shard = {key: part(call[key]), "vocab": sl.Vocab(classes, group, first)}
+        with sl.use_backend("triton"):
+            compare(name, call, copied(call | shard, device), {key: part})
+
+
+def test_two_class_shards(device, ranks):
+    ranks.run(check_two_shards, device, 50257 if device == "cuda" else 131)
