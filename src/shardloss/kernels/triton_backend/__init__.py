@@ -23,19 +23,12 @@ def row_stats(
     rows, segments = len(logits.values), _segments(logits.width, SUM_SEGMENT)
     states = out.sums.new_empty((rows, segments, stats.STATE_SIZE.value))
     source = _logits_arguments(logits)
-    launch(
-        stats.segment_stats,
-        rows * segments,
-        *(*source, *_dense_arguments(dense, logits), scored, states),
-        *(aligned_with(dense.probs, logits.values), entropy, argmax),
-    )
-    launch(
-        stats.merge_stats,
-        rows,
-        *(*source, logits.start, targets, targets.shape[1], scored, states, *out),
-        *(_merge_lanes(segments), dense.used, entropy, argmax),
-        one_warp=True,
-    )
+    arguments = (*source, *_dense_arguments(dense, logits), scored, states)
+    options = (aligned_with(dense.probs, logits.values), entropy, argmax)
+    launch(stats.segment_stats, rows * segments, *arguments, *options)
+    arguments = (*source, logits.start, targets, targets.shape[1], scored, states, *out)
+    merging = (_merge_lanes(segments), dense.used, entropy, argmax)
+    launch(stats.merge_stats, rows, *arguments, *merging, one_warp=True)
 
 
 def logit_grad(
@@ -52,12 +45,9 @@ def logit_grad(
     source = (*_logits_arguments(logits), *_dense_arguments(dense, logits))
     shared = (*source, logits.start, targets, picks, coefficients, notes)
     launch(gradient.target_grad, rows, *shared, sparse, entropy, one_warp=True)
-    launch(
-        gradient.segment_grad,
-        rows * _segments(out.shape[1], WRITE_SEGMENT),
-        *(*shared, out, out.stride(0), out.shape[1]),
-        *(aligned_with(logits.values, out), aligned_with(dense.probs, out), entropy),
-    )
+    programs, destination = _writing(out)
+    options = (aligned_with(logits.values, out), aligned_with(dense.probs, out), entropy)
+    launch(gradient.segment_grad, programs, *shared, *destination, *options)
 
 
 def divergence_terms(
@@ -70,12 +60,9 @@ def divergence_terms(
 ) -> None:
     rows, segments = len(out), _segments(student.width, SUM_SEGMENT)
     parts = out.new_empty((rows, segments, 2))
-    launch(
-        divergence.segment_terms,
-        rows * segments,
-        *(*_pair_arguments(student, teacher, beta), norms, scored, parts),
-        *(aligned_with(teacher.values, student.values), beta < 1, beta > 0),
-    )
+    arguments = (*_pair_arguments(student, teacher, beta), norms, scored, parts)
+    options = (aligned_with(teacher.values, student.values), beta < 1, beta > 0)
+    launch(divergence.segment_terms, rows * segments, *arguments, *options)
     lanes = _merge_lanes(segments)
     launch(divergence.merge_terms, rows, parts, segments, scored, out, lanes, one_warp=True)
 
@@ -83,12 +70,16 @@ def divergence_terms(
 def divergence_grad(
     student: Logits, teacher: Logits, coefficients: Tensor, beta: float, out: Tensor
 ) -> None:
-    launch(
-        divergence.student_grad,
-        len(out) * _segments(out.shape[1], WRITE_SEGMENT),
-        *(*_pair_arguments(student, teacher, beta), coefficients, out, out.stride(0), out.shape[1]),
-        *(aligned_with(student.values, out), aligned_with(teacher.values, out), beta < 1, beta > 0),
-    )
+    programs, destination = _writing(out)
+    arguments = (*_pair_arguments(student, teacher, beta), coefficients, *destination)
+    aligned = (aligned_with(student.values, out), aligned_with(teacher.values, out))
+    launch(divergence.student_grad, programs, *arguments, *aligned, beta < 1, beta > 0)
+
+
+def _writing(out: Tensor) -> tuple[int, tuple[Tensor, int, int]]:
+    """The number of programs that write `out`, and the arguments that describe it."""
+    rows, columns = out.shape
+    return rows * _segments(columns, WRITE_SEGMENT), (out, out.stride(0), columns)
 
 
 def _segments(columns: int, length: Any) -> int:

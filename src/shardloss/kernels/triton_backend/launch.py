@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_THREADS = 128
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -25,17 +26,16 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=names)
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *rest: Any, one_warp: bool = False) -> None:
-    """Run `kernel` on the device of its `first` argument, in that device's current stream."""
+def launch(kernel: Any, programs: int, *arguments: Any, one_warp: bool = False) -> None:
+    """Run `kernel` on the device of its first argument, in that device's current stream."""
     if programs == 0:
         return
     # The interpreter computes with NumPy, which warns of every infinity.
     quiet = np.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext()
-    with torch.cuda.device_of(first), quiet:
+    with torch.cuda.device_of(arguments[0]), quiet:
         kernel[(programs,)](
-            first,
-            *rest,
-            num_warps=1 if one_warp else 2 if torch.version.hip else 4,  # else 128 threads
+            *arguments,
+            num_warps=1 if one_warp else _THREADS // (64 if torch.version.hip else 32),
             # Only an explicit fma is fused, so a value has the same bits wherever it is computed.
             enable_fp_fusion=False,
         )
