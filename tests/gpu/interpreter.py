@@ -5,6 +5,8 @@ import functools
 
 @functools.cache
 def prepare():
+    import triton
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
     set_attr, call = TensorHandle.set_attr, InterpretedFunction.__call__
@@ -27,3 +29,12 @@ def prepare():
         return call(function, *args, **kwargs)
 
     TensorHandle.set_attr, InterpretedFunction.__call__ = check_promise, call_helper
+
+    if triton.__version__.startswith("3.6."):  # its loop bounds fail with NumPy 2.4
+        patch_tensor = interpreter._patch_lang_tensor
+
+        def patch_index(tensor, scope):
+            patch_tensor(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+        interpreter._patch_lang_tensor = patch_index
