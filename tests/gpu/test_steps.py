@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import shardloss as sl
 from tests.gpu.steps import LOSSES, Batch, step
-from tests.support.problems import OPTIONS, compare, copied, linear_problem, problem
+from tests.support.problems import OPTIONS, check_whole, compare, copied, linear_problem, problem
 from tests.support.reference import assert_near
 
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -78,6 +78,15 @@ def test_a_graph_replays_with_a_changing_mask(device, name):
         batch.redraw(kept)
         graph.replay()
         assert_agree(results, step(name, batch))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_half_precision_matmuls_against_float64(device, dtype, reduction):
+    tokens, classes = (300, 5003) if device == "cuda" else (6, 131)
+    settings = {"dtype": dtype, "reduction": reduction, "workspace_bytes": 2 * tokens * classes}
+    call = linear_problem((tokens, classes), ("bias", "ignored"), features=16, **settings)
+    check_whole("linear_cross_entropy", call, device)
 
 
 def test_kernels_follow_the_tensor_to_its_gpu(device):

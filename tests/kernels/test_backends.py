@@ -168,6 +168,13 @@ def test_fp16_loss_scale_arrives_before_rounding(device):
     assert (logits.grad[:, 1:] == 2**-13).all()
 
 
+def test_a_float64_student_tempers_a_half_teacher(device):
+    student, teacher = torch.randn(2, 2100, dtype=torch.float64), torch.randn(2, 2100).bfloat16()
+    loss = sl.distillation_loss(student.to(device), teacher.to(device), temperature=0.7)
+    logs = [(logits.double() / 0.7).log_softmax(1) for logits in (student, teacher)]
+    assert_near(loss, F.kl_div(*logs, reduction="batchmean", log_target=True), 2e-6)
+
+
 def test_padding_gets_no_probability(device):
     logits = torch.full((1, 1024), -20.0, device=device)
     logits[:, 1000:] = 0

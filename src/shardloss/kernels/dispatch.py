@@ -113,7 +113,7 @@ def _parts(
     backend: str, logits: Logits, *others: Tensor | None
 ) -> Iterator[tuple[Backend, Block, Logits]]:
     tensors = (logits.values, *others)
-    wide = [tensor for tensor in tensors if tensor is not None and tensor.dtype == torch.float64]
+    wide = [x for x in (*tensors, logits.scale) if x is not None and x.dtype == torch.float64]
     name = backends.resolve(backend, wide[0] if wide else logits.values)
     kernels = backends.load(name)
     scale = None if logits.scale is None else flat(logits.scale, logits.scale.numel())
