@@ -108,6 +108,16 @@ def test_softcap_keeps_float32_precision(device):
     torch.testing.assert_close(y.cpu().double(), 30 * (x.double() / 30).tanh(), rtol=5e-7, atol=0)
 
 
+@on_triton
+def test_the_interpreter_catches_a_false_alignment_hint(device, monkeypatch):
+    if device != "cpu":
+        pytest.skip("a GPU would fault")
+    monkeypatch.setattr(backends.load("triton"), "aligned_with", lambda *_: True)
+    (student,), (teacher,) = (placed(torch.randn(99), [offset]) for offset in (0, 1))
+    with pytest.raises(Exception, match="a wide access is misaligned"):
+        sl.distillation_loss(student, teacher)
+
+
 def on_gpu(dtype):
     return types.SimpleNamespace(device=torch.device("cuda", 0), dtype=dtype)
 

@@ -51,6 +51,8 @@ def check(binaries):
         assert binary["stack"] == 0, f"{name} spills"
         if binary["kernel"] in SUMMING:
             assert re.search(early_load, code), name
+        if binary["kernel"] == "segment_grad":  # a race that the interpreter could not show
+            assert re.search(r"bar\.sync|barrier\.sync|s_barrier", code), name
         if binary["kernel"] in WRITING:
             assert re.search(store, code), name
             constants = binary["constants"]
