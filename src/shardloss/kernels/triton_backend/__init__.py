@@ -47,7 +47,7 @@ def logit_grad(
     launch(gradient.target_grad, rows, *shared, sparse, entropy, one_warp=True)
     programs, destination = _writing(out)
     options = (aligned_with(logits.values, out), aligned_with(dense.probs, out), entropy)
-    launch(gradient.segment_grad, programs, *shared, *destination, *options)
+    launch(gradient.segment_grad, programs, *shared, *destination, *options, heavy=dense.used)
 
 
 def divergence_terms(

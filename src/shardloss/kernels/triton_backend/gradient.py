@@ -124,6 +124,7 @@ def segment_grad(
     numbers, total = _load_numbers(coefficients, scales, row), tl.load(notes + 1)
     classes = tl.minimum(tl.maximum(width - first, 0), WRITE_SEGMENT)
     count = tl.where(tl.load(notes) == 0, 0, classes)
+    store_zeros(out + count, tl.minimum(out_width - first, WRITE_SEGMENT) - count)
 
     if count > 0:
         head, body = split(out, count, LINE)
@@ -145,7 +146,6 @@ def segment_grad(
             picks = step * PICKS + tl.arange(0, PICKS)
             places, held = load_targets(targets, picks, pick_count, start + first, count)
             store(out, places, held, tl.load(notes + ROW_NOTES + picks, held, 0.0), False)
-    store_zeros(out + count, tl.minimum(out_width - first, WRITE_SEGMENT) - count)
 
 
 @triton.jit

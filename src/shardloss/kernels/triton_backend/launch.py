@@ -26,18 +26,25 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=names)
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, one_warp: bool = False) -> None:
-    """Run `kernel` on the device of its first argument, in that device's current stream."""
+def launch(
+    kernel: Any, programs: int, *arguments: Any, one_warp: bool = False, heavy: bool = False
+) -> None:
+    """Run `kernel` on the device of its first argument, in that device's current stream.
+
+    Left to itself, NVIDIA's assembler spills a register of a `heavy` kernel to fit more programs.
+    """
     if programs == 0:
         return
     # The interpreter computes with NumPy, which warns of every infinity.
     quiet = np.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext()
+    registers = {"maxnreg": 128} if heavy and not torch.version.hip else {}
     with torch.cuda.device_of(arguments[0]), quiet:
         kernel[(programs,)](
             *arguments,
             num_warps=1 if one_warp else _THREADS // (64 if torch.version.hip else 32),
             # Only an explicit fma is fused, so a value has the same bits wherever it is computed.
             enable_fp_fusion=False,
+            **registers,
         )
 
 
