@@ -73,7 +73,8 @@ def divergence_grad(
     programs, destination = _writing(out)
     arguments = (*_pair_arguments(student, teacher, beta), coefficients, *destination)
     aligned = (aligned_with(student.values, out), aligned_with(teacher.values, out))
-    launch(divergence.student_grad, programs, *arguments, *aligned, beta < 1, beta > 0)
+    options = (*aligned, beta < 1, beta > 0)
+    launch(divergence.student_grad, programs, *arguments, *options, heavy=0 < beta < 1)
 
 
 def _writing(out: Tensor) -> tuple[int, tuple[Tensor, int, int]]:
