@@ -6,6 +6,7 @@ it as written, and then learns to find the same entities in lower case.
 """
 
 import copy
+import warnings
 
 import common
 import torch
@@ -43,6 +44,7 @@ def labelled_batches(tokenizer, model):
 def with_fsdp(model):
     for layer in model.bert.encoder.layer:
         fully_shard(layer)
+    warnings.filterwarnings("ignore", ".*returned a view tensor")  # nothing here writes to it
     return fully_shard(model)
 
 

@@ -6,7 +6,10 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = ["README", *(f"docs/{name}" for name in ("losses", "global-mean", "fused", "post-training"))]
+PAGES = [
+    "README",
+    *(f"docs/{name}" for name in ("losses", "global-mean", "fused", "post-training")),
+]
 
 
 def blocks(page):

@@ -46,7 +46,7 @@ def test_the_assembly_has_vector_instructions(name):
 @pytest.mark.parametrize(
     ("name", "exact", "points"),
     [
-        ("exp2", np.exp2, np.linspace(-125, 1, 2**14)),
+        ("exp", np.exp, np.linspace(-16, 1, 2**14)),
         ("tanh", np.tanh, np.geomspace(1e-8, 99, 2**14) * (-1) ** np.arange(2**14)),
         ("log", np.log, np.geomspace(1e-37, 2, 2**14)),
     ],

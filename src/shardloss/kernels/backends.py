@@ -16,6 +16,7 @@ from shardloss.kernels.contract import Backend
 _NAMES = ("torch", "numba", "triton")
 # Below this, a call is too quick to be worth a wait for the JIT.
 _NUMBA_MIN_ELEMENTS = 2**19
+_NUMBA_MIN_CLASSES = 256  # where the number of rows may not count
 
 
 class _Choice(threading.local):
@@ -49,6 +50,13 @@ def use_backend(name: str) -> Iterator[None]:
 def requested_backend() -> str:
     """The name given to `use_backend`, or ``"auto"``. Backward reuses its forward's answer."""
     return _choice.name
+
+
+def for_any_rows(name: str, device: torch.device, classes: int) -> str:
+    """`name`, settled so that the choice, and so a row's bits, cannot depend on the other rows."""
+    if name != "auto" or device.type != "cpu":
+        return name
+    return "numba" if classes >= _NUMBA_MIN_CLASSES else "torch"
 
 
 def resolve(name: str, logits: Tensor) -> str:

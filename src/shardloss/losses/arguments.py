@@ -96,8 +96,8 @@ def read_scale(source: Source, temperature: float | Tensor, scored: Tensor | Non
         shape = layout.local_tokens
         return torch.full(shape, 1 / temperature, dtype=source.dtype, device=layout.device)
     if temperature.dim() == 0:
-        local = layout.shared_by_tokens("temperature", temperature).to(layout.device)
-        local = local.expand(layout.local_tokens)
+        local = layout.shared_by_tokens("temperature", temperature)
+        local = local.to(layout.device, non_blocking=local.is_cpu).expand(layout.local_tokens)
     else:
         local = layout.per_token("temperature", temperature)
     local = local.to(source.dtype)

@@ -88,7 +88,7 @@ def cross_entropy(
 
     dense = Dense(class_weight, probs, keep, spread)
     scale = arguments.read_scale(source, temperature, tokens.scored)
-    query = Query(targets, tokens.scored, softcap, scale, dense)
+    query = Query(targets, tokens.scored, softcap, scale, dense, logsumexp=z_loss != 0)
     objective = Quadratic(
         on_logprob,
         on_dense=-tokens.weight if dense.used else None,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_indices, check_integer
+from shardloss.kernels.backends import for_any_rows
 from shardloss.losses import arguments
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.vocab import Vocab
@@ -49,6 +50,7 @@ def token_stats(
     """
     softcap = arguments.read_softcap(softcap)
     source = open_logits(input, -1, vocab)
+    source.backend = for_any_rows(source.backend, source.layout.device, source.layout.classes.size)
     picks = Picks.read(source, target, ignore_index)
     targets = arguments.checked_indices(source, picks.indices, picks.used)
     scale = read_scale(source, temperature, None, entropy)

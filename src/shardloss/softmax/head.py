@@ -126,9 +126,10 @@ class Head:
         for_hidden, for_weight, for_bias = self._grads
         if for_hidden is not None:
             if chunk.size:
-                rows = for_hidden.new_zeros((chunk.size, for_hidden.shape[-1]))
+                new = for_hidden.new_empty if self._width else for_hidden.new_zeros
+                rows = new((chunk.size, for_hidden.shape[-1]))
                 for classes, block in self._weight_blocks():
-                    matmul.multiply(rows, gradient[:, classes], block, accumulate=True)
+                    matmul.multiply(rows, gradient[:, classes], block, accumulate=classes.start > 0)
                 chunk.put(for_hidden, self._unboosted_(rows))
             if chunk.last:  # runs beside the weight's matmul
                 collectives.start_sum_(for_hidden, self._linear.reduce_axes)

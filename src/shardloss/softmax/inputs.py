@@ -17,7 +17,7 @@ from shardloss.softmax.source import Source, wants_gradient
 from shardloss.softmax.stored import StoredLogits
 
 _CPU_WORKSPACE_BYTES = 128 * 2**20
-_GPU_WORKSPACE_BYTES = 3 * 2**30  # about 4096 tokens of a 128k vocabulary
+_GPU_WORKSPACE_BYTES = 13 * 2**28  # 4096 half-precision tokens of a 128k vocabulary
 
 
 def open_logits(

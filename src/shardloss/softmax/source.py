@@ -33,7 +33,8 @@ class Quadratic(NamedTuple):
 
     def losses(self, summary: Summary) -> Tensor:
         stats = summary.stats
-        losses = (stats.logprob * self.on_logprob).sum(-1)
+        terms = stats.logprob * self.on_logprob
+        losses = terms.squeeze(-1) if terms.shape[-1] == 1 else terms.sum(-1)
         if self.on_dense is not None and stats.dense is not None:
             losses = losses + stats.dense * self.on_dense
         if self.on_square is not None and stats.logsumexp is not None:
@@ -95,7 +96,7 @@ def refuse_double_backward() -> None:
 
 
 def _reading(query: Query) -> Query:
-    return query._replace(entropy=True) if wants_gradient(query.scale) else query
+    return query._replace(entropy=True, logsumexp=True) if wants_gradient(query.scale) else query
 
 
 def _tempered(summary: Summary, query: Query) -> Summary:

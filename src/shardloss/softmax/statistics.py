@@ -21,6 +21,7 @@ class Query(NamedTuple):
     dense: Dense = Dense()
     entropy: bool = False
     argmax: bool = False
+    logsumexp: bool = True
 
     def logits(self, values: Tensor | None, start: int, size: int) -> Logits:
         scale = None if self.scale is None else self.scale.detach()
@@ -123,7 +124,11 @@ def _merge(shards: _Sums, query: Query) -> _Sums:
 
 def add_shards(parts: Tensor) -> Tensor:
     # sum(0) picks its order by the number of tokens, so a token's bits would depend on the others.
-    return parts.cumsum(0).select(0, -1)
+    while parts.shape[0] > 1:
+        half = parts.shape[0] // 2
+        pairs = parts.narrow(0, 0, half) + parts.narrow(0, half, half)
+        parts = torch.cat([pairs, parts.narrow(0, -1, 1)]) if parts.shape[0] % 2 else pairs
+    return parts.squeeze(0)
 
 
 def normalize(sums: _Sums, query: Query) -> Summary:
@@ -137,7 +142,7 @@ def normalize(sums: _Sums, query: Query) -> Summary:
         entropy = log_sum - sums.moment / (sums.rest + 1)
     if sums.dense is not None and sums.mass is not None:
         dense = sums.dense - sums.mass * log_sum
-    logsumexp = _scaled(sums.peak, query) + log_sum
+    logsumexp = _scaled(sums.peak, query) + log_sum if query.logsumexp else None
     stats = Stats(centred - log_sum.unsqueeze(-1), logsumexp, entropy, dense)
     return Summary(stats, sums.peak, log_sum, sums.mass, sums.argmax)
 

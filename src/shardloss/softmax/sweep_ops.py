@@ -25,7 +25,7 @@ _SHARED = (
     "bool skip_ignored, SymInt start, SymInt columns, SymInt size, str groups, SymInt[] ranks, "
     "bool[] reduces, Tensor targets, Tensor? scored, float? softcap, Tensor? scale, "
     "Tensor? class_weight, Tensor? probs, float keep, float spread, bool entropy, bool argmax, "
-    "str backend, bool[] wanted"
+    "bool logsumexp, str backend, bool[] wanted"
 )
 
 
@@ -53,8 +53,8 @@ def _unpack(args: Sequence[Any]) -> tuple[Linear, ClassShard, Query, str, Any, S
     summed = tuple(axis for axis, reduce in zip(axes, reduces, strict=True) if reduce)
     linear = Linear._make((*args[:6], summed))
     classes = ClassShard(args[6], args[7], args[8], axes, Faults())
-    query = Query._make((*args[12:16], Dense(*args[16:20]), *args[20:22]))
-    return linear, classes, query, args[22], tuple(args[23]), args[24:]
+    query = Query._make((*args[12:16], Dense(*args[16:20]), *args[20:23]))
+    return linear, classes, query, args[23], tuple(args[24]), args[25:]
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -131,7 +131,17 @@ def forward(
     )
     classes.faults.record = record
     dense = query.dense.used
-    present = (True, True, query.entropy, dense, True, True, dense, query.argmax, *wanted)
+    present = (
+        True,
+        query.logsumexp,
+        query.entropy,
+        dense,
+        True,
+        True,
+        dense,
+        query.argmax,
+        *wanted,
+    )
     fields = _spread(tensors, present)
     return Summary(Stats(*fields[:4]), *fields[4:8]), fields[8:]
 

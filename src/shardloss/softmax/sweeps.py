@@ -109,7 +109,7 @@ def zeroed_summary(linear: Linear, query: Query) -> Summary:
 
     stats = Stats(
         logprob=linear.hidden.new_zeros(query.targets.shape, dtype=dtype),
-        logsumexp=zeros(),
+        logsumexp=zeros() if query.logsumexp else None,
         entropy=zeros() if query.entropy else None,
         dense=zeros() if query.dense.used else None,
     )

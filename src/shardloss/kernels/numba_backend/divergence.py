@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardloss.kernels.numba_backend.elementary import LOG2E, exp2, log
+from shardloss.kernels.numba_backend.elementary import exp, log
 from shardloss.kernels.numba_backend.jit import inlined, kernel
 from shardloss.kernels.numba_backend.lanes import (
     LANES,
@@ -58,8 +58,8 @@ def divergence_terms(
                 count = min(width - column, LANES)
                 logp = _log_probability(student, i, column, peak_p, log_sum_p)[1]
                 logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]
-                p = keep_first(exp2(logp * LOG2E), count, 0.0) if beta > 0 else splat(0.0)
-                q = keep_first(exp2(logq * LOG2E), count, 0.0) if beta < 1 else splat(0.0)
+                p = keep_first(exp(logp), count, 0.0) if beta > 0 else splat(0.0)
+                q = keep_first(exp(logq), count, 0.0) if beta < 1 else splat(0.0)
                 logm = _log_mixture(p, logp, q, logq, beta)
                 teacher_terms = teacher_terms + zero_with(q, q * (logq - logm))
                 student_terms = student_terms + zero_with(p, p * (logp - logm))
@@ -87,7 +87,7 @@ def divergence_grad(
         for column in range(0, width, LANES):
             unit, logp = _log_probability(student, i, column, peak_p, log_sum_p)
             logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]
-            p, q = exp2(logp * LOG2E), exp2(logq * LOG2E)
+            p, q = exp(logp), exp(logq)
             if beta == 0:
                 dz = p - q
             else:

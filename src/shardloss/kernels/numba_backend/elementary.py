@@ -23,25 +23,40 @@ _SMALLEST = 2.0**-126
 
 
 @inlined
-def _split(t: Any) -> Any:
-    """``2**n`` and ``t - n`` for the nearest integer ``n``. Underflow gives exactly 0."""
-    t = larger(-127.0, t)
-    shifted = t + _ROUND
-    return low_bits_as_exponent(shifted), t - (shifted - _ROUND)
+def _split(x: Any, rate: Any) -> Any:
+    """``2**n`` and ``x * rate - n`` for the nearest integer ``n``. Underflow gives exactly 0."""
+    x = larger(-127.0 / rate, x)
+    shifted = fma(x, rate, _ROUND)
+    return low_bits_as_exponent(shifted), fma(x, rate, _ROUND - shifted)
 
 
 @inlined
-def exp2(t: Any) -> Any:
-    """``2**t`` for ``t < 128``."""
-    power, f = _split(t)
-    series = fma(fma(fma(f, 1.32647272e-3, 9.67151281e-3), f, 5.55073374e-2), f, 0.240222421)
-    return power * fma(fma(series, f, 0.693146978), f, 1.0)
+def exp2_factors(x: Any, rate: Any, times: Any) -> Any:
+    """Two factors of ``times * 2**(x * rate)``, for a positive number `rate` and a power under 128.
+
+    The loops that use it are bound by arithmetic. The number `times` folds into the coefficients,
+    and a caller that adds can multiply the factors for free.
+    """
+    power, f = _split(x, rate)
+    series = fma(fma(f, 1.32647272e-3 * times, 9.67151281e-3 * times), f, 5.55073374e-2 * times)
+    return power, fma(fma(fma(series, f, 0.240222421 * times), f, 0.693146978 * times), f, times)
+
+
+@inlined
+def exp2(x: Any, rate: Any, times: Any) -> Any:
+    power, series = exp2_factors(x, rate, times)
+    return power * series
+
+
+@inlined
+def exp(x: Any) -> Any:
+    return exp2(x, LOG2E, 1.0)
 
 
 @inlined
 def tanh(x: Any) -> Any:
     # Through exp(-2|x|) - 1, formed without cancellation: softcaps mostly see small x.
-    power, f = _split(copysign(x, 1.0) * (-2 * LOG2E))
+    power, f = _split(copysign(x, -1.0), 2 * LOG2E)
     series = fma(fma(fma(f, 1.54035127e-4, 1.33907356e-3), f, 9.61823749e-3), f, 5.55035743e-2)
     series = fma(fma(series, f, 0.240226498), f, 0.693147188)
     expm1 = fma(power, series * f, power - 1.0)

@@ -262,7 +262,7 @@ def store(_: Any, row: Any, column: Any, count: Any, x: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
+def prefetch_line(_: Any, address: Any) -> Any:
     """Start to bring `address` into the second-level cache. Any address is safe."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:

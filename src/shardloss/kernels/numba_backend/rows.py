@@ -10,10 +10,19 @@ import numpy as np
 
 from shardloss.kernels.numba_backend.elementary import tanh
 from shardloss.kernels.numba_backend.jit import inlined
-from shardloss.kernels.numba_backend.lanes import FLOAT32, LANES, fma, load, splat, store
+from shardloss.kernels.numba_backend.lanes import (
+    FLOAT32,
+    LANES,
+    fma,
+    load,
+    prefetch_line,
+    splat,
+    store,
+)
 
 # float32 lanes are added into a float64 this often, so that the error does not grow with the row.
-TILE = 128 * LANES
+TILE = 2048
+_CACHE_LINE = 64
 
 
 class Matrix(NamedTuple):
@@ -75,6 +84,12 @@ def dense_weights(weights: Weights, i: int, column: int, count: int) -> Any:
     if weights.class_weight:
         r = r * load((weights.class_weight, FLOAT32), column, count)
     return r
+
+
+@inlined
+def prefetch(address: int, size: int) -> None:
+    for offset in range(0, size, _CACHE_LINE):
+        prefetch_line(address + offset)
 
 
 @inlined

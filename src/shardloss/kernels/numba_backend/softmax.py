@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloss.kernels.numba_backend.elementary import LN2, LOG2E, exp2
+from shardloss.kernels.numba_backend.elementary import LOG2E, exp2, exp2_factors
 from shardloss.kernels.numba_backend.jit import inlined, kernel
 from shardloss.kernels.numba_backend.lanes import (
     BFLOAT16,
@@ -19,7 +19,6 @@ from shardloss.kernels.numba_backend.lanes import (
     larger,
     largest,
     load,
-    prefetch,
     splat,
     store,
     total,
@@ -33,6 +32,7 @@ from shardloss.kernels.numba_backend.rows import (
     capped,
     dense_weights,
     fill_zero,
+    prefetch,
     row_of,
     scale_of,
     through_cap,
@@ -66,23 +66,23 @@ def _sum_exponentials(
     row: Any, start: int, stop: int, ahead: int, centre: Any, slope: Any, softcap: float,
     entropy: bool,
 ) -> Any:  # fmt: skip
-    """The sums of ``2**t`` and ``2**t * t``, where ``t = (y - centre) * slope``."""
+    """The sums of ``e = 2**(d * slope)`` and of ``e * d``, where ``d = y - centre``."""
     rest = moment = 0.0
     item_bytes = 4 if row[1] == FLOAT32 else 2
     for tile in range(start, stop, TILE):
         end = min(tile + TILE, stop)
         whole = end - (end - tile) % LANES
-        t = (capped(load(row, whole, end - whole), softcap)[1] - centre) * slope
-        rests = keep_first(exp2(t), end - whole, 0.0)
-        moments = zero_with(rests, rests * t)
+        d = capped(load(row, whole, end - whole), softcap)[1] - centre
+        rests = keep_first(exp2(d, slope, 1.0), end - whole, 0.0)
+        moments = zero_with(rests, rests * d)
         for column in range(tile, whole, LANES):
             # This loop is bound by arithmetic, so the next row arrives from memory for free.
-            prefetch(ahead + column * item_bytes)
-            t = (capped(load(row, column, LANES), softcap)[1] - centre) * slope
-            e = exp2(t)
-            rests = rests + e
+            prefetch(ahead + column * item_bytes, LANES * item_bytes)
+            d = capped(load(row, column, LANES), softcap)[1] - centre
+            power, series = exp2_factors(d, slope, 1.0)
+            rests = fma(power, series, rests)
             if entropy:
-                moments = moments + zero_with(e, e * t)
+                moments = fma(zero_with(power, power * d), series, moments)
         rest += total(rests)
         moment += total(moments)
     return rest, moment
@@ -98,7 +98,7 @@ def _scan(row: Any, width: int, ahead: int, scale: Any, softcap: float, entropy:
     for start, stop in ((0, top), (top + 1, width)):
         sums = _sum_exponentials(row, start, stop, ahead, centre, scale * LOG2E, softcap, entropy)
         rest, moment = rest + sums[0], moment + sums[1]
-    return peak, centre, top, peak if np.isnan(peak) else rest, moment * LN2
+    return peak, centre, top, peak if np.isnan(peak) else rest, moment * scale
 
 
 @inlined
@@ -158,10 +158,10 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
     whole = width - width % LANES
     item_bytes = 4 if row[1] == FLOAT32 else 2
     for column in range(0, whole, LANES):
-        prefetch(row[0] + column * item_bytes + 4096)
-        store(out, column, LANES, exp2((load(row, column, LANES) - peak) * slope) * factor)
+        prefetch(row[0] + column * item_bytes + 4096, LANES * item_bytes)
+        store(out, column, LANES, exp2(load(row, column, LANES) - peak, slope, factor))
     count = width - whole
-    store(out, whole, count, exp2((load(row, whole, count) - peak) * slope) * factor)
+    store(out, whole, count, exp2(load(row, whole, count) - peak, slope, factor))
 
 
 @inlined
@@ -216,9 +216,9 @@ def logit_grad(
                 others = sparse_total - own
                 at_targets[k] = _target_gradient(shard, weights, i, column, own, others, numbers)
 
-        # With e = 2**t: dx = e * (constant + linear * t) + c * scale * r.
+        # With e = exp(z - peak): dx = e * (constant + linear * (y - peak)) + c * scale * r.
         slope, per_exp = scale * LOG2E, scale * math.exp(-np.float64(log_sum))
-        constant, linear = (a - sparse_total - b * log_sum) * per_exp, b * LN2 * per_exp
+        constant, linear = (a - sparse_total - b * log_sum) * per_exp, b * scale * per_exp
         plain = softcap == 0 and not entropy and not weights.used and row[1] == out[1]
         if plain and row[1] == FLOAT32:
             _write_softmax((row[0], FLOAT32), (out[0], FLOAT32), width, peak, slope, constant)
@@ -230,9 +230,8 @@ def logit_grad(
             for column in range(0, width, LANES):
                 count = width - column
                 unit, y = capped(load(row, column, count), softcap)
-                t = (y - peak) * slope
-                e = exp2(t)
-                dx = zero_with(e, e * fma(t, linear, constant)) if entropy else e * constant
+                e = exp2(y - peak, slope, 1.0)
+                dx = zero_with(e, e * fma(y - peak, linear, constant)) if entropy else e * constant
                 if weights.used:
                     dx = fma(dense_weights(weights, i, column, count), c * scale, dx)
                 store(out, column, count, through_cap(dx, unit, softcap))
