@@ -108,6 +108,43 @@ def test_fsdp_state(ranks):
     ranks.run(run)
 
 
-def test_native_functions():
-    assert callable(private.native_functions().cross_entropy_loss)
-    assert callable(private.native_functions().nll_loss_nd)
+def test_override_steps():
+    assert set(private.OVERRIDE_STEPS) <= set(torch.nn.functional.mse_loss.__code__.co_names)
+
+
+def test_legacy_reduction():
+    with pytest.warns(UserWarning, match="deprecated"):
+        found = [private.legacy_reduction(*old) for old in [(None, False), (False, None), (1, 1)]]
+    assert found == ["none", "sum", "mean"]
+
+
+def test_compilation_state():
+    events = []
+
+    @torch.compiler.allow_in_graph
+    def opaque(x):
+        events.append(private.dynamo_is_capturing())
+        return x + 1
+
+    def backend(graph, inputs):
+        events.append("backend")
+        return graph
+
+    def finished(_):
+        events.append("end")
+
+    private.after_each_compilation(finished)
+    private.after_each_compilation(finished)
+    torch.compile(lambda x: opaque(x), backend=backend, fullgraph=True)(torch.ones(1))
+    torch.compiler.reset()
+    assert events == [True, "backend", "end", False]
+
+
+def test_watch_ops(ranks):
+    def run():
+        seen, tensor = [], distribute(torch.ones(8), mesh(4), [Shard(0)])
+        with private.watch_ops(lambda name, tensors: seen.append((name, tensors[0].numel()))):
+            tensor.full_tensor()
+        assert ("_c10d_functional::all_gather_into_tensor", 2) in seen
+
+    ranks.run(run)

@@ -4,6 +4,8 @@ Imports are local, since most of these modules take longer to load than all of s
 """
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -152,7 +154,50 @@ def flattened_group(mesh: Any) -> dist.ProcessGroup:
 
 # Patching
 
+# What a loss in `torch.nn.functional` calls first: the test for an override, then the hand-over.
+OVERRIDE_STEPS = ("has_torch_function_variadic", "handle_torch_function")
 
-def native_functions() -> Any:
-    """The namespace in which `torch.nn.functional` looks up its losses on every call."""
-    return torch._C._nn
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """The reduction that the deprecated arguments stand for, with torch's warning."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+def dynamo_is_capturing() -> bool:
+    """Whether Dynamo is at work in this thread, if only to run a function on fake tensors."""
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    return module is not None and getattr(module.tls, "current_tx", None) is not None
+
+
+def after_each_compilation(callback: Callable[[Any], None]) -> None:
+    """Register `callback`, unless it still is. `torch.compiler.reset` forgets it."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(callback)
+
+
+# Watching collectives
+
+
+def watch_ops(observer: Callable[[str, list[Tensor]], None]) -> AbstractContextManager[Any]:
+    """A block in which `observer` gets the name and the tensors of each op on local tensors."""
+    from torch.distributed.tensor import DTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if DTensor in types:
+                return NotImplemented  # DTensor goes first, and comes back with local ops
+            observer(op.name(), [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)])
+            return op(*args, **(kwargs or {}))
+
+    return Watcher()
+
+
+def import_compiler() -> None:
+    """Load now what `watch_ops` and DTensor would load on first use."""
+    import torch._dynamo  # noqa: F401

@@ -1,0 +1,1 @@
+"""The ``shardloss audit`` command. Only the command and its flags are public."""

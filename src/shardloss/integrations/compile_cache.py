@@ -1,0 +1,37 @@
+"""Keeps graphs with a patched loss apart in torch.compile's disk cache.
+
+The cache's key is made from a graph in which a loss is still one call. So it is the same with and
+without the patch, and on every rank, though the compiled code holds a rank's offsets and groups.
+"""
+
+from typing import Any
+
+import torch
+
+import shardloss
+from shardloss import _torch_private
+
+_MARK = "|shardloss "
+
+
+def separate_from_other_graphs(dtensor: Any) -> None:
+    """If a graph is being captured, add what its key lacks, until that one compilation ends.
+
+    This runs at the loss, not in `patch`, which may come before there are ranks. Other graphs keep
+    their keys, and a tag of the user's own stays.
+    """
+    # Where Dynamo steps through the loss itself, the graph already shows all of this.
+    if torch.compiler.is_dynamo_compiling() or not _torch_private.dynamo_is_capturing():
+        return
+    mesh, config = dtensor.device_mesh, torch.compiler.config
+    groups = [group.group_name for group in mesh.get_all_groups()]
+    tag = f"{_MARK}{shardloss.__version__} at {mesh.get_coordinate()} in {groups}"
+    if tag not in config.cache_key_tag:
+        config.cache_key_tag += tag
+    _torch_private.after_each_compilation(_remove_tags)
+
+
+def _remove_tags(_: Any) -> None:
+    config = torch.compiler.config
+    if _MARK in config.cache_key_tag:
+        config.cache_key_tag = config.cache_key_tag.partition(_MARK)[0]

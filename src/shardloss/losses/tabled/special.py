@@ -1,0 +1,107 @@
+"""The few steps that the table cannot leave to torch's own function."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.utils.rnn import pad_sequence
+
+from shardloss import _torch_private
+from shardloss.sharding.operands import mesh_of, with_whole_rows
+
+Call = dict[str, Any]
+
+
+def variance_like_input(call: Call) -> Call:
+    """A variance for each row lacks the last dimension, where broadcasting would drop the first."""
+    var, shape = call["var"], call["input"].shape
+    if isinstance(var, Tensor) and var.shape != shape and var.shape == shape[:-1]:
+        return {**call, "var": var.unsqueeze(-1)}
+    return call
+
+
+def gaussian_losses(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool, eps: float
+) -> Tensor:
+    """torch's own reads the variance's sign on the host, which torch.compile cannot trace."""
+    var = var if isinstance(var, Tensor) else input.new_full((), var)
+    message = "var has a negative entry; a variance must be at least 0"
+    if _torch_private.is_traced(var):
+        _torch_private.assert_on_device(~(var < 0).any(), message)
+    elif (var < 0).any():
+        raise ValueError(message)
+    # As in torch, the floor changes the value but lets the gradient through.
+    var = torch.where(var < eps, var - var.detach() + eps, var)
+    losses = (var.log() + (input - target).square() / var) / 2
+    return losses + math.log(2 * math.pi) / 2 if full else losses
+
+
+def soft_margin_of_each_label(input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
+    """As rows of one class each, so that torch's mean over a class shard changes nothing."""
+    tensors = [tensor for tensor in (input, target, weight) if tensor is not None]
+    rows = [tensor.unsqueeze(-1) for tensor in torch.broadcast_tensors(*tensors)]
+    return F.multilabel_soft_margin_loss(*rows, reduction="none")  # type: ignore[arg-type, misc]
+
+
+def custom_distances(call: Call) -> Call:
+    """Call the user's function on DTensors: on shards, its parameters would get partial gradients."""
+    distance = call["distance_function"]
+    if distance is None:
+        return call
+    points = {name: call[name] for name in ("anchor", "positive", "negative")}
+    if len({point.dim() for point in points.values()}) > 1:
+        shapes = [tuple(point.shape) for point in points.values()]
+        raise ValueError(
+            f"anchor, positive and negative need equally many dimensions, got {shapes}"
+        )
+    mesh = mesh_of(points)
+    anchor, positive, negative = [with_whole_rows(point, mesh) for point in points.values()]
+    return {
+        "to_positive": distance(anchor, positive),
+        "to_negative": distance(anchor, negative),
+        "between": distance(positive, negative) if call["swap"] else None,
+        "margin": call["margin"],
+    }
+
+
+def triplet_losses(
+    margin: float,
+    to_positive: Tensor | None = None,
+    to_negative: Any = None,
+    between: Tensor | None = None,
+    **points: Any,
+) -> Tensor:
+    if to_positive is None:
+        return F.triplet_margin_with_distance_loss(**points, margin=margin, reduction="none")
+    if margin <= 0:
+        raise ValueError(f"margin must be positive, got {margin}")
+    nearest: Tensor = to_negative if between is None else to_negative.minimum(between)
+    return (margin + to_positive - nearest).clamp_min(0)
+
+
+def one_row_a_sequence(call: Call) -> Call:
+    """Lengths as tensors and targets as padded rows, the only forms that can be cut by sequence."""
+    call = dict(call)
+    for name in ("input_lengths", "target_lengths"):
+        if not isinstance(call[name], Tensor):
+            call[name] = torch.tensor(call[name], device="cpu")
+        if call["log_probs"].dim() == 3 and call[name].dim() != 1:
+            call[name] = call[name].reshape(-1)
+    if call["log_probs"].dim() == 3 and call["targets"].dim() == 1:
+        labels, lengths = (
+            tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            for tensor in (call["targets"], call["target_lengths"])
+        )
+        # Labels that do not add up stay as they are, and are rejected for their shape.
+        if lengths.numel() and lengths.min() >= 0 and lengths.sum() == labels.numel():
+            call["targets"] = pad_sequence(list(labels.split(lengths.tolist())), batch_first=True)
+    return call
+
+
+def ctc_losses(log_probs: Tensor, **others: Any) -> Tensor:
+    if log_probs.dim() == 3 and log_probs.shape[1] == 0:  # torch refuses an empty batch
+        return log_probs.sum((0, 2))
+    return F.ctc_loss(log_probs, **others, reduction="none")

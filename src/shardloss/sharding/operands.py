@@ -1,0 +1,182 @@
+"""Cuts the tensors of one call alike, so that a rank's parts form a smaller call of the same loss.
+
+An operand's dimensions are written as in einsum. ``...`` stands for its token dimensions, which
+broadcast against the other operands' and may stay sharded. A letter is a dimension needed whole.
+
+Imported only once a DTensor is seen.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from shardloss import _torch_private
+from shardloss.sharding import dtensors
+from shardloss.sharding.dtensors import Placements, sharded_dim
+from shardloss.sharding.mesh_layout import MeshLayout, usable
+
+Shape = tuple[int, ...]
+# Given an operand's token shape and the first operand's, whether the loss accepts them.
+ShapeRule = Callable[[Shape, Shape], bool]
+
+
+class Aligned(NamedTuple):
+    parts: dict[str, Tensor] | None  # None if this rank's operands were rejected
+    layout: MeshLayout
+
+
+class _Operand(NamedTuple):
+    name: str
+    tensor: Tensor
+    first: int  # its first token dimension
+    tokens: Shape
+
+    def own_dim(self, dim: int | None, frame: Shape) -> int | None:
+        """Where it has dimension `dim` of the broadcast `frame`, unless it is broadcast there."""
+        if dim is None:
+            return None
+        index = dim - (len(frame) - len(self.tokens))
+        return self.first + index if index >= 0 and self.tokens[index] == frame[dim] else None
+
+
+def mesh_of(tensors: Mapping[str, Tensor]) -> DeviceMesh:
+    return next(t.device_mesh for t in tensors.values() if isinstance(t, DTensor))
+
+
+def align(
+    tensors: Mapping[str, Tensor],
+    dims: Mapping[str, str],
+    rules: Mapping[str, ShapeRule],
+    class_dim: int | None = None,
+) -> Aligned:
+    """This rank's part of each tensor, and the layout of the losses that come from them.
+
+    `class_dim` is a token dimension that the caller reduces before it asks for a result.
+    """
+    mesh = mesh_of(tensors)
+    operands, frame, problem = _broadcast(_read(tensors, dims), rules)
+    if class_dim is None:
+        class_dim = len(frame)  # a layout always has classes, so give it a dimension of one
+    placements, owners = _choose_placements(operands, frame, mesh, class_dim)
+
+    parts = {operand.name: _part(operand, frame, mesh, placements) for operand in operands}
+    local = list(frame)
+    for dim, owner in owners.items():
+        local[dim] = parts[owner.name].shape[owner.own_dim(dim, frame)]  # type: ignore[index]
+        for operand in operands:
+            own = operand.own_dim(dim, frame)
+            if own is not None and parts[operand.name].shape[own] != local[dim]:
+                problem = problem or (
+                    f"this rank's shard of {operand.name} has shape "
+                    f"{tuple(parts[operand.name].shape)}, which does not fit that of {owner.name}, "
+                    f"{tuple(parts[owner.name].shape)}; give shape= to DTensor.from_local for "
+                    "uneven shards"
+                )
+
+    one = (1,) if class_dim == len(frame) else ()
+    like = next(t for t in tensors.values() if isinstance(t, DTensor))
+    layout = MeshLayout(mesh, placements, (*frame, *one), (*local, *one), class_dim, like, None)
+    if problem:
+        layout.reject(problem)
+    return Aligned(None if problem else parts, layout)
+
+
+def with_whole_rows(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    """`tensor` as a DTensor with no pending sum, whose last dimension is not sharded."""
+    if not isinstance(tensor, DTensor):
+        return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    ndim = tensor.dim()
+    kept = [
+        Replicate() if sharded_dim(p, ndim) in (None, ndim - 1) else p for p in tensor.placements
+    ]
+    return tensor.redistribute(mesh, kept)
+
+
+def _read(tensors: Mapping[str, Tensor], dims: Mapping[str, str]) -> list[_Operand]:
+    operands: list[_Operand] = []
+    unbatched = False
+    for name, tensor in tensors.items():
+        before, has_tokens, after = dims[name].partition("...")
+        count = max(tensor.dim() - len(before) - len(after), 0)
+        if not operands:
+            # torch takes several shapes beside a single row. Whole, they are all torch's to judge.
+            unbatched = bool(before or after) and count == 0
+        count = count if has_tokens and not unbatched else 0
+        tokens = tuple(tensor.shape[len(before) : len(before) + count])
+        operands.append(_Operand(name, tensor, len(before), tokens))
+    return operands
+
+
+def _broadcast(
+    operands: list[_Operand], rules: Mapping[str, ShapeRule]
+) -> tuple[list[_Operand], Shape, str]:
+    """The operands that fit together, their common token shape, and what is wrong with the rest."""
+    first = operands[0]
+    frame: Shape = ()
+    misfits: list[str] = []
+    # DTensors go first: every rank sees the same shapes there, so all make the same collectives.
+    for sharded in (True, False):
+        for operand in operands:
+            if isinstance(operand.tensor, DTensor) == sharded:
+                rule = rules.get(operand.name)
+                merged = _merged(frame, operand.tokens)
+                if merged is None or (rule and not rule(operand.tokens, first.tokens)):
+                    misfits.append(operand.name)
+                else:
+                    frame = merged
+    fitting = [operand for operand in operands if operand.name not in misfits]
+    if not misfits:
+        return fitting, frame, ""
+    shapes = ", ".join([f"{each.name} {tuple(each.tensor.shape)}" for each in operands])
+    return fitting, frame, f"the shape of {misfits[0]} does not fit this loss; got {shapes}"
+
+
+def _merged(left: Shape, right: Shape) -> Shape | None:
+    """`torch.broadcast_shapes`, but None for an error, which torch.compile could not catch."""
+    ndim = max(len(left), len(right))
+    left, right = (1,) * (ndim - len(left)) + left, (1,) * (ndim - len(right)) + right
+    if any(a != b and a != 1 and b != 1 for a, b in zip(left, right, strict=True)):
+        return None
+    return tuple(b if a == 1 else a for a, b in zip(left, right, strict=True))
+
+
+def _choose_placements(
+    operands: list[_Operand], frame: Shape, mesh: DeviceMesh, class_dim: int
+) -> tuple[Placements, dict[int, _Operand]]:
+    """Placements for the frame, and for each sharded dimension the operand it was taken from.
+
+    The first operand to shard a dimension decides it, so the input's tokens never move.
+    """
+    placements = list((Replicate(),) * mesh.ndim)
+    owners: dict[int, _Operand] = {}
+    for operand in operands:
+        if not isinstance(operand.tensor, DTensor):
+            continue
+        dtensors.check_mesh(operand.name, operand.tensor, mesh)
+        for axis, placement in enumerate(operand.tensor.placements):
+            own = sharded_dim(placement, operand.tensor.dim())
+            for dim in range(len(frame)):
+                free = placements[axis].is_replicate() and owners.get(dim, operand) is operand
+                if free and own is not None and operand.own_dim(dim, frame) == own:
+                    moved = _torch_private.moved_shard(placement, dim)
+                    placements[axis] = usable(moved, len(frame), class_dim)  # type: ignore[call-overload]
+                    owners[dim] = operand
+    return tuple(placements), owners
+
+
+def _part(operand: _Operand, frame: Shape, mesh: DeviceMesh, placements: Placements) -> Tensor:
+    own_placements, grad_placements = [], []
+    for placement in placements:
+        dim = sharded_dim(placement, len(frame))
+        own = operand.own_dim(dim, frame)
+        placed = Replicate() if own is None else _torch_private.moved_shard(placement, own)
+        own_placements.append(placed)
+        # Where it is broadcast over shards, each rank finds only a part of its gradient.
+        summed = own is None and dim is not None and operand.tensor.requires_grad
+        grad_placements.append(Partial() if summed else placed)
+    return dtensors.local_part(
+        operand.name, operand.tensor, mesh, tuple(own_placements), tuple(grad_placements)
+    )
