@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import sys
 
 import pytest
 import torch
@@ -52,6 +53,15 @@ def test_autograd_state():
     assert not private.saved_tensors_are_hooked()
     with torch.autograd.graph.save_on_cpu():
         assert private.saved_tensors_are_hooked()
+
+
+def test_ctc_losses_and_gradient():
+    log_probs = torch.randn(3, 2, 4).log_softmax(-1).requires_grad_()
+    call = (torch.tensor([[1, 2], [3, 3]]), [3, 2], [2, 2])  # the second cannot be aligned
+    expected = torch.nn.functional.ctc_loss(log_probs, *call, 0, "none", zero_infinity=True)
+    expected.sum().backward()
+    found = private.ctc_losses_and_gradient(log_probs.detach(), *call, 0, True)
+    torch.testing.assert_close(found, (expected, log_probs.grad))
 
 
 def test_is_traced():
@@ -140,11 +150,16 @@ def test_compilation_state():
     assert events == [True, "backend", "end", False]
 
 
-def test_watch_ops(ranks):
+def test_watch_collectives(ranks):
     def run():
         seen, tensor = [], distribute(torch.ones(8), mesh(4), [Shard(0)])
-        with private.watch_ops(lambda name, tensors: seen.append((name, tensors[0].numel()))):
+        with private.watch_collectives(lambda *collective: seen.append(collective)):
             tensor.full_tensor()
         assert ("_c10d_functional::all_gather_into_tensor", 2) in seen
 
     ranks.run(run)
+
+
+def test_import_compiler():
+    private.import_compiler()
+    assert "torch._dynamo" in sys.modules

@@ -60,6 +60,18 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def ctc_losses_and_gradient(
+    log_probs: Tensor, targets: Tensor, frames: list[int], labels: list[int], *options: Any
+) -> tuple[Tensor, Tensor]:
+    """`ctc_loss` and its gradient, for use inside an op, where autograd is off."""
+    blank, zero_infinity = options
+    call = (log_probs, targets, frames, labels)
+    losses, alpha = torch._ctc_loss(*call, blank, zero_infinity)
+    backward = torch.ops.aten._ctc_loss_backward
+    gradient = backward(torch.ones_like(losses), *call, losses, alpha, blank, zero_infinity)
+    return losses.masked_fill(losses == torch.inf, 0) if zero_infinity else losses, gradient
+
+
 # Tracing and simulated ranks
 
 
@@ -180,8 +192,8 @@ def after_each_compilation(callback: Callable[[Any], None]) -> None:
 # Watching collectives
 
 
-def watch_ops(observer: Callable[[str, list[Tensor]], None]) -> AbstractContextManager[Any]:
-    """A block in which `observer` gets the name and the tensors of each op on local tensors."""
+def watch_collectives(observer: Callable[[str, int], None]) -> AbstractContextManager[Any]:
+    """A block in which `observer` gets each collective's name and the size of what it sends."""
     from torch.distributed.tensor import DTensor
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
@@ -192,12 +204,14 @@ def watch_ops(observer: Callable[[str, list[Tensor]], None]) -> AbstractContextM
         ) -> Any:
             if DTensor in types:
                 return NotImplemented  # DTensor goes first, and comes back with local ops
-            observer(op.name(), [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)])
+            if op.namespace in ("c10d", "_c10d_functional", "_dtensor"):
+                tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+                observer(op.name(), tensors[-1].numel() if tensors else 0)
             return op(*args, **(kwargs or {}))
 
     return Watcher()
 
 
 def import_compiler() -> None:
-    """Load now what `watch_ops` and DTensor would load on first use."""
+    """Load now what `watch_collectives` and DTensor would load on first use."""
     import torch._dynamo  # noqa: F401

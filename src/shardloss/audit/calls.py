@@ -82,6 +82,11 @@ _CALLS: dict[str, Callable[[_Draw], Call]] = {
         "target": d.probabilities(),
         "label_smoothing": 0.1,
     },
+    "linear_cross_entropy": lambda d: {
+        "input": d.real("nh"),
+        "linear_weight": d.real("ch"),
+        **_weighted_classes(d),
+    },
     "nll_loss": lambda d: {"input": d.logprobs(), **_weighted_classes(d)},
     "kl_div": lambda d: {"input": d.logprobs(), "target": d.probabilities()},
     "l1_loss": _pair,

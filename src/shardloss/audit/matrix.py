@@ -35,7 +35,6 @@ LAYOUTS = {
     "features, uneven": Layout("c", "uneven"),
     "partial": Layout(PARTIAL),
     "batch x features, uneven": Layout("nc", "uneven"),
-    "batch x batch": Layout("nn"),
 }
 
 

@@ -6,6 +6,7 @@ and the supervisors share their outcomes through torchrun's store.
 
 import contextlib
 import datetime
+import gc
 import importlib
 import json
 import logging
@@ -63,6 +64,7 @@ class Ranks:
         # Forked workers need no imports, so they start again in a moment.
         importlib.import_module("shardloss.integrations.torch_losses")
         _torch_private.import_compiler()
+        gc.freeze()  # or each worker's collector would scan, and so copy, all that was imported
         context = multiprocessing.get_context("fork")
         # Held back, so that no worker can be interrupted before it is known and ignores Ctrl-C.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})

@@ -41,16 +41,16 @@ def run_trial(case: Case, patched: bool, device_type: str) -> Outcome:
     }
     gathered = [0]
 
-    def note_gathers(op: str, tensors: list[Tensor]) -> None:
+    def note_gathers(op: str, elements: int) -> None:
         if any(kind in op.replace("_", "") for kind in ("allgather", "alltoall")):
-            gathered.append(tensors[-1].numel())
+            gathered.append(elements)
 
     try:
         with patch() if patched else contextlib.nullcontext():
-            with _torch_private.watch_ops(note_gathers):
+            with _torch_private.watch_collectives(note_gathers):
                 loss = function(**sharded)
             whole_loss = loss.full_tensor()
-            with _torch_private.watch_ops(note_gathers):
+            with _torch_private.watch_collectives(note_gathers):
                 loss.backward(_placed_like(loss, upstream))
         actual = {"loss": whole_loss}
         for name in _learned(call):

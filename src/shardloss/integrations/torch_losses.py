@@ -12,6 +12,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._checks import check_choice
 from shardloss.losses.cross_entropy import cross_entropy
+from shardloss.losses.linear_cross_entropy import linear_cross_entropy
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.losses.tabled.evaluate import evaluate
 
@@ -29,8 +30,9 @@ def exact_loss(name: str, call: dict[str, Any]) -> Tensor:
         reduction = "mean"
     check_choice("reduction", reduction, ("mean", "sum", "none"))
 
-    if name == "cross_entropy":
-        loss = cross_entropy(**call, reduction=reduction)
+    if name in ("cross_entropy", "linear_cross_entropy"):
+        function = cross_entropy if name == "cross_entropy" else linear_cross_entropy
+        loss = function(**call, reduction=reduction)
         return _in_stock_dtype(loss, call["input"], call["target"], call["weight"])
     if name == "nll_loss":
         return _in_stock_dtype(nll_loss(**call, reduction=reduction), call["input"])

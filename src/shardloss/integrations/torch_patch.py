@@ -47,6 +47,7 @@ LOSS_NAMES = (
     "soft_margin_loss",
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",
+    *(["linear_cross_entropy"] if hasattr(F, "linear_cross_entropy") else []),  # new in torch 2.13
 )
 
 _lock = threading.RLock()

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.nn.utils.rnn import pad_sequence
 
 from shardloss import _torch_private
 from shardloss.sharding.operands import mesh_of, with_whole_rows
@@ -80,28 +78,3 @@ def triplet_losses(
         raise ValueError(f"margin must be positive, got {margin}")
     nearest: Tensor = to_negative if between is None else to_negative.minimum(between)
     return (margin + to_positive - nearest).clamp_min(0)
-
-
-def one_row_a_sequence(call: Call) -> Call:
-    """Lengths as tensors and targets as padded rows, the only forms that can be cut by sequence."""
-    call = dict(call)
-    for name in ("input_lengths", "target_lengths"):
-        if not isinstance(call[name], Tensor):
-            call[name] = torch.tensor(call[name], device="cpu")
-        if call["log_probs"].dim() == 3 and call[name].dim() != 1:
-            call[name] = call[name].reshape(-1)
-    if call["log_probs"].dim() == 3 and call["targets"].dim() == 1:
-        labels, lengths = (
-            tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            for tensor in (call["targets"], call["target_lengths"])
-        )
-        # Labels that do not add up stay as they are, and are rejected for their shape.
-        if lengths.numel() and lengths.min() >= 0 and lengths.sum() == labels.numel():
-            call["targets"] = pad_sequence(list(labels.split(lengths.tolist())), batch_first=True)
-    return call
-
-
-def ctc_losses(log_probs: Tensor, **others: Any) -> Tensor:
-    if log_probs.dim() == 3 and log_probs.shape[1] == 0:  # torch refuses an empty batch
-        return log_probs.sum((0, 2))
-    return F.ctc_loss(log_probs, **others, reduction="none")

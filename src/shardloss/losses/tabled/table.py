@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from shardloss.losses.tabled import special
+from shardloss.losses.tabled import ctc, special
 from shardloss.sharding.operands import Shape, ShapeRule
 
 
@@ -82,7 +82,7 @@ LOSSES = {
         {"log_probs": "t...c", "targets": "...s", "input_lengths": "...", "target_lengths": "..."},
         "target_lengths",
         {"targets": _same, "input_lengths": _same, "target_lengths": _same},
-        prepare=special.one_row_a_sequence,
-        unreduced=special.ctc_losses,
+        prepare=ctc.one_row_a_sequence,
+        unreduced=ctc.ctc_losses,
     ),
 }
