@@ -176,7 +176,7 @@ def check(function, call, sharded, patched=None):
     answer, upstream, gradients = expected(function, call)
     with sl.patch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        result = (patched or function)(**sharded)
+        result = (function if patched is None else patched)(**sharded)
     assert_near(result, answer, floor=0.1)
     whole(result).backward(upstream.to(result.dtype))
     for key, gradient in gradients.items():

@@ -79,6 +79,21 @@ def test_a_compiled_function_follows_the_patch_and_compiles_once_for_each_state(
     ranks.run(run)
 
 
+def test_the_cache_tag_names_the_rank_for_one_compilation(ranks):
+    def run():
+        torch.compiler.reset()
+        tags = []
+        compiled = torch.compile(_mse, backend=lambda graph, _: tags.append(_tag()) or graph)
+        call = pair(8, 3)
+        check(F.mse_loss, call, shard(call, mesh(4), [Shard(0)]), compiled)
+        assert _tag() == ""
+        return tags[0]
+
+    tags = ranks.run(run)
+    assert len(set(tags)) == 4
+
+
+@pytest.mark.slow
 def test_a_disk_cache_filled_before_the_patch_or_by_another_rank(ranks, tmp_path):
     def run():
         call = pair(8, 3)
@@ -106,9 +121,13 @@ def test_a_disk_cache_filled_before_the_patch_or_by_another_rank(ranks, tmp_path
             assert not from_the_cache(functools.partial(patched, None))
             assert from_the_cache(functools.partial(patched, None))
             assert from_the_cache(stock)
-        assert torch.compiler.config.cache_key_tag == ""
+        assert _tag() == ""
 
     ranks.run(run)
+
+
+def _tag():
+    return torch.compiler.config.cache_key_tag
 
 
 def _mse(input, target):

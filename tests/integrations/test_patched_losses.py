@@ -1,5 +1,6 @@
 """The patched losses that have no softmax, on real ranks."""
 
+import functools
 import inspect
 
 import pytest
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
+from shardloss.losses.tabled.table import LOSSES
 from tests.integrations.calls import CALLS, check, fraction, function_of, pair, real, shard, triplet
 from tests.support.problems import distribute
 from tests.support.ranks import mesh
@@ -76,34 +78,26 @@ def test_random_calls_with_each_argument_placed_its_own_way(ranks, data):
     ranks.run(run)
 
 
+def _through_module(module, inputs, **call):
+    settings = {key: value for key, value in call.items() if key not in inputs}
+    return module(**settings)(*(call[key] for key in inputs))
+
+
 def test_every_module_and_its_legacy_arguments(ranks):
     def run():
         modules = [module for name, module in vars(nn).items() if name.endswith("Loss")]
-        covered = set()
-        for form in (form for form in CALLS if " " not in form):
-            (module,) = [
-                module
-                for module in modules
-                if f"F.{form}(" in inspect.getsource(getattr(module, "forward", module))
-            ]
-            settings = set(inspect.signature(module).parameters)
-            inputs = list(inspect.signature(module.forward).parameters)[1:]
-
-            def through_module(module=module, settings=settings, inputs=inputs, **call):
-                built = module(**{key: call[key] for key in call if key in settings})
-                return built(*(call[key] for key in inputs))
-
-            call = {k: v for k, v in CALLS[form](5, 3).items() if k in settings or k in inputs}
-            if "weight" in call:
-                call["weight"] = call["weight"].detach()
-            check(through_module, call, shard(call, mesh(4), [Shard(0)]))
+        forms = [form for form in CALLS if " " not in form]
+        assert len(forms) == len(LOSSES)
+        for form in forms:
+            (module,) = [m for m in modules if f"F.{form}(" in inspect.getsource(m.forward)]
+            call, settings = CALLS[form](5, 3), inspect.signature(module).parameters
+            inputs = list(call)[: len(inspect.signature(module.forward).parameters) - 1]
+            call = {key: call[key] for key in call if key in settings or key in inputs}
+            function = functools.partial(_through_module, module, inputs)
+            check(function, call, shard(call, mesh(4), [Shard(0)]))
             if "size_average" in settings:
-                for legacy in ({"size_average": False}, {"reduce": False}):
-                    check(
-                        function_of(form), call | legacy, shard(call | legacy, mesh(4), [Shard(0)])
-                    )
-            covered.add(module)
-        assert len(covered) == 19
+                for old in (call | {"size_average": False}, call | {"reduce": False}):
+                    check(function_of(form), old, shard(old, mesh(4), [Shard(0)]))
 
     ranks.run(run)
 

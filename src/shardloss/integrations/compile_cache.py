@@ -10,6 +10,7 @@ import torch
 
 import shardloss
 from shardloss import _torch_private
+from shardloss.sharding import dtensors
 
 _MARK = "|shardloss "
 
@@ -24,7 +25,7 @@ def separate_from_other_graphs(dtensor: Any) -> None:
     if torch.compiler.is_dynamo_compiling() or not _torch_private.dynamo_is_capturing():
         return
     mesh, config = dtensor.device_mesh, torch.compiler.config
-    groups = [group.group_name for group in mesh.get_all_groups()]
+    groups = dtensors.axes_of(mesh, [True] * mesh.ndim)
     tag = f"{_MARK}{shardloss.__version__} at {mesh.get_coordinate()} in {groups}"
     if tag not in config.cache_key_tag:
         config.cache_key_tag += tag

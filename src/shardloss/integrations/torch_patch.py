@@ -23,7 +23,6 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from shardloss import _torch_private
 from shardloss._checks import is_dtensor
-from shardloss.integrations.compile_cache import separate_from_other_graphs
 
 LOSS_NAMES = (
     "binary_cross_entropy",
@@ -66,6 +65,7 @@ def _hand_over(function: Callable[..., Any], tensors: Any, *args: Any, **kwargs:
     sharded = [tensor for tensor in tensors if is_dtensor(tensor)]
     if not sharded:
         return handle_torch_function(function, tensors, *args, **kwargs)
+    from shardloss.integrations.compile_cache import separate_from_other_graphs
     from shardloss.integrations.torch_losses import exact_loss
 
     name = function.__name__

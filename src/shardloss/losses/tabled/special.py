@@ -13,6 +13,12 @@ from shardloss.sharding.operands import mesh_of, with_whole_rows
 Call = dict[str, Any]
 
 
+def absolute_errors(input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
+    """torch's own drops the weight under a torch function mode, as in torch.compile."""
+    errors = F.l1_loss(input, target, reduction="none")
+    return errors if weight is None else errors * weight
+
+
 def variance_like_input(call: Call) -> Call:
     """A variance for each row lacks the last dimension, where broadcasting would drop the first."""
     var, shape = call["var"], call["input"].shape

@@ -44,7 +44,7 @@ _WEIGHTED = {**_PAIR, "weight": "..."}
 _TRIPLET = {"anchor": "...f", "positive": "...f", "negative": "...f"}
 
 LOSSES = {
-    "l1_loss": Loss(_WEIGHTED, "weight", {"weight": _same}),
+    "l1_loss": Loss(_WEIGHTED, "weight", {"weight": _same}, unreduced=special.absolute_errors),
     "mse_loss": Loss(_WEIGHTED, "weight", {"weight": _same}),
     "huber_loss": Loss(_WEIGHTED, shapes={"weight": _same}),
     "smooth_l1_loss": Loss(_PAIR),
