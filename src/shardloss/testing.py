@@ -57,7 +57,7 @@ def assert_gradients_match(
     ours, theirs = _read("sharded", sharded), _read("reference", reference)
     ranks = dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
-    problems = dict.fromkeys(theirs.keys() - ours.keys(), "is missing from the sharded model")
+    problems = {name: "is missing from the sharded model" for name in theirs if name not in ours}
     sizes = [_norm(entry.gradient) for entry in theirs.values() if entry.gradient is not None]
     largest = max(filter(math.isfinite, sizes), default=0.0)
     for name, entry in ours.items():

@@ -59,6 +59,21 @@ def test_every_form_with_inductor(ranks, form):
     ranks.run(_check_compiled, form, "inductor")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["cross_entropy", "mse_loss weight", "kl_div", "ctc_loss"])
+def test_changing_batch_sizes(ranks, form):
+    def run():
+        torch.compiler.reset()
+        function = function_of(form)
+        compiled = torch.compile(lambda **call: function(**call), fullgraph=True)
+        batch = Shard(int(form == "ctc_loss"))
+        for rows in (8, 12, 16, 7):
+            call = FORMS[form](rows, 3)
+            check(function, call, shard(call, mesh(4), [batch]), compiled)
+
+    ranks.run(run)
+
+
 def test_a_compiled_function_follows_the_patch_and_compiles_once_for_each_state(ranks):
     def run():
         torch.compiler.reset()
@@ -103,11 +118,6 @@ def test_a_disk_cache_filled_before_the_patch_or_by_another_rank(ranks, tmp_path
             torch.compiler.reset()  # so that only the disk is warm
             return torch.compile(_mse, fullgraph=True)(input, target)
 
-        def from_the_cache(step):
-            counters.clear()
-            step()
-            return counters["aot_autograd"]["autograd_cache_hit"] > 0
-
         def stock():
             compiled(**shard(call, mesh(4), [Shard(0)], {"target": [Shard(0)]})).backward()
 
@@ -116,14 +126,21 @@ def test_a_disk_cache_filled_before_the_patch_or_by_another_rank(ranks, tmp_path
 
         with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)):
             stock()
-            assert not from_the_cache(functools.partial(patched, {"target": [Shard(0)]}))
+            assert not _from_the_cache(functools.partial(patched, {"target": [Shard(0)]}))
             # With a plain target, each rank's graph holds another offset into it.
-            assert not from_the_cache(functools.partial(patched, None))
-            assert from_the_cache(functools.partial(patched, None))
-            assert from_the_cache(stock)
+            assert not _from_the_cache(functools.partial(patched, None))
+            assert _from_the_cache(functools.partial(patched, None))
+            assert _from_the_cache(stock)
         assert _tag() == ""
 
     ranks.run(run)
+
+
+def _from_the_cache(step):
+    counters.clear()
+    step()
+    assert counters["aot_autograd"]["total"] == 1
+    return counters["aot_autograd"]["autograd_cache_hit"] > 0
 
 
 def _tag():

@@ -22,12 +22,14 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 
 from shardloss import _torch_private
 from shardloss.audit.matrix import Case
 from shardloss.audit.outcome import Outcome, worst
 from shardloss.audit.trial import run_trial
+
+dist: Any = torch.distributed  # its stores are public, but hidden from type checkers
 
 # Once one rank has failed, the others are probably waiting for it.
 _GRACE_SECONDS = 1.0
@@ -47,7 +49,6 @@ class Ranks:
         self._step = 0
         self._folder = tempfile.TemporaryDirectory(prefix="shardloss-")
         self._joined = dist.is_torchelastic_launched()
-        self._store: dist.Store
         if self._joined:
             store, self.supervisor, self.size = next(dist.rendezvous("env://"))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -171,7 +172,6 @@ class Ranks:
             device = "cuda" if self._joined and torch.cuda.device_count() >= enough else "cpu"
         if device == "cuda":
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
-        store: dist.Store
         if self._joined:
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = dist.PrefixStore(f"{self._prefix}/group{self._step}", dist.TCPStore(*address))

@@ -33,7 +33,7 @@ def run_trial(case: Case, patched: bool, device_type: str) -> Outcome:
 
     mesh = _mesh(device_type, layout.mesh_shape(ranks))
     first = next(iter(call))
-    sharded = {
+    sharded: Call = {
         name: _distribute(value, mesh, layout.axes, name == first)
         if isinstance(value, Argument)
         else value
@@ -99,7 +99,7 @@ def _mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
     return init_device_mesh(device_type, shape)
 
 
-def _distribute(argument: Argument, mesh: DeviceMesh, axes: str, is_input: bool) -> DTensor:
+def _distribute(argument: Argument, mesh: DeviceMesh, axes: str, is_input: bool) -> Tensor:
     value, dims, learned = argument
     if dims == "c":
         dims = ""  # class weights are whole, as in a module's buffer

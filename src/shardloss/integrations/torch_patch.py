@@ -95,7 +95,7 @@ def _find(name: str) -> Any:
     ):
         raise RuntimeError(
             f"cannot patch torch.nn.functional.{name}: in torch {torch.__version__} it is "
-            f"{'missing' if function is None else 'replaced or rewritten'}, so nothing was patched; "
+            f"{'missing' if function is None else 'replaced'}, so nothing was patched; "
             "use a torch release that shardloss supports, and patch before other libraries do"
         )
     return function

@@ -84,11 +84,15 @@ def align(
     return Aligned(None if problem else parts, layout)
 
 
+def as_dtensor(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    if isinstance(tensor, DTensor):
+        return tensor
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
 def with_whole_rows(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     """`tensor` as a DTensor with no pending sum, whose last dimension is not sharded."""
-    if not isinstance(tensor, DTensor):
-        return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
-    ndim = tensor.dim()
+    tensor, ndim = as_dtensor(tensor, mesh), tensor.dim()
     kept = [
         Replicate() if sharded_dim(p, ndim) in (None, ndim - 1) else p for p in tensor.placements
     ]

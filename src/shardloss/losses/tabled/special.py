@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss.sharding.operands import mesh_of, with_whole_rows
+from shardloss.sharding.operands import as_dtensor, mesh_of, with_whole_rows
 
 Call = dict[str, Any]
 
@@ -51,7 +51,7 @@ def soft_margin_of_each_label(input: Tensor, target: Tensor, weight: Tensor | No
 
 
 def custom_distances(call: Call) -> Call:
-    """Call the user's function on DTensors: on shards, its parameters would get partial gradients."""
+    """Give the user's function DTensors: on shards, its parameters' gradients would be partial."""
     distance = call["distance_function"]
     if distance is None:
         return call
@@ -64,7 +64,7 @@ def custom_distances(call: Call) -> Call:
     mesh = mesh_of(points)
     anchor, positive, negative = [with_whole_rows(point, mesh) for point in points.values()]
     return {
-        "to_positive": distance(anchor, positive),
+        "to_positive": as_dtensor(distance(anchor, positive), mesh),
         "to_negative": distance(anchor, negative),
         "between": distance(positive, negative) if call["swap"] else None,
         "margin": call["margin"],

@@ -1,0 +1,32 @@
+"""The patch under LocalTensorMode."""
+
+import pytest
+import torch
+from torch.distributed._local_tensor import LocalTensorMode
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import shardloss as sl
+from tests.integrations.calls import CALLS, expected, function_of
+from tests.sharding.test_simulated_ranks import meshes, on_each_rank  # noqa: F401
+from tests.support.reference import assert_near
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["mse_loss", "l1_loss weight", "multilabel_soft_margin_loss", "multi_margin_loss"],
+)
+@pytest.mark.parametrize("placements", [[Shard(0)], [Shard(0), Shard(1)]], ids=str)
+def test_uneven_simulated_shards(meshes, form, placements):  # noqa: F811
+    call = CALLS[form](5, 3)
+    call |= {key: call[key].detach() for key in ("target", "weight") if key in call}
+    answer, upstream, gradients = expected(function_of(form), call)
+    mesh = meshes[(4,) if len(placements) == 1 else (2, 2)]
+    with LocalTensorMode(4), sl.patch():
+        input = distribute_tensor(call["input"].detach(), mesh, placements).requires_grad_()
+        loss = function_of(form)(**call | {"input": input})
+        replicated = [Replicate()] * mesh.ndim
+        loss.backward(distribute_tensor(upstream + torch.zeros(()), mesh, replicated))
+        losses, grads = on_each_rank(loss.detach()), on_each_rank(input.grad)
+    for loss, grad in zip(losses, grads, strict=True):
+        assert_near(loss, answer)
+        assert_near(grad, gradients["input"])
