@@ -77,6 +77,7 @@ class Ranks:
                 theirs.close()
                 self._workers[ours] = process
         finally:
+            gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
         outcome = worst(self._collect(_START_SECONDS))
         if not outcome.exact:
