@@ -110,7 +110,7 @@ def rank_in(group: dist.ProcessGroup) -> int:
     from torch.distributed._local_tensor import LocalIntNode
     from torch.distributed._local_tensor._c10d import _prepare_collective_groups
 
-    members, offsets, _ = _prepare_collective_groups(group)
+    members, offsets = _prepare_collective_groups(group)[:2]  # torch 2.16 returns no more
     ranks = {offset + member: i for offset in offsets for i, member in enumerate(members)}
     return torch.SymInt(LocalIntNode(ranks))  # type: ignore[return-value]
 

@@ -128,7 +128,8 @@ def test_script_pickle_modes_and_warnings_are_untouched():
     input, target = torch.randn(4, 3), torch.randn(4, 3)
     stock, signature = F.huber_loss(input, target), inspect.signature(F.huber_loss)
     with sl.patch():
-        assert torch.jit.script(nn.HuberLoss())(input, target) == stock
+        if hasattr(torch.jit, "script"):  # gone in torch 2.16
+            assert torch.jit.script(nn.HuberLoss())(input, target) == stock
         assert torch.fx.symbolic_trace(nn.HuberLoss())(input, target) == stock
         assert pickle.loads(pickle.dumps(F.huber_loss)) is F.huber_loss
         assert inspect.signature(F.huber_loss) == signature
