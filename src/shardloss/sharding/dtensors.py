@@ -87,7 +87,9 @@ def local_part(
     grad_placements = grad_placements if grad_placements and tensor.requires_grad else placements
     if tuple(tensor.placements) != placements or grad_placements != placements:
         tensor = tensor.redistribute(mesh, placements)  # its backward restores the placements
-    if _torch_private.is_simulated():
+    # On uneven shards, torch 2.11 gives the gradient wrong strides, and a leaf then gathers it.
+    old = not torch.compiler.is_dynamo_compiling() and torch.__version__ < "2.12"
+    if _torch_private.is_simulated() or (old and tensor.is_contiguous()):
         local: Tensor = _ToLocal.apply(tensor, grad_placements)
         return local
     return tensor.to_local(grad_placements=grad_placements)
