@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from torch._dynamo.utils import counters
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -79,6 +78,8 @@ def test_spatial_input(name):
 @pytest.mark.parametrize("kind", ["group", "dtensor"])
 def test_class_shards_with_a_warm_cache_shared_by_ranks(ranks, kind):
     def run(grid):
+        from torch._dynamo.utils import counters  # this rank's, not a pickled copy
+
         for _ in ("perhaps cold", "warm"):
             counters.clear()
             loss = compiled(sl.cross_entropy)
