@@ -14,8 +14,13 @@ from tests.support.traffic import Traffic
 @pytest.mark.parametrize("shards", [2, 4])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-def test_the_bits_are_those_of_loss_parallel(ranks, shards, reduction, dtype):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_bits_are_those_of_loss_parallel(ranks, shards, reduction, dtype, autocast):
     def run():
+        with torch.autocast("cpu", enabled=autocast):
+            compare()
+
+    def compare():
         for classes, group in [(64, mesh(shards)), (1003, mesh(shards).get_group())]:
             call = problem((3, 11, classes), ("ignored",), dtype=dtype)
             upstream = torch.rand(33 if reduction == "none" else ()).to(dtype)

@@ -45,8 +45,12 @@ def loss_parallel_cross_entropy(
     check_choice("reduction", reduction, ("sum", "none"))
     source = open_stored(logits, -1, Vocab(vocab_size, group))
     classes = source.layout.classes
+    if logits.is_cpu and torch.is_autocast_enabled("cpu") and logits.dtype != torch.float64:
+        logits = logits.float()  # as autocast does before F.cross_entropy
     labels, _ = arguments.read_targets(source, labels, ignore_index, None)
-    share = min(-(-vocab_size // group.size()), max(0, vocab_size - classes.start))
+    share = torch.sym_min(
+        -(-vocab_size // group.size()), torch.sym_max(vocab_size - classes.start, 0)
+    )
     if classes.columns != share:
         source.layout.reject(
             f"logits has {classes.columns} classes, but this rank's chunk of vocab_size "

@@ -97,6 +97,8 @@ ONE_RANK_FAULTS = {
     "target -1 is out of range": lambda: {"target": _on_rank(3, TARGET - 1, TARGET)},
     "target differs between the ranks": lambda: {"target": _on_rank(2, TARGET.flip(0), TARGET)},
     "shape": lambda: {"target": _on_rank(2, torch.arange(5), TARGET)},
+    "wrong shape|must be": lambda: {"target": _on_rank(2, TARGET[:2], TARGET)},
+    "dtype|int64": lambda: {"target": _on_rank(2, TARGET.int(), TARGET)},
     "wrong shape|weight has shape": lambda: {"weight": torch.ones(_on_rank(0, 7, 8))},
     "one starts at class 4, but those before it end at 5": lambda: {
         "input": torch.zeros(3, _on_rank(1, 3, 2))
@@ -116,7 +118,9 @@ def test_a_fault_on_one_class_shard_raises_on_all(ranks, name, message):
 
     def run():
         call = {"input": torch.zeros(3, 2), "target": TARGET, "vocab": sl.Vocab(8, mesh(4))}
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(
+            TypeError if "int64" in message and dist.get_rank() == 2 else ValueError, match=message
+        ):
             getattr(sl, name)(**call | fault())
         return sl.cross_entropy(**call).item()  # the ranks are still in step
 

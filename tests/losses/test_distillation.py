@@ -133,6 +133,17 @@ def test_a_scored_nan_reaches_the_loss(device, divergence, side):
     assert sl.distillation_loss(*pair, divergence=divergence).isnan()
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_teacher_from_inference_mode(fused):
+    student = Head((3, 7), False)
+    with torch.inference_mode():
+        hidden, weight = torch.randn(3, 2), torch.randn(7, 2)
+        logits = hidden @ weight.T
+    loss = sl.distillation_loss(student.ours, sl.LinearLogits(hidden, weight) if fused else logits)
+    compare([loss], [exact_divergence(student.exact, logits.double(), "forward_kl").mean()])
+    student.assert_gradients_match()
+
+
 def test_four_matmuls():
     student, teacher = Head((3, 5, 11), True).ours, Head((3, 5, 11), True, features=8).ours
     with Traffic() as traffic:

@@ -238,6 +238,29 @@ def test_a_loss_that_disagrees_raises_and_is_not_recorded(counted, scored, messa
         mean.value()
 
 
+def test_targets_counted_in_another_shape_raise():
+    logits, labels = torch.zeros(2, 3, 5), torch.zeros(2, 3, dtype=torch.long)
+    with pytest.raises(ValueError, match="shift the labels before"):
+        sl.cross_entropy(
+            logits[:, :-1], labels[:, 1:], class_dim=-1, normalizer=sl.GlobalMean(labels)
+        )
+    with pytest.raises(ValueError, match="give it class_dim="):
+        sl.cross_entropy(logits, logits, class_dim=-1, normalizer=sl.GlobalMean(logits))
+    picks = labels[..., None].expand(2, 3, 4)
+    with pytest.raises(ValueError, match="count a mask"):
+        sl.token_loss(logits, picks, lambda s: s.logprob.sum(-1), normalizer=sl.GlobalMean(picks))
+
+
+def test_a_rank_with_no_micro_batch(ranks):
+    def run():
+        targets = [] if dist.get_rank() == 1 else [TARGET]
+        mean = sl.GlobalMean(targets, group=mesh(4), grad_reduction="sum")
+        losses = [sl.nll_loss(-torch.ones(4, 4), target, normalizer=mean) for target in targets]
+        return [loss.item() for loss in (*losses, mean.value())]
+
+    assert ranks.run(run)[:2] == [pytest.approx([1 / 3, 1]), [1]]
+
+
 def test_bad_arguments(ranks):
     def run():
         world = dist.group.WORLD
@@ -253,6 +276,10 @@ def test_bad_arguments(ranks):
         ]:
             with pytest.raises(ValueError, match=message):
                 sl.GlobalMean(TARGET, **options)
+        with pytest.raises(ValueError, match="tokens would count twice"):
+            sl.GlobalMean(
+                distribute(TARGET, mesh(4), [Shard(0)]), group=world, grad_reduction="sum"
+            )
         weights = torch.ones(3 if dist.get_rank() == 2 else 4)
         with pytest.raises(ValueError, match="shape"):
             sl.GlobalMean(TARGET, token_weight=weights, group=world, grad_reduction="sum")

@@ -123,6 +123,29 @@ def test_a_function_that_mixes_tokens_is_refused(fused, fn):
         sl.token_loss(Head(SHAPE, fused).ours, torch.randint(SHAPE[-1], SHAPE[:-1]), fn)
 
 
+def test_mixing_through_a_per_sequence_extra_is_refused(ranks):
+    def run():
+        logits, target, advantage = (
+            torch.randn(4, 2, 8),
+            torch.ones(4, 2).long(),
+            torch.rand(4, 1) + 1,
+        )
+        for input in (logits, distribute(logits, mesh(4), [Shard(0)])):  # one sequence a rank
+            with pytest.raises(ValueError, match="fn mixes tokens"):
+                sl.token_loss(input, target, lambda s, a: s.logprob * a / a.mean(), advantage)
+
+    ranks.run(run)
+
+
+def test_a_function_may_write_to_its_statistics():
+    head = Head(SHAPE, True)
+    compare(
+        [sl.token_loss(head.ours, None, lambda s: s.logsumexp.mul_(2))],
+        [2 * head.exact.logsumexp(-1).mean()],
+    )
+    head.assert_gradients_match()
+
+
 def test_bad_input():
     logits, target = torch.zeros(2, 3), torch.arange(2)
     with pytest.raises(ValueError, match=r"one loss for each token, shape \(2,\), got \(\)"):

@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import OPTIONS, expected, problem
+from tests.support.problems import OPTIONS, expected, linear_problem, problem
 from tests.support.reference import assert_near
 
 
@@ -85,6 +85,26 @@ def test_plain_class_shards(meshes, kind):
     for loss in losses:
         assert_near(loss, answer)
     assert_near(torch.cat(grads, 1), gradients["input"])
+
+
+@pytest.mark.parametrize("shape", [(4, 8), (5, 7)], ids=str)
+def test_linear_logits(meshes, shape):
+    call = linear_problem(shape, ("ignored", "weight"))
+    answer, upstream, gradients = expected(reference.linear_cross_entropy, call)
+    placements = {"input": [Shard(0), Replicate()], "linear_weight": [Replicate(), Shard(0)]}
+    with LocalTensorMode(4):
+        placed = {
+            key: distribute_tensor(call[key].detach(), meshes[2, 2], p).requires_grad_()
+            for key, p in placements.items()
+        }
+        loss = sl.linear_cross_entropy(**call | placed)
+        loss.backward()
+        losses = on_each_rank(loss.detach())
+        grads = {key: on_each_rank(tensor.grad) for key, tensor in placed.items()}
+    for rank in range(4):
+        assert_near(losses[rank], answer)
+        for key, gradient in gradients.items():
+            assert_near(grads[key][rank], gradient / upstream)
 
 
 def test_a_bad_target_raises(meshes):

@@ -44,7 +44,7 @@ def read_targets(
     token_weight: Tensor | None,
 ) -> tuple[Tensor, Tokens]:
     """Each local token's class, or `NO_TARGET` if it is not scored."""
-    check_indices("target", target)
+    check_targets(source, target)
     check_integer("ignore_index", ignore_index)
     if not source.layout.token_shape and tuple(target.shape) == (1,):
         target = target.squeeze(0)  # torch takes this for unbatched input
@@ -53,6 +53,15 @@ def read_targets(
     tokens = read_token_weight(source, token_weight, scored)
     scored = scored if tokens.scored is None else tokens.scored
     return checked_indices(source, indices, scored), tokens
+
+
+def check_targets(source: Source, target: Tensor) -> None:
+    """The wrong dtype changes no message, so the other ranks can be told."""
+    check_tensor("target", target)
+    try:
+        check_indices("target", target)
+    except TypeError as error:
+        source.layout.reject(str(error), TypeError)
 
 
 def checked_indices(source: Source, indices: Tensor, used: Tensor, kind: str = "target") -> Tensor:

@@ -1,8 +1,7 @@
 """Counts a step's targets as the losses will, before there are any logits."""
 
-import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,34 +16,42 @@ from shardloss.sharding.layout import without
 _Batches = Tensor | Iterable[Tensor] | None
 
 
+class MicroBatches(NamedTuple):
+    given_shapes: list[tuple[int, ...]]  # of the targets
+    token_shapes: list[tuple[int, ...]]
+    counts: Tensor  # float64: each one's share of the mean's denominator
+    axes: tuple[Axis, ...]  # over which DTensor targets were counted
+
+
 def count_micro_batches(
     targets: _Batches,
     token_weight: _Batches,
     counting: Counting,
     class_dim: int | None,
     faults: Faults,
-) -> tuple[list[int], Tensor]:
-    """Each micro-batch's number of tokens, and its float64 share of the mean's denominator.
-
-    Mismatches that may be this rank's alone go to `faults`.
-    """
+    idle_device: torch.device,
+) -> MicroBatches:
+    """Mismatches that may be this rank's alone go to `faults`."""
+    if targets is None and token_weight is None:
+        raise ValueError("targets is None; pass this rank's targets, or token_weight to count")
     labels, weights = _as_list("targets", targets), _as_list("token_weight", token_weight)
-    if not labels and not weights:
-        raise ValueError("targets is empty; pass this rank's targets for the step")
+    if not labels and not weights:  # this rank sits the step out
+        labels = [torch.zeros(0, dtype=torch.long, device=idle_device)]
     if labels and weights and len(labels) != len(weights):
         message = f"token_weight has {len(weights)} micro-batches, but targets has {len(labels)}"
         faults.defer(ValueError(message), labels[0].device)
         weights = []
-    sizes, counts, axes = [], [], set()
+    shapes, counts, axes = [], [], set()
     for i in range(len(labels or weights)):
         label, weight = labels[i] if labels else None, weights[i] if weights else None
         shape, shares, split = _shares(label, weight, counting, class_dim, faults)
-        sizes.append(math.prod(shape))
+        shapes.append(shape)
         counts.append(shares.sum())
         axes.add(split)
     if len(axes) > 1:
         raise ValueError("the micro-batches in targets are sharded differently; place them alike")
-    return sizes, collectives.all_reduce(torch.stack(counts), axes.pop())
+    given, split = [tuple(label.shape) for label in labels], axes.pop()
+    return MicroBatches(given, shapes, collectives.all_reduce(torch.stack(counts), split), split)
 
 
 def _as_list(name: str, batches: _Batches) -> list[Tensor]:

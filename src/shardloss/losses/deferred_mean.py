@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardloss._checks import is_dtensor
-from shardloss.losses.step_mean import Counting, StepMean, device_of
+from shardloss.losses.step_mean import Counting, StepMean, default_device
 from shardloss.sharding import collectives, spmd
 from shardloss.sharding.layout import Layout
 
@@ -36,8 +36,9 @@ class DeferredMean(StepMean):
         grad_reduction: str | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        device = device or device_of(model) or torch.accelerator.current_accelerator(True) or "cpu"
-        super().__init__(model, group, grad_reduction, torch.device(device))
+        super().__init__(
+            model, group, grad_reduction, torch.device(device or default_device(model))
+        )
         self._model = model
         self._value: Tensor | None = None
 

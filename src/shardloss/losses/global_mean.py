@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from shardloss._checks import check_floats, check_integer, is_dtensor
 from shardloss.losses.counting import count_micro_batches
-from shardloss.losses.step_mean import Counting, StepMean, device_of
+from shardloss.losses.step_mean import Counting, StepMean, default_device, device_of
 from shardloss.sharding import collectives, spmd
 from shardloss.sharding.faults import Faults
-from shardloss.sharding.layout import Layout
+from shardloss.sharding.layout import Layout, without
 
 # Losses add up their counts in float32.
 _COUNT_TOLERANCE = 1e-5
@@ -64,11 +64,12 @@ class GlobalMean(StepMean):
             weight = weight.detach().full_tensor() if is_dtensor(weight) else weight.detach()  # type: ignore[attr-defined]
         self._counting = Counting(ignore_index, weight, token_weight is not None)
         faults = Faults()
-        sizes, counts = count_micro_batches(
-            targets, token_weight, self._counting, class_dim, faults
-        )
+        settings = (self._counting, class_dim, faults, default_device(model))
+        self._batches = batches = count_micro_batches(targets, token_weight, *settings)
+        sizes, counts = [math.prod(shape) for shape in batches.token_shapes], batches.counts
         device = device_of(model) or counts.device
         super().__init__(model, group, grad_reduction, device)
+        self._check_apart("targets", batches.axes, ())
         message = torch.cat([faults.to_send(counts.device), counts.sum().view(1)])
         message = collectives.all_reduce(message.to(device), self._axes)
         faults.record = message[:-1]
@@ -115,6 +116,29 @@ class GlobalMean(StepMean):
         whole = self._largest.to(count.device) == math.prod(layout.token_shape)
         known = _close(count.double(), self._largest_counts.to(count.device)).any()
         layout.faults.check("count", whole & ~known, count)
+        if not torch.compiler.is_compiling():  # there, each new shape would cause a recompile
+            self._check_shape(layout.token_shape, counting.ignore_index is not None)
+
+    def _check_shape(self, shape: tuple[int, ...], one_index_a_token: bool) -> None:
+        """Other shapes may be parts of what was counted, but these two are slips."""
+        if shape in self._batches.token_shapes:
+            return
+        if (
+            len(shape) > 1
+            and shape[-1] > 1
+            and (*shape[:-1], shape[-1] + 1) in self._batches.token_shapes
+        ):
+            raise ValueError(
+                f"target has shape {shape}, one position shorter than the GlobalMean's; "
+                "shift the labels before they are counted, as shift_labels does"
+            )
+        for given in () if one_index_a_token else self._batches.given_shapes:
+            if any(without(given, dim) == shape for dim in range(1, len(given))):
+                raise ValueError(
+                    f"the loss has tokens of shape {shape}, but the GlobalMean read targets of "
+                    f"shape {given} otherwise; give it class_dim= for probabilities, or for K "
+                    "targets a token count a mask: GlobalMean(None, token_weight=mask)"
+                )
 
 
 def _close(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What `GlobalMean` and `DeferredMean` share: a mean over all of an optimizer step."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from shardloss import _torch_private
 from shardloss._checks import is_dtensor
 from shardloss._ops import define
+from shardloss.sharding.collectives import Axis
 from shardloss.sharding.data_parallel import read_data_ranks
 from shardloss.sharding.layout import Layout
 
@@ -43,7 +45,7 @@ class StepMean(abc.ABC):
 
     def _finish(self, layout: Layout, counting: Counting, total: Tensor, count: Tensor) -> Tensor:
         """The loss to return, for a call's sum of losses and its own denominator."""
-        self._check_ranks(layout)
+        self._check_apart("input", layout.token_axes, layout.classes.axes)
         self._check_counting(layout, counting, count.detach())
         # Raise before recording, so that bad input changes nothing.
         loss = layout.replicated_result(total * self._factor().to(total.device, total.dtype))
@@ -58,14 +60,16 @@ class StepMean(abc.ABC):
     @abc.abstractmethod
     def _check_counting(self, layout: Layout, counting: Counting, count: Tensor) -> None: ...
 
-    def _check_ranks(self, layout: Layout) -> None:
+    def _check_apart(
+        self, name: str, token_axes: Sequence[Axis], class_axes: Sequence[Axis]
+    ) -> None:
         for data in self._axes:
             # Copies of a count cancel against a divisor that includes them too.
             averaged = self._divisor == data.ranks
-            for axis in layout.token_axes + (() if averaged else layout.classes.axes):
+            for axis in (*token_axes, *(() if averaged else class_axes)):
                 if len(set(axis.members) & set(data.members)) > 1:
                     raise ValueError(
-                        f"{type(self).__name__} spans ranks {data.members}, but input is already "
+                        f"{type(self).__name__} spans ranks {data.members}, but {name} is already "
                         f"split over {axis.members}, so tokens would count twice; give it only the "
                         "ranks that call the loss on other tokens, or no group"
                     )
@@ -79,3 +83,7 @@ def device_of(model: nn.Module | None) -> torch.device | None:
                 return torch.device(parameter.device_mesh.device_type)  # type: ignore[attr-defined]
             return parameter.device
     return None
+
+
+def default_device(model: nn.Module | None) -> torch.device:
+    return device_of(model) or torch.accelerator.current_accelerator(True) or torch.device("cpu")

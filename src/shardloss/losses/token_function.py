@@ -28,18 +28,23 @@ class PerTokenFunction(Differentiated):
         return super().losses(summary)
 
     def _check_tokens_are_separate(self, summary: Summary) -> None:
-        """Two interleaved halves must give the same losses and gradients as all tokens at once."""
+        """Two unequal runs of tokens must give the same losses and gradients as all at once.
+
+        Each run gets a decoy token, since this rank's own might all look alike.
+        """
         dims, count = summary.peak.dim(), math.prod(summary.peak.shape)
-        whole = self._probe(summary, _detach)
-        for first in range(2):
+        whole, cut = self._probe(summary, _detach), (count + 2) // 3
+        for start, stop in ((0, cut), (cut, count)):
 
-            def take(tensor: Tensor, first: int = first) -> Tensor:
-                return tensor.detach().reshape(count, *tensor.shape[dims:])[first::2]
+            def take(tensor: Tensor, start: int = start, stop: int = stop) -> Tensor:
+                run = tensor.detach().reshape(count, *tensor.shape[dims:])[start:stop]
+                # Halving keeps a probability or its log in range.
+                return torch.cat([run, run[:1] / 2 if run.is_floating_point() else run[:1]])
 
-            if count > first:
-                half = self._probe(_map(summary, take), take)
-                for mine, theirs in zip(half, whole, strict=True):
-                    self._compare(mine, take(theirs))
+            if stop > start:
+                part = self._probe(_map(summary, take), take)
+                for mine, theirs in zip(part, whole, strict=True):
+                    self._compare(mine[:-1], take(theirs)[:-1])
 
     def _probe(self, summary: Summary, take: Take) -> list[Tensor]:
         if _torch_private.is_traced(summary.peak) or not torch.is_grad_enabled():

@@ -10,7 +10,7 @@ from shardloss.losses import arguments
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
 from shardloss.losses.token_function import PerTokenFunction
-from shardloss.losses.token_stats import Picks, read_scale
+from shardloss.losses.token_stats import Picks, TokenStats, read_scale
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
@@ -74,6 +74,8 @@ def token_loss(
     def losses(summary: Summary, take: Take) -> Tensor:
         scored = None if tokens.scored is None else take(tokens.scored)
         stats = picks.present(summary, take(targets), entropy, scored)
+        if scored is None:  # otherwise they are copies already, which fn may write to
+            stats = TokenStats(*[None if x is None else x.clone() for x in stats])  # type: ignore[arg-type]
         result = fn(stats, *[_cut(extra, take, scored) for extra in local_extras])
         if not isinstance(result, Tensor) or result.shape != stats.logsumexp.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
@@ -90,7 +92,7 @@ def token_loss(
         reduction,
         normalizer,
         tokens.weight,
-        Counting(None if target is None else ignore_index, None, token_weight is not None),
+        Counting(ignore_index if picks.dims == 0 else None, None, token_weight is not None),
         lambda: source.losses(query, objective),
         lambda: source.summed_losses(query, objective),
     )
@@ -111,7 +113,7 @@ def _read_extra(layout: Layout, name: str, extra: Any) -> Any:
     leading, trailing = tuple(extra.shape[: len(tokens)]), tuple(extra.shape[len(tokens) :])
     broadcasts = all(size in (1, full) for size, full in zip(leading, tokens, strict=False))
     if len(leading) == len(tokens) and broadcasts and leading != tokens:
-        extra = extra.expand(*tokens, *trailing)
+        extra = layout.whole(name, extra).expand(*tokens, *trailing)
     return layout.per_token(name, extra, trailing=len(trailing))
 
 

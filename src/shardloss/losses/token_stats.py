@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_indices, check_integer
+from shardloss._checks import check_integer
 from shardloss.kernels.backends import for_any_rows
 from shardloss.losses import arguments
 from shardloss.losses.typecheck import typechecked
@@ -75,7 +75,7 @@ class Picks(NamedTuple):
             dims = None
             indices = torch.zeros((*layout.local_tokens, 0), dtype=torch.long, device=layout.device)
         else:
-            check_indices("target", target)
+            arguments.check_targets(source, target)
             dims = int(target.dim() > len(layout.token_shape))
             indices = layout.per_token("target", target, trailing=dims).long()
             indices = indices if dims else indices.unsqueeze(-1)

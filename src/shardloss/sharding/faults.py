@@ -16,7 +16,7 @@ from shardloss._ops import define
 RECORD_SIZE = 4
 
 _MESSAGES = {
-    "argument": "another rank passed an argument of the wrong shape or device; see its error",
+    "argument": "another rank got an argument of the wrong shape, dtype or device; see its error",
     "elsewhere": "another rank got a bad target or argument; see its error",
     "target": "target {seen} is out of range for {expected} classes; "
     "targets are global class indices or ignore_index",

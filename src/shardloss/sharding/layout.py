@@ -45,7 +45,9 @@ class Layout:
         check_tensor(name, tensor)
         extra = tuple(tensor.shape[tensor.dim() - trailing :])
         expected, local = (*self.token_shape, *extra), (*self.local_tokens, *extra)
-        if tuple(tensor.shape) != expected:
+        # In a sharded matrix with its classes last, a match would be chance, on this rank alone.
+        usual = self.classes.axes and len(self.shape) == 2 and self.class_dim == 1
+        if tuple(tensor.shape) != expected and not usual:
             for dim in range(len(self.shape)):
                 if tuple(tensor.shape) == (*without(self.shape, dim), *extra):
                     # Not deferred: with the wrong class_dim, the ranks' messages differ in size.
@@ -111,11 +113,11 @@ class Layout:
     def _stand_in(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         return torch.ones((), dtype=tensor.dtype, device=self.device).expand(shape)
 
-    def reject(self, message: str) -> None:
+    def reject(self, message: str, error: type[Exception] = ValueError) -> None:
         """Fail this call, but first let it make the collectives that other ranks wait in."""
         if torch.compiler.is_compiling() or not (self.classes.axes or self.token_axes):
-            raise ValueError(message)
-        self.faults.defer(ValueError(message), self.device)
+            raise error(message)
+        self.faults.defer(error(message), self.device)
 
     # Results
 

@@ -66,19 +66,34 @@ def _recomputed(student: Tensor | Linear, teacher: Tensor | Linear, comparison: 
     return _Recomputed.apply(comparison, options, measured, *sides[0], *sides[1])
 
 
+def _save(ctx: Any, *tensors: Tensor | None) -> None:
+    """`save_for_backward`, which would refuse a teacher that ran under inference mode."""
+    eager = not torch.compiler.is_compiling()
+    ctx.kept = tuple(x if eager and x is not None and x.is_inference() else None for x in tensors)
+    ctx.save_for_backward(
+        *[x if kept is None else None for x, kept in zip(tensors, ctx.kept, strict=True)]
+    )
+
+
+def _saved(ctx: Any) -> list[Any]:
+    return [
+        x if kept is None else kept for x, kept in zip(ctx.saved_tensors, ctx.kept, strict=True)
+    ]
+
+
 class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, student: Tensor, teacher: Tensor, measured: Tensor, scale: Any, constants: Any
     ) -> Tensor:
-        ctx.save_for_backward(student, teacher, measured, scale)
+        _save(ctx, student, teacher, measured, scale)
         ctx.constants = constants
         return _rebuilt(scale, constants).losses(measured)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         refuse_double_backward()
-        student, teacher, measured, scale = ctx.saved_tensors
+        student, teacher, measured, scale = _saved(ctx)
         gradient = _rebuilt(scale, ctx.constants).gradient(student, teacher, measured, upstream)
         return gradient, None, None, None, None
 
@@ -96,13 +111,13 @@ class _Recomputed(torch.autograd.Function):
         ctx: Any, comparison: Comparison, options: Any, measured: Tensor, *sides: Any
     ) -> Any:
         ctx.comparison, ctx.options = comparison, options
-        ctx.save_for_backward(measured, *sides)
+        _save(ctx, measured, *sides)
         return comparison.losses(measured)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         refuse_double_backward()
-        measured, *tensors = ctx.saved_tensors
+        measured, *tensors = _saved(ctx)
         student, teacher = (
             side[0] if options is None else Linear(*side, *options)
             for side, options in zip((tensors[:3], tensors[3:]), ctx.options, strict=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._checks import check_floats, check_integer, is_dtensor
 from shardloss.sharding import collectives
 from shardloss.sharding.layout import Layout, check_vocab, plain_layout
@@ -34,13 +35,17 @@ def open_logits(
         )
     check_vocab(vocab)
     linear, layout = _read_linear(input, vocab)
-    if input.weight.dim() == 2:
-        return FusedLogits(linear, layout)
-    # Each position has its own output layer, so there is no one matmul to cut into chunks.
+    # Neither a layer for each position nor simulated ranks of unequal sizes can share one schedule.
+    if input.weight.dim() > 2 or _torch_private.is_simulated():
+        return StoredLogits(_all_logits(linear), layout)
+    return FusedLogits(linear, layout)
+
+
+def _all_logits(linear: Linear) -> Tensor:
     hidden = collectives.sum_gradient(linear.hidden, linear.reduce_axes)
     bias = None if linear.bias is None else linear.bias.flatten()
     logits = torch.nn.functional.linear(hidden, linear.weight.flatten(0, -2), bias)
-    return StoredLogits(logits.view(*hidden.shape[:-1], *linear.weight.shape[:-1]), layout)
+    return logits.view(*hidden.shape[:-1], *linear.weight.shape[:-1])
 
 
 def open_stored(
@@ -88,7 +93,8 @@ def open_beside(name: str, other: Tensor | LinearLogits, layout: Layout) -> Tens
         other.weight.detach(),
         None if bias is None else bias.detach(),
     )
-    return _linear(other, layout.linear_parts(name, *operands))
+    linear = _linear(other, layout.linear_parts(name, *operands))
+    return _all_logits(linear) if _torch_private.is_simulated() else linear
 
 
 def _read_linear(logits: LinearLogits, vocab: Vocab | None) -> tuple[Linear, Layout]:
