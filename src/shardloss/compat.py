@@ -12,6 +12,7 @@ from shardloss.losses import arguments
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.collectives import all_reduce
+from shardloss.sharding.sizes import larger, smaller
 from shardloss.sharding.vocab import Vocab
 from shardloss.softmax.inputs import open_stored
 from shardloss.softmax.source import refuse_double_backward
@@ -48,9 +49,7 @@ def loss_parallel_cross_entropy(
     if logits.is_cpu and torch.is_autocast_enabled("cpu") and logits.dtype != torch.float64:
         logits = logits.float()  # as autocast does before F.cross_entropy
     labels, _ = arguments.read_targets(source, labels, ignore_index, None)
-    share = torch.sym_min(
-        -(-vocab_size // group.size()), torch.sym_max(vocab_size - classes.start, 0)
-    )
+    share = smaller(-(-vocab_size // group.size()), larger(vocab_size - classes.start, 0))
     if classes.columns != share:
         source.layout.reject(
             f"logits has {classes.columns} classes, but this rank's chunk of vocab_size "

@@ -1,5 +1,6 @@
 """The kernels compile for each GPU, and the code is what the memory system wants."""
 
+import importlib.metadata
 import json
 import os
 import pathlib
@@ -61,7 +62,10 @@ def check(binaries):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_wide_accesses_and_no_spills(built, target):
+def test_wide_accesses_and_no_spills(built, target, request):
+    if target == "gfx942" and importlib.metadata.version("triton").startswith("3.6"):
+        reason = "Triton 3.6 compiles the gradient for AMD without 16-byte loads"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     check([binary for binary in built if binary["target"] == target])
 
 

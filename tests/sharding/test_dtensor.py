@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
@@ -131,7 +133,10 @@ def test_strided_shards(ranks, dim, reduction):
             logits = DTensor.from_local(
                 local.clone(), grid, placements, shape=(8, 12), stride=(12, 1)
             )
-            compare("cross_entropy", call, copied(call) | {"input": logits.requires_grad_()})
+            # torch 2.11 can convert only the strided shards that stand for an order of mesh axes.
+            unreadable = torch.__version__ < "2.12" and placements[1:] != [Shard(dim)]
+            with pytest.raises(ValueError, match="shard_order") if unreadable else nullcontext():
+                compare("cross_entropy", call, copied(call) | {"input": logits.requires_grad_()})
 
     ranks.run(run)
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardloss import _torch_private
 from shardloss.sharding.collectives import Axis, axes_of_group
+from shardloss.sharding.sizes import larger, smaller
 
 Placements = tuple[Placement, ...]
 
@@ -43,10 +44,10 @@ def span(mesh: DeviceMesh, placements: Placements, dim: int, size: int) -> tuple
     offset = 0
     for i, placement in enumerate(placements):
         if placement.is_shard(dim):
-            # No `if` or builtin min: under LocalTensorMode, each of these is one int per rank.
+            # No `if`: under LocalTensorMode, each of these is one int per rank.
             chunk = (size + mesh.size(i) - 1) // mesh.size(i)
-            skipped = torch.sym_min(chunk * coordinate[i], size)
-            offset, size = offset + skipped, torch.sym_min(chunk, size - skipped)
+            skipped = smaller(chunk * coordinate[i], size)
+            offset, size = offset + skipped, smaller(chunk, size - skipped)
     return offset, size
 
 
@@ -102,7 +103,7 @@ def from_local(
     stride, step = [], 1
     for size in reversed(shape):
         stride.append(step)
-        step = step * torch.sym_max(size, 1)
+        step = step * larger(size, 1)
     return DTensor.from_local(
         local.contiguous(),
         mesh,
