@@ -1,5 +1,6 @@
 """Timing, peak memory and the report, for the CPU benchmark."""
 
+import ctypes
 import statistics
 import time
 
@@ -34,6 +35,7 @@ def peak_mib(case):
             return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
     case()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would hide the growth
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
     before = status("VmRSS")

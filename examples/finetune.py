@@ -5,6 +5,7 @@ parameter gradients with one process on the whole batch. The fused one updates t
 """
 
 import argparse
+import ctypes
 import time
 
 import common
@@ -70,6 +71,7 @@ def with_peak_memory(function, *args):
             return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
     try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would hide the growth
         with open("/proc/self/clear_refs", "w") as peak:
             peak.write("5")
     except OSError:
