@@ -8,6 +8,7 @@ import spmd_types as spmd
 import torch
 import torch.distributed as dist
 from spmd_types.checker import typecheck
+from spmd_types.runtime import get_partition_spec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -72,7 +73,7 @@ def test_token_axes_carry_through(groups, typed, loss, target_type, local):
     with typecheck(local=local):
         each, total = (LOSSES[loss](x, t, sl.Vocab(8, groups[2]), r) for r in ("none", "sum"))
     assert types_of(each, groups) == [V, V, I]
-    assert spmd.get_partition_spec(each) == spmd.get_partition_spec(t)
+    assert get_partition_spec(each) == get_partition_spec(t)
     assert types_of(total, groups) == [P, P, I]
 
 

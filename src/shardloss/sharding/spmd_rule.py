@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import spmd_types as spmd
-from spmd_types import _state
+from spmd_types import _state, runtime
 from torch import Tensor
 
 CLASSES = "classes"
@@ -126,7 +126,7 @@ _UNKNOWN = "unknown"
 
 
 def _entries(operand: Operand) -> list[tuple[Any, tuple[Any, ...]]]:
-    spec = spmd.get_partition_spec(operand.tensor) or ()
+    spec = runtime.get_partition_spec(operand.tensor) or ()
     return [
         (dim, entry if isinstance(entry, tuple) else (entry,))
         for dim, entry in zip(operand.dims, spec, strict=False)
