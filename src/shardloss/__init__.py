@@ -4,6 +4,7 @@ Under any sharding, the loss and every gradient equal those of one process on th
 the logits are never gathered. The names here are the public interface.
 """
 
+from shardloss.integrations.deferred.fuse import fuse_head, unfuse_head
 from shardloss.integrations.torch_patch import patch, unpatch
 from shardloss.kernels.backends import use_backend
 from shardloss.losses.cross_entropy import cross_entropy
@@ -33,6 +34,7 @@ __all__ = [
     "Vocab",
     "cross_entropy",
     "distillation_loss",
+    "fuse_head",
     "linear_cross_entropy",
     "nll_loss",
     "patch",
@@ -40,6 +42,7 @@ __all__ = [
     "shift_labels",
     "token_loss",
     "token_stats",
+    "unfuse_head",
     "unpatch",
     "use_backend",
 ]

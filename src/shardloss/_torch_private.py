@@ -215,3 +215,49 @@ def watch_collectives(observer: Callable[[str, int], None]) -> AbstractContextMa
 def import_compiler() -> None:
     """Load now what `watch_collectives` and DTensor would load on first use."""
     import torch._dynamo  # noqa: F401
+
+
+# The deferred head
+
+
+def saved_tensor_hook() -> object:
+    """What packs saved tensors now. Each checkpointed region has its own; outside, it is None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def in_function_forward() -> bool:
+    """Whether the forward of a `torch.autograd.Function` is running, as against mere `no_grad`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_without_values(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
+
+
+def without_subclass_overrides() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def map_instances(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, with `function` applied to each `cls` in its tuples, dicts and model outputs."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(cls, function, tree)
+
+
+def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+    """Whether this is the tensor hook by which FSDP2 learns that a module's backward begins."""
+    return getattr(hook, "__name__", "") == "_pre_backward"
+
+
+def runs_while_tracing(function: Callable[..., None]) -> Callable[..., None]:
+    """`torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -37,3 +37,16 @@ class Traffic(TorchDispatchMode):
         elif name in ("mm", "addmm", "addmm_"):
             self.multiplications += tensors[-2].numel() * tensors[-1].shape[1]
         return function(*args, **(kwargs or {}))
+
+
+class Largest(Traffic):
+    """Also records the size of the largest float tensor that an operation makes."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        for leaf in tree_leaves(result):
+            if type(leaf) is torch.Tensor and leaf.is_floating_point() and not leaf.is_meta:
+                self.elements = max(self.elements, leaf.numel())
+        return result

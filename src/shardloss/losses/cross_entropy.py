@@ -5,6 +5,7 @@ from torch import Tensor
 from shardloss._checks import check_floats, check_integer, check_number, check_tensor
 from shardloss.kernels.contract import Dense
 from shardloss.losses import arguments
+from shardloss.losses.deferred import takes_deferred
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
 from shardloss.losses.typecheck import typechecked
@@ -15,6 +16,7 @@ from shardloss.softmax.source import Quadratic, Source
 from shardloss.softmax.statistics import Query
 
 
+@takes_deferred
 @typechecked
 def cross_entropy(
     input: Tensor | LinearLogits,

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardloss._checks import check_choice, check_floats, check_number, check_tensor
 from shardloss.losses import arguments
 from shardloss.losses.arguments import Tokens
+from shardloss.losses.deferred import takes_deferred
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
 from shardloss.losses.typecheck import typechecked
@@ -60,6 +61,7 @@ class TopK:
             )
 
 
+@takes_deferred
 @typechecked
 def distillation_loss(
     student: Tensor | LinearLogits,

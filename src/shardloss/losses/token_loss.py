@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss.losses import arguments
+from shardloss.losses.deferred import takes_deferred
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
 from shardloss.losses.token_function import PerTokenFunction
@@ -21,6 +22,7 @@ from shardloss.softmax.source import Take, only_scored
 from shardloss.softmax.statistics import Query, Summary
 
 
+@takes_deferred
 @typechecked
 def token_loss(
     input: Tensor | LinearLogits,

@@ -8,6 +8,7 @@ from torch import Tensor
 from shardloss._checks import check_integer
 from shardloss.kernels.backends import for_any_rows
 from shardloss.losses import arguments
+from shardloss.losses.deferred import takes_deferred
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.vocab import Vocab
 from shardloss.softmax.inputs import open_logits
@@ -25,6 +26,7 @@ class TokenStats(NamedTuple):
     argmax: Tensor | None  # the lowest class among equals
 
 
+@takes_deferred
 @typechecked
 def token_stats(
     input: Tensor | LinearLogits,

@@ -1,0 +1,210 @@
+"""The tensor that a fused head returns."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardloss import _torch_private
+from shardloss.integrations.deferred import form as forms
+from shardloss.integrations.deferred.loss_call import call_loss
+from shardloss.integrations.deferred.value import Value
+from shardloss.integrations.torch_losses import exact_loss
+from shardloss.losses.deferred import Deferred
+
+# What can be answered without values.
+_METADATA = frozenset(
+    """
+    shape size dim ndim ndimension numel nelement __len__ stride is_contiguous storage_offset
+    dtype element_size itemsize nbytes is_floating_point is_complex layout is_sparse is_nested
+    is_quantized device get_device is_cpu is_cuda is_meta is_inference
+    requires_grad grad_fn is_leaf output_nr _base _version
+    """.split()  # noqa: SIM905
+)
+_COMMUTATIVE = ("add", "mul")
+
+
+class DeferredTensor(Deferred):
+    value: Value
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _apply(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached only from C++, where autograd has already recorded the call against `_Link`."""
+        args, kwargs = _replace(lambda x: x.value.compute().detach(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def run_loss(self, loss: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return call_loss(loss, args, kwargs, computed)
+
+
+class DeferredDTensor(DeferredTensor, DTensor):
+    """Tensor-parallel wrappers ask whether a head's output is a DTensor."""
+
+    @property
+    def device_mesh(self) -> Any:
+        return self.value.form.mesh
+
+    @property
+    def placements(self) -> Any:
+        return self.value.form.shown_placements()
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> Any:
+        return _apply(DTensor.redistribute, (self, *args), kwargs)
+
+    def to_local(self, **kwargs: Any) -> Any:
+        return _apply(DTensor.to_local, (self,), kwargs)
+
+    def full_tensor(self, **kwargs: Any) -> Any:
+        return _apply(DTensor.full_tensor, (self,), kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DTensor.__slots__:
+            raise AttributeError(name)
+        return getattr(self.value.compute(), name)
+
+
+def hand_out(value: Value) -> DeferredTensor:
+    tensor: DeferredTensor = _Link.apply(value, *value.operands)
+    value.scope.handed_out.append(weakref.ref(tensor))
+    return tensor
+
+
+def alias(value: Any) -> Any:
+    """A tensor's own node in the graph, to which hooks and `_Link` can refer."""
+    is_operand = isinstance(value, Tensor) and not isinstance(value, Deferred)
+    return value.view_as(value) if is_operand else value
+
+
+def computed(logits: DeferredTensor) -> Tensor:
+    tensor = logits.value.compute()
+    if logits.value.has_graph:
+        return tensor
+    late: Tensor = _Escaped.apply(logits)
+    return late
+
+
+def _replace(function: Callable[[DeferredTensor], Any], tree: Any) -> Any:
+    return _torch_private.map_instances(DeferredTensor, function, tree)
+
+
+def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":  # a property
+        name = getattr(function.__self__, "__name__", "")
+    if name in _COMMUTATIVE and len(args) == 2 and not kwargs and _is_pending(args[1]):
+        args = args if _is_pending(args[0]) else args[::-1]
+        function = getattr(torch, name)
+    logits = args[0] if args else None
+    if function is F.cross_entropy and isinstance(logits, DeferredTensor):
+        logits.value.scope.targets.append((args[1], kwargs["ignore_index"]))
+        return exact_loss("cross_entropy", {"input": logits, "target": args[1], **kwargs})
+    if isinstance(logits, DeferredTensor) and not logits.value.has_graph:
+        if name in _METADATA:
+            with _torch_private.without_subclass_overrides():
+                return function(*args, **kwargs)
+        if name == "register_hook" and _torch_private.is_fsdp_hook(args[1]):
+            return _hook_operands(logits.value, args[1])
+        if (result := _record(name, function, args, kwargs)) is not None:
+            return result
+
+    def needed(tensor: DeferredTensor) -> Tensor:
+        if _is_pending(tensor):
+            tensor.value.scope.obstacle = f"{name} needs the values of its logits"
+        return computed(tensor)
+
+    args, kwargs = _replace(needed, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _is_pending(value: Any) -> bool:
+    return isinstance(value, DeferredTensor) and value.value.tensor is None
+
+
+def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The deferred result, if the operation leaves the logits in a form that a loss can use."""
+    deferred = [x for x in (*args, *kwargs.values()) if isinstance(x, DeferredTensor)]
+    scope = deferred[0].value.scope
+    if not all(_is_pending(x) and x.value.scope is scope for x in deferred):
+        return None
+    # A loss would bypass the backward of the function that this is a part of.
+    if _torch_private.in_function_forward() and not scope.over:
+        return None
+    args = [alias(x) for x in args]
+    first, *rest = [x.value.form if isinstance(x, DeferredTensor) else x for x in args]
+    form = forms.after(name, first, rest, kwargs)
+    if form is None:
+        return None
+    call = (function, [x.value if isinstance(x, DeferredTensor) else x for x in args], kwargs)
+    tracked = torch.is_grad_enabled() and name != "detach"
+    tracked = tracked and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+    with torch.set_grad_enabled(tracked):
+        return hand_out(Value(scope, form if tracked else forms.detached(form), call))
+
+
+def _hook_operands(value: Value, hook: Callable[[Tensor], Any]) -> None:
+    """A fused loss sends its gradient straight to the operands, so FSDP must listen there."""
+    scope = value.scope
+
+    def release(_: Tensor) -> None:
+        scope.weights_released = True
+
+    for operand in value.operands:
+        if operand.requires_grad:
+            operand.register_hook(hook)
+            if scope.closed:  # the weights belong to a module around the forward
+                operand.register_hook(release)
+
+
+_ESCAPED = (
+    "the logits of a fused head were used for a gradient after its model's forward returned, where "
+    "DDP and FSDP cannot reduce it; compute that loss inside forward, or pass it as loss_fn="
+)
+
+
+class _Link(torch.autograd.Function):
+    """The logits' place in the graph. Only a custom function that took them sends it a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Value, *operands: Tensor) -> Any:
+        ctx.value = value
+        ctx.set_materialize_grads(False)
+        cls = DeferredTensor if value.form.placements is None else DeferredDTensor
+        tensor = _torch_private.tensor_without_values(cls, value.form.meta, value.form.device)
+        tensor.value = value
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        value, wanted = ctx.value, ctx.needs_input_grad[1:]
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if not value.has_graph:
+            raise RuntimeError(_ESCAPED)
+        operands = [x for x, want in zip(value.operands, wanted, strict=True) if want]
+        options: Any = {"retain_graph": True, "allow_unused": True}
+        found = iter(torch.autograd.grad(value.tensor, operands, gradient, **options))
+        return None, *[next(found) if want else None for want in wanted]
+
+
+class _Escaped(torch.autograd.Function):
+    """Logits that were computed after the forward. They serve for metrics, not for a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: DeferredTensor) -> Any:
+        return logits.value.compute().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        raise RuntimeError(_ESCAPED)
