@@ -135,7 +135,8 @@ def test_fsdp_around_the_heads_parent(ranks):
 def test_fsdp_mixed_precision_is_no_worse_than_stock(ranks, layout):
     def run():
         model, data, loss, gradients = problem(**FSDP_LAYOUTS[layout][1])
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
+        model.norm.register_forward_pre_hook(lambda _, args: args[0].bfloat16())
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
         errors = []
         for prepare in (lambda x: x, fuse):
             wrapped = prepare(shard(copy.deepcopy(model), layout, mesh=mesh(4), mp_policy=policy))

@@ -1,0 +1,160 @@
+import copy
+import os
+import tempfile
+import unittest.mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from accelerate.state import AcceleratorState
+
+from shardloss.integrations.transformers import Trainer
+from tests.support.models import assert_gradients
+from tests.support.pretrained import CLASSES, tiny
+from tests.support.reference import assert_near
+
+ROWS, LENGTH = 24, 8
+WEIGHT = torch.tensor([0.2, 1.0, 5.0])
+
+
+def rows(labels):
+    """With unequal numbers of labels. Rank 0's first micro-batch has none."""
+    tokens = torch.randint(3, CLASSES, (ROWS, LENGTH))
+    labels = tokens.clone() if labels is None else labels
+    if not labels.is_floating_point():
+        labels[torch.rand(labels.shape) < 0.3] = -100
+        labels[:2] = -100
+    return tokens, labels
+
+
+def next_token(logits, labels, **options):
+    return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], **options)
+
+
+def per_token(logits, labels, **options):
+    return F.cross_entropy(logits.mT, labels, **options)
+
+
+def classifier(task, count=3):
+    return tiny("bert", task, num_labels=count)
+
+
+def tags():
+    return torch.randint(3, (ROWS, LENGTH))
+
+
+# The model, its labels, its loss on one process, and the options of the Trainer.
+TASKS = {
+    "llama": lambda: (tiny("llama"), None, next_token, {}),
+    "gpt2": lambda: (tiny("gpt2"), None, next_token, {}),
+    "unfused": lambda: (tiny("gpt2"), None, next_token, {"fuse": False}),
+    "unshifted": lambda: (tiny("bart"), None, per_token, {"next_token": False}),
+    "masked": lambda: (tiny("bert", "MaskedLM"), None, per_token, {}),
+    "smoothed": lambda: (
+        tiny("gemma2"),
+        None,
+        lambda x, y: next_token(x, y, label_smoothing=0.2),
+        {"label_smoothing_factor": 0.2},
+    ),
+    "tokens": lambda: (classifier("TokenClassification"), tags(), per_token, {}),
+    "weighted tokens": lambda: (
+        classifier("TokenClassification"),
+        tags(),
+        lambda x, y: per_token(x, y, weight=WEIGHT.double()),
+        {"class_weight": WEIGHT},
+    ),
+    "weighted sequences": lambda: (
+        classifier("SequenceClassification"),
+        torch.randint(3, (ROWS,)),
+        lambda x, y: F.cross_entropy(x, y, WEIGHT.double()),
+        {"class_weight": WEIGHT},
+    ),
+    "regression": lambda: (
+        classifier("SequenceClassification", 1),
+        torch.randn(ROWS),
+        lambda x, y: F.mse_loss(x[:, 0], y.double()),
+        {},
+    ),
+}
+
+
+class Gradients(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.model = copy.deepcopy(model)
+        for copied, parameter in zip(self.model.parameters(), model.parameters(), strict=True):
+            copied.grad = None if parameter.grad is None else parameter.grad.clone()
+
+
+def train(model, tokens, labels, label_smoothing_factor=0.0, **options):
+    """One step of three micro-batches a rank, and an evaluation before it."""
+    world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    launch = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "RANK": rank, "LOCAL_RANK": rank}
+    launch = {**launch, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1} if world > 1 else {}
+    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    environment = unittest.mock.patch.dict(os.environ, {k: str(v) for k, v in launch.items()})
+    with environment, tempfile.TemporaryDirectory() as folder:
+        AcceleratorState._reset_state(True)
+        arguments = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            per_device_train_batch_size=ROWS // world // 3,
+            per_device_eval_batch_size=ROWS // world,
+            gradient_accumulation_steps=3,
+            max_steps=1,
+            max_grad_norm=0,
+            label_smoothing_factor=label_smoothing_factor,
+            train_sampling_strategy="sequential",
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = Trainer(
+            model, arguments, train_dataset=data, callbacks=[seen := Gradients()], **options
+        )
+        predicted = trainer.predict(data)
+        return trainer.train().training_loss, seen.model, predicted
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_ddp_with_accumulation_equals_one_process(ranks, task):
+    def run():
+        model, labels, loss_of, options = TASKS[task]()
+        tokens, labels = rows(labels)
+        reference = copy.deepcopy(model).double()
+        logits = reference(tokens).logits
+        (loss := loss_of(logits, labels)).backward()
+        reported, stepped, predicted = train(model, tokens, labels, **options)
+        assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+        assert reported == pytest.approx(loss.item(), rel=1e-5)
+        assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
+        assert_near(torch.from_numpy(predicted.predictions), logits, 2e-5)
+        assert ("forward" in vars(model)) == (logits.shape[-1] == CLASSES and task != "unfused")
+
+    ranks.run(run)
+
+
+def test_an_auxiliary_loss_is_averaged_over_micro_batches(ranks):
+    def run():
+        model, tokens = tiny("mixtral"), torch.randint(3, CLASSES, (ROWS, LENGTH))
+        reference = copy.deepcopy(model).double()
+        for part in tokens.split(2):
+            (reference(part, labels=part).loss / 12).backward()
+        model.config.keys_to_ignore_at_inference = ["past_key_values", "router_logits", "aux_loss"]
+        _, stepped, _ = train(model, tokens, tokens)
+        assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+
+    ranks.run(run)
+
+
+def test_bad_settings():
+    tokens, labels = rows(None)
+    with pytest.raises(ValueError, match="pass next_token=False"):
+        train(tiny("bart"), tokens, labels)
+    with pytest.raises(ValueError, match="no effect on a compute_loss_func"):
+        train(tiny("gpt2"), tokens, labels, class_weight=WEIGHT, compute_loss_func=print)
+    with pytest.raises(TypeError, match="class_weight needs int64 labels"):
+        train(
+            classifier("SequenceClassification"), tokens, torch.ones(ROWS, 3), class_weight=WEIGHT
+        )

@@ -1,0 +1,227 @@
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import shardloss as sl
+from shardloss.integrations.transformers import fuse_loss
+from tests.support.models import assert_gradients, expected
+from tests.support.pretrained import CAUSAL, CLASSES, tiny
+from tests.support.ranks import mesh
+from tests.support.reference import assert_near
+from tests.support.traffic import Largest, Traffic
+
+pytestmark = pytest.mark.filterwarnings("error:shardloss cannot fuse")
+
+# These models round to float32 in places even in float64.
+TOLERANCE = 2e-5
+
+
+def inputs(rows=8):
+    tokens = torch.randint(3, CLASSES, (rows, 16))
+    return {"input_ids": tokens, "labels": tokens.where(torch.arange(16) >= 8, -100)}
+
+
+def check(model, prepare=lambda model: fuse_loss(model, strict=True, workspace_bytes=8000)):
+    batch = inputs()
+    loss, gradients = expected(model, **batch)
+    with Largest() as largest:
+        actual = prepare(model)(**batch).loss
+        actual.backward()
+    assert largest.elements < batch["labels"].numel() * CLASSES / 2
+    assert_near(actual, loss, TOLERANCE)
+    assert_gradients(model, gradients, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_architectures(name):
+    check(tiny(name))
+
+
+def test_masked_language_model():
+    check(tiny("bert", "MaskedLM"))
+
+
+def test_gradient_checkpointing():
+    model = tiny("llama")
+    model.gradient_checkpointing_enable()
+    check(model)
+
+
+def test_ignored_tokens_skip_the_head():
+    model, batch, counts = fuse_loss(tiny("llama")), inputs(), []
+    for labels in (batch["input_ids"], batch["labels"]):
+        with Traffic() as traffic:
+            model(batch["input_ids"], labels=labels).loss.backward()
+        counts.append(traffic.multiplications)
+    assert counts[0] - counts[1] == 3 * 8 * (15 - 8) * 16 * CLASSES
+
+
+def test_the_models_other_arguments_keep_their_meaning():
+    model, batch = tiny("llama"), inputs()
+    tokens, labels = batch.values()
+    twin = fuse_loss(copy.deepcopy(model), strict=True)
+    for options in (
+        {"num_items_in_batch": torch.tensor(7)},
+        {"shift_labels": tokens.flip(1)},
+        {"ignore_index": int(tokens[0, 9]), "labels": tokens},
+        {"logits_to_keep": 5, "labels": labels[:, -5:]},
+        {"return_dict": False},
+    ):
+        assert_near(twin(**batch | options)[0], model(**batch | options)[0].double(), 1e-6)
+    assert type(twin(tokens, None, None, None, None, labels).logits) is not torch.Tensor
+
+
+def test_generation_and_evaluation_are_unchanged():
+    model, batch = tiny("gemma2").eval(), inputs()
+    twin = fuse_loss(copy.deepcopy(model), strict=True)
+    options = {"inputs": batch["input_ids"], "max_new_tokens": 3}
+    assert torch.equal(twin.generate(**options), model.generate(**options))
+    assert type(twin(batch["input_ids"]).logits) is torch.Tensor
+    with torch.no_grad():
+        ours, stock = twin(**batch), model(**batch)
+    assert type(ours.logits) is torch.Tensor
+    assert torch.equal(ours.logits, stock.logits)
+    assert_near(ours.loss, stock.loss.double(), 1e-6)
+    assert torch.equal(twin(**batch).logits.argmax(-1), stock.logits.argmax(-1))
+
+
+def test_saving_copying_and_undoing(tmp_path):
+    model, batch = tiny("qwen3"), inputs()
+    model.save_pretrained(tmp_path / "stock")
+    fuse_loss(model, strict=True, workspace_bytes=8000).save_pretrained(tmp_path / "fused")
+    for path in (tmp_path / "stock").iterdir():
+        assert path.read_bytes() == (tmp_path / "fused" / path.name).read_bytes()
+    twin = pickle.loads(pickle.dumps(model))
+    _, gradients = expected(sl.unfuse_head(model), **batch)
+    assert type(model(**batch).logits) is torch.Tensor
+    outputs = twin(**batch)
+    outputs.loss.backward()
+    assert type(outputs.logits) is not torch.Tensor
+    assert_gradients(twin, gradients, TOLERANCE)
+
+
+def compare_with_unfused(model, batch):
+    loss, gradients = expected(sl.unfuse_head(copy.deepcopy(model)), **batch)
+    outputs = model(**batch)
+    outputs.loss.backward()
+    assert type(outputs.logits) is not torch.Tensor
+    assert_near(outputs.loss, loss, TOLERANCE)
+    assert_gradients(model, gradients, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_resizing(name):
+    model, batch = fuse_loss(tiny(name), strict=True), inputs()
+    model.resize_token_embeddings(CLASSES + 5, mean_resizing=False)
+    batch["labels"][:, -1] = CLASSES + 4
+    compare_with_unfused(model, batch)
+
+
+ADAPTERS = {
+    "attention": {"target_modules": ["q_proj"]},
+    "head": {"target_modules": ["q_proj", "lm_head"]},
+    "saved head": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
+@pytest.mark.parametrize("fuse_first", [False, True])
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_peft(adapter, fuse_first):
+    model = fuse_loss(tiny("llama"), strict=True) if fuse_first else tiny("llama")
+    options = {"task_type": "CAUSAL_LM", "r": 2, "init_lora_weights": False}
+    model = peft.get_peft_model(model, peft.LoraConfig(**options, **ADAPTERS[adapter]))
+    model, batch = model if fuse_first else fuse_loss(model, strict=True), inputs()
+    compare_with_unfused(model, batch)
+    assert_near(copy.deepcopy(model).merge_and_unload()(**batch).loss, model(**batch).loss, 1e-5)
+
+
+def test_lora_dropout_draws_the_same_mask():
+    config = peft.LoraConfig(target_modules=["lm_head"], lora_dropout=0.5, init_lora_weights=False)
+    model, batch = peft.get_peft_model(tiny("llama"), config), inputs()
+    twin = fuse_loss(copy.deepcopy(model), strict=True)
+    for candidate in (model, twin):
+        torch.manual_seed(1)
+        candidate(**batch).loss.backward()
+    assert_gradients(twin, {name: p.grad for name, p in model.named_parameters()})
+
+
+def test_loss_fn_gets_the_models_output():
+    model, (tokens, labels) = tiny("cohere"), inputs().values()
+    logits = model(tokens).logits.double()
+    stats = fuse_loss(model, strict=True)(
+        tokens, loss_fn=lambda outputs: sl.token_stats(outputs.logits, labels)
+    )
+    assert_near(stats.logprob, -F.cross_entropy(logits.mT, labels, reduction="none"))
+
+
+def test_models_that_cannot_fuse_say_so():
+    classifier = tiny("bert", "TokenClassification")
+    with pytest.warns(UserWarning, match="BertForTokenClassification: get_output_embeddings"):
+        fuse_loss(classifier)
+    with pytest.raises(ValueError, match="cannot fuse"):
+        fuse_loss(classifier, strict=True)
+    assert "forward" not in vars(classifier)
+    with pytest.raises(TypeError, match="holds no transformers model"):
+        fuse_loss(torch.nn.Linear(1, 1))
+
+    model, batch = tiny("llama"), inputs()
+    model.lm_head.register_forward_hook(lambda _, args, logits: logits.relu())
+    _, gradients = expected(model, **batch)
+    with pytest.warns(UserWarning, match="relu needs the values"):
+        fuse_loss(model)(**batch).loss.backward()
+    assert_gradients(model, gradients, TOLERANCE)
+    with pytest.raises(ValueError, match="relu needs the values"):
+        fuse_loss(model, strict=True)(**batch)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_data_parallel(ranks, wrapper):
+    def run():
+        model, batch = tiny("gemma2", tie_word_embeddings=False), inputs()
+        _, gradients = expected(model, **batch)
+        if wrapper == "ddp":
+            wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+        else:
+            for part in (*model.model.layers, [model.model.norm, model.lm_head], model):
+                wrapped = fully_shard(part, mesh=mesh(4))
+        mine = {key: value.chunk(4)[dist.get_rank()] for key, value in batch.items()}
+        fuse_loss(wrapped, strict=True)(**mine).loss.backward()
+        assert_gradients(model, gradients, TOLERANCE)
+
+    ranks.run(run)
+
+
+def test_a_tensor_parallel_head_gathers_no_logits(ranks, tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}
+    model, batch = tiny("llama", **sizes), inputs()
+    model.save_pretrained(tmp_path)
+    loss, gradients = expected(model, **batch)
+    logits = model(**batch).logits.detach().double()
+
+    def run():
+        config = transformers.distributed.DistributedConfig(tp_size=4)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, distributed_config=config
+        )
+        assert isinstance(model.lm_head.weight, DTensor)
+        with Traffic() as traffic:
+            actual = fuse_loss(model, strict=True)(**batch).loss
+            actual.backward()
+        assert max(sent.elements for sent in traffic.sent) <= 8 * 16 * 16  # hidden states
+        assert_near(actual, loss, TOLERANCE)
+        assert_gradients(model, gradients, TOLERANCE)
+        with torch.no_grad():
+            outputs = model(**batch)
+        assert_near(outputs.loss, loss, TOLERANCE)
+        assert_near(outputs.logits, logits, TOLERANCE)
+
+    ranks.run(run)
