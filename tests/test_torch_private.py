@@ -163,3 +163,56 @@ def test_watch_collectives(ranks):
 def test_import_compiler():
     private.import_compiler()
     assert "torch._dynamo" in sys.modules
+
+
+def test_what_the_deferred_head_reads_of_autograd():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(private.in_function_forward())
+            return x
+
+    Probe.apply(x := torch.ones(2))
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(private.in_function_forward())
+            assert private.version_of(torch.ones(1)) == 0
+    assert seen == [True, False, False, False]
+    assert private.version_of(x.add_(1)) == 1
+    assert private.saved_tensor_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert private.saved_tensor_hook() is abs
+
+
+def test_tensor_without_values():
+    class Empty(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            return "overridden"
+
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            raise NotImplementedError
+
+    like = torch.empty(2, 3, device="meta").T
+    tensor = private.tensor_without_values(Empty, like, torch.device("cpu"))
+    assert tensor.stride() == "overridden"
+    with private.without_subclass_overrides():
+        assert (tensor.shape, tensor.stride(), tensor.is_cpu) == ((3, 2), (1, 3), True)
+    assert private.map_instances(int, str, {"a": (1, 2.0)}) == {"a": ("1", 2.0)}
+
+
+def test_is_fsdp_hook(ranks):
+    def run():
+        output = fully_shard(torch.nn.Linear(4, 4), mesh=mesh(4))(torch.ones(1, 4))
+        assert [private.is_fsdp_hook(hook) for hook in output._backward_hooks.values()] == [True]
+        assert not private.is_fsdp_hook(print)
+
+    ranks.run(run)
+
+
+def test_runs_while_tracing():
+    ours, theirs = private.runs_while_tracing(lambda: None), lambda: None
+    assert vars(ours) == vars(torch.compiler.assume_constant_result(theirs))

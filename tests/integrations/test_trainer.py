@@ -104,6 +104,7 @@ def train(model, tokens, labels, label_smoothing_factor=0.0, **options):
             gradient_accumulation_steps=3,
             max_steps=1,
             max_grad_norm=0,
+            logging_steps=1,
             label_smoothing_factor=label_smoothing_factor,
             train_sampling_strategy="sequential",
             save_strategy="no",

@@ -62,6 +62,13 @@ class TrainerMixin:
             )
         self._prepare_model()
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # After an evaluation, accelerate takes the model for prepared and leaves out DDP, so that
+        # each rank would silently train alone.
+        if self.accelerator.distributed_type.name.startswith("MULTI_"):
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return super().train(*args, **kwargs)  # type: ignore[misc]
+
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
