@@ -3,6 +3,7 @@ import functools
 import gc
 import inspect
 import io
+import pathlib
 import pickle
 import threading
 import weakref
@@ -300,6 +301,27 @@ def test_logits_beside_a_fused_loss_serve_metrics_only():
         logits.argmax(-1)
 
 
+def test_a_head_under_no_grad_gets_no_gradient():
+    class Twice(Model):
+        def forward(self, tokens, labels):
+            hidden = self.embed(tokens)
+            with torch.no_grad():
+                constant = self.lm_head(hidden)
+            return stock_loss(self.lm_head(hidden), labels) + stock_loss(constant * 2, labels)
+
+    check(Twice())
+
+
+def test_changing_an_operand_before_the_loss_raises():
+    def loss(logits, labels):
+        picked = logits[mask := labels != -100, :]
+        mask.logical_not_()
+        return F.cross_entropy(picked, labels[~mask])
+
+    with pytest.raises(RuntimeError, match="changed in place"):
+        sl.fuse_head(Model(loss=loss))(*batch())
+
+
 def test_nothing_outlives_the_step():
     model, (tokens, labels), hidden = sl.fuse_head(Model()), batch(), []
     model.norm.register_forward_hook(lambda _, args, out: hidden.append(weakref.ref(out)))
@@ -354,6 +376,15 @@ def test_a_copy_is_fused_and_independent(duplicate):
     assert inspect.signature(twin.forward) == signature
     with pytest.raises(ValueError, match="cannot fuse"):
         twin(tokens)
+
+
+def test_a_pickle_from_the_first_release_is_still_fused():
+    stored = pathlib.Path(__file__).with_name("fused_model.pt")
+    model, tokens = torch.load(stored, weights_only=False), torch.tensor([0, 1, 2])
+    loss = model(tokens, loss_fn=lambda logits: F.cross_entropy(logits, tokens))
+    with pytest.raises(ValueError, match="cannot fuse"):
+        model(tokens)
+    assert_near(loss, F.cross_entropy(sl.unfuse_head(model)(tokens).double(), tokens))
 
 
 def test_undoing():

@@ -2,7 +2,9 @@ import copy
 import os
 import tempfile
 import unittest.mock
+import warnings
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -87,7 +89,7 @@ class Gradients(transformers.TrainerCallback):
             copied.grad = None if parameter.grad is None else parameter.grad.clone()
 
 
-def train(model, tokens, labels, label_smoothing_factor=0.0, **options):
+def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, **options):
     """One step of three micro-batches a rank, and an evaluation before it."""
     world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
     launch = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "RANK": rank, "LOCAL_RANK": rank}
@@ -99,6 +101,7 @@ def train(model, tokens, labels, label_smoothing_factor=0.0, **options):
         arguments = transformers.TrainingArguments(
             folder,
             use_cpu=True,
+            bf16=bf16,
             per_device_train_batch_size=ROWS // world // 3,
             per_device_eval_batch_size=ROWS // world,
             gradient_accumulation_steps=3,
@@ -147,6 +150,17 @@ def test_an_auxiliary_loss_is_averaged_over_micro_batches(ranks):
         assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
 
     ranks.run(run)
+
+
+def test_peft_under_autocast_stays_fused():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head"])
+    model, (tokens, labels) = peft.get_peft_model(tiny("llama"), config), rows(None)
+    loss = next_token(model(tokens).logits.double(), labels, label_smoothing=0.1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "shardloss cannot fuse")
+        reported, _, _ = train(model, tokens, labels, label_smoothing_factor=0.1, bf16=True)
+    assert "_shardloss_forward" in vars(model.get_base_model())
+    assert reported == pytest.approx(loss.item(), rel=2**-7)
 
 
 def test_bad_settings():

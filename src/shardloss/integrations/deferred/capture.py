@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from shardloss import _torch_private
-from shardloss.integrations.deferred.form import Layer, of_layer
+from shardloss.integrations.deferred.form import Layer, detached, of_layer
 from shardloss.integrations.deferred.tensor import DeferredTensor, alias, computed, hand_out
 from shardloss.integrations.deferred.value import Scope, Value
 
@@ -91,7 +91,11 @@ class _PutOffLinear(TorchFunctionMode):
             # Backward would run this again, outside the model's forward, and must find it alike.
             self._scope.obstacle = "the head is checkpointed, or inside a custom autograd function"
             return None
-        if type(weight) not in (Tensor, nn.Parameter, DTensor) or weight.dim() != 2:
+        if (
+            type(weight) not in (Tensor, nn.Parameter, DTensor)
+            or weight.dim() != 2
+            or weight.is_meta
+        ):
             return None
         hidden = computed(input) if isinstance(input, DeferredTensor) else input
         given = [hidden, weight] if bias is None else [hidden, weight, bias]
@@ -109,10 +113,11 @@ class _PutOffLinear(TorchFunctionMode):
         if form is None:
             self._scope.obstacle = "the head's DTensors are not sharded by class or by token"
             return None
+        form = form if torch.is_grad_enabled() else detached(form)
         return hand_out(Value(self._scope, form, (F.linear, layer, {})))
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
-    casts = tensor.dtype in _FLOATS[1:] and device != "meta" and torch.is_autocast_enabled(device)
+    casts = tensor.dtype in _FLOATS[1:] and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts else tensor.dtype

@@ -50,7 +50,7 @@ def fuse_head(
             "fuse_head takes a module and the name of its head, "
             f"got {type(model).__name__} and {type(head).__name__}"
         )
-    inner = unwrapped(model)
+    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     if not head or head not in dict(inner.named_modules(remove_duplicate=False)):
         names = [name for name, module in inner.named_modules() if isinstance(module, nn.Linear)]
         hint = f"; its last linear layer is {names[-1]!r}" if names else ""
@@ -60,25 +60,22 @@ def fuse_head(
 
 
 def unfuse_head(model: _Model) -> _Model:
-    """Undoes `fuse_head` or `fuse_loss` in `model` and its submodules. Otherwise it does nothing."""
+    """Undoes any `fuse_head` or `fuse_loss` in `model` and its submodules."""
     for module in model.modules():
-        if _ATTRIBUTE in vars(module):
+        if is_fused(module):
             vars(module)[_ATTRIBUTE].remove()
     return model
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-
-
 def is_fused(model: nn.Module) -> bool:
-    return any(_ATTRIBUTE in vars(module) for module in model.modules())
+    return _ATTRIBUTE in vars(model)
 
 
 class FusedForward:
     """Stands in for one model's `forward`. Hooks would not do: PEFT calls `forward` directly.
 
     It holds no closure, so that `deepcopy` and pickle give a fused copy with its own weights.
+    Users' pickles name this class, its subclasses and their attributes, so those cannot change.
     """
 
     def __init__(
@@ -132,7 +129,8 @@ class FusedForward:
             return self._run(args, kwargs, None)
         name = type(self._model).__name__
         if torch.compiler.is_compiling():
-            report_unfused(name, "torch.compile traces the whole model", self._strict)
+            if torch.is_grad_enabled():
+                report_unfused(name, "torch.compile traces the whole model", self._strict)
             return self._run(args, kwargs, loss_fn)
 
         from shardloss.integrations.deferred.capture import run_deferring

@@ -169,7 +169,8 @@ def _hook_operands(value: Value, hook: Callable[[Tensor], Any]) -> None:
 
 _ESCAPED = (
     "the logits of a fused head were used for a gradient after its model's forward returned, where "
-    "DDP and FSDP cannot reduce it; compute that loss inside forward, or pass it as loss_fn="
+    "DDP and FSDP cannot reduce it; compute that loss inside forward, pass it as loss_fn=, or "
+    "leave the head unfused"
 )
 
 

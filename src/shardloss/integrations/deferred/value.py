@@ -50,7 +50,8 @@ class Value:
         self._grad_enabled = torch.is_grad_enabled()
         self._derived: weakref.WeakSet[Value] = weakref.WeakSet()
         self._versions: dict[Tensor, int] = {}
-        for argument in call[1]:
+        indices = [x for argument in call[1] if isinstance(argument, tuple) for x in argument]
+        for argument in (*call[1], *indices):
             if isinstance(argument, Value):
                 argument._derived.add(self)
                 self._versions |= argument._versions

@@ -1,6 +1,5 @@
 """A Trainer whose gradients equal those of one process on the whole batch."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from shardloss._checks import check_floats
 from shardloss.integrations.deferred.fuse import is_fused
 from shardloss.integrations.deferred.tensor import DeferredTensor
 from shardloss.integrations.transformers.fuse import fuse_loss, pretrained_model
+from shardloss.kernels.contract import compute_dtype
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.shift import shift_labels
 
@@ -21,7 +21,7 @@ class TrainerMixin:
     """Put it before a `transformers.Trainer` among the bases of a class.
 
     The loss of a micro-batch is its own mean, times its share of all that the optimizer step
-    scores on all ranks. Batches without ``labels``, and a `compute_loss_func`, are left to the base.
+    scores on all ranks. The base keeps batches without ``labels``, and a `compute_loss_func`.
 
     Args:
         class_weight: A weight for each class, as in `torch.nn.functional.cross_entropy`.
@@ -47,20 +47,19 @@ class TrainerMixin:
     ) -> None:
         if class_weight is not None:
             check_floats("class_weight", class_weight)
-        self._fuse, self._next_token = fuse, next_token
         super().__init__(*args, **kwargs)
-        self._class_weight = None if class_weight is None else class_weight.to(self.args.device)
         if class_weight is not None and self.compute_loss_func is not None:
             raise ValueError("class_weight has no effect on a compute_loss_func; pass one of them")
-        parallelism = self.accelerator.parallelism_config
-        if self.args.n_gpu > 1 or (
-            parallelism and (parallelism.cp_enabled or parallelism.sp_enabled)
-        ):
+        split = self.accelerator.parallelism_config
+        if self.args.n_gpu > 1 or (split and (split.cp_enabled or split.sp_enabled)):
             raise ValueError(
                 "DataParallel and context parallelism split a batch after its labels are counted; "
                 "launch one process for each GPU with torchrun, and use DDP, FSDP or TP"
             )
-        self._prepare_model()
+        self._class_weight = None if class_weight is None else class_weight.to(self.args.device)
+        self._fuse, self._next_token = fuse, next_token
+        self._step_count: Tensor | None = None
+        self._fuse_model()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # After an evaluation, accelerate takes the model for prepared and leaves out DDP, so that
@@ -69,13 +68,11 @@ class TrainerMixin:
             vars(self.model).pop("_is_accelerate_prepared", None)
         return super().train(*args, **kwargs)  # type: ignore[misc]
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], Any]:
-        batches, stock = super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[misc]
-        exact = bool(batches) and self._takes(batches[0])
-        self.loss_is_scaled_for_ga = exact or None
-        return batches, self._count_on_average_rank(batches) if exact else stock
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        if batches and self._takes(batches[0]):
+            self._step_count = self._count_on_average_rank(batches)
+        return batches, items
 
     def compute_loss(
         self,
@@ -86,27 +83,32 @@ class TrainerMixin:
     ) -> Any:
         if not self._takes(inputs):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
-        self._prepare_model()  # `model_init` makes a new one for each run
+        # Set here, so that a subclass which computes its own loss is scaled as the base would.
+        self.loss_is_scaled_for_ga = True
+        self._fuse_model()  # `model_init` makes a new one for each run
         count = self._count(inputs)
-        total = num_items_in_batch if model.training else self._count_on_average_rank([inputs])
+        total = self._step_count if model.training else self._count_on_average_rank([inputs])
         if self._class_weight is None and self.label_smoother is None:
             outputs = model(**inputs)
-            mean = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
             _check_count(outputs, count)
         else:
-            mean, outputs = self._own_loss(model, inputs)
-        # Selection, since a mean over nothing is NaN.
+            outputs = self._with_own_loss(model, inputs)
+        mean = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
         share = torch.where(count == 0, 0, count / (count if total is None else total))
-        loss = torch.where(count == 0, 0, mean) * share.to(
-            torch.promote_types(mean.dtype, torch.float32)
-        )
+        # Selection, since a mean over nothing is NaN.
+        loss = torch.where(count == 0, 0, mean) * share.to(compute_dtype(mean.dtype))
         return (loss, outputs) if return_outputs else loss
 
-    def _prepare_model(self) -> None:
-        inner = pretrained_model(self.model)
-        has_head = inner is not None and inner.get_output_embeddings() is not None
-        if self._fuse and has_head and not is_fused(inner):
-            fuse_loss(inner)
+    def _transformer(self) -> Any:
+        """The transformers model whose outputs the Trainer gets, or None for any other module."""
+        model = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT
+        return model if isinstance(model, transformers.PreTrainedModel) else None
+
+    def _fuse_model(self) -> None:
+        model = self._transformer()
+        has_head = model is not None and model.get_output_embeddings() is not None
+        if self._fuse and has_head and not is_fused(model):
+            fuse_loss(model)
 
     def _takes(self, batch: Any) -> bool:
         return self.compute_loss_func is None and isinstance(batch.get("labels"), Tensor)
@@ -118,10 +120,9 @@ class TrainerMixin:
         labels: Tensor = batch["labels"]
         shifts = self._next_token
         if shifts is None:
-            inner = pretrained_model(self.model)
-            shifts = (
-                inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
-            )
+            model = pretrained_model(self.model)
+            generates = model is not None and model.can_generate() and labels.dim() > 1
+            shifts = generates and not model.config.is_encoder_decoder
         return shift_labels(labels) if shifts else labels
 
     def _count(self, batch: Any) -> Tensor:
@@ -143,8 +144,8 @@ class TrainerMixin:
         count = torch.stack([self._count(batch) for batch in batches]).sum()
         return self.accelerator.reduce(count, "mean")  # type: ignore[no-any-return]
 
-    def _own_loss(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        """With options that a model's loss lacks. The model gets no labels, as in the base."""
+    def _with_own_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
+        """For options that a model's loss lacks. The model gets no labels, as in the base."""
         targets = self._targets(inputs)
         inputs = {key: x for key, x in inputs.items() if key not in ("labels", "shift_labels")}
 
@@ -157,15 +158,13 @@ class TrainerMixin:
                 class_dim=-1,
                 label_smoothing=self.args.label_smoothing_factor,
             )
-            return (
-                type(outputs)(loss=mean, **outputs)
-                if isinstance(outputs, dict)
-                else (mean, *outputs)
-            )
+            if isinstance(outputs, dict):
+                return type(outputs)(loss=mean, **outputs)
+            return (mean, *outputs)
 
-        fused = is_fused(self.model)
-        outputs = model(**inputs, loss_fn=loss_fn) if fused else loss_fn(model(**inputs))
-        return outputs["loss"] if isinstance(outputs, dict) else outputs[0], outputs
+        if (transformer := self._transformer()) is not None and is_fused(transformer):
+            return model(**inputs, loss_fn=loss_fn)
+        return loss_fn(model(**inputs))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
