@@ -262,6 +262,32 @@ def store(_: Any, row: Any, column: Any, count: Any, x: Any) -> Any:
 
 
 @intrinsic
+def load_bfloat16_pairs(_: Any, address: Any) -> Any:
+    """The even and the odd of ``2 * LANES`` columns. Unlike `load`, this needs no shuffle."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = builder.load(builder.inttoptr(args[0], _WORDS.as_pointer()), align=1)
+        halves = builder.shl(words, _words(16)), builder.and_(words, _words(-(2**16)))
+        vectors = [builder.bitcast(half, _FLOATS) for half in halves]
+        return context.make_tuple(builder, signature.return_type, vectors)
+
+    return types.UniTuple(lanes, 2)(types.int64), lower
+
+
+@intrinsic
+def store_bfloat16_pairs(_: Any, address: Any, even: Any, odd: Any) -> Any:
+    """The reverse, for numbers that are not NaN. A tie is rounded away from zero."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        low, high = (builder.add(builder.bitcast(x, _WORDS), _words(2**15)) for x in args[1:])
+        words = builder.or_(builder.lshr(low, _words(16)), builder.and_(high, _words(-(2**16))))
+        builder.store(words, builder.inttoptr(args[0], _WORDS.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, lanes, lanes), lower
+
+
+@intrinsic
 def prefetch_line(_: Any, address: Any) -> Any:
     """Start to bring `address` into the second-level cache. Any address is safe."""
 

@@ -19,8 +19,10 @@ from shardloss.kernels.numba_backend.lanes import (
     larger,
     largest,
     load,
+    load_bfloat16_pairs,
     splat,
     store,
+    store_bfloat16_pairs,
     total,
     zero_with,
 )
@@ -42,6 +44,12 @@ _NEGATIVE_INFINITY = np.float32(-np.inf)
 
 
 @inlined
+def _paired_until(row: Any, start: int, stop: int) -> int:
+    """The end of the columns that can be taken in pairs."""
+    return stop - (stop - start) % (2 * LANES) if row[1] == BFLOAT16 else start
+
+
+@inlined
 def _find_peak(row: Any, width: int) -> Any:
     """The largest number in the row, NaN aside, and its lowest column."""
     peak, best_tile = _NEGATIVE_INFINITY, 0
@@ -50,7 +58,12 @@ def _find_peak(row: Any, width: int) -> Any:
         whole = stop - (stop - tile) % LANES
         best = keep_first(load(row, whole, stop - whole), stop - whole, _NEGATIVE_INFINITY)
         best = larger(best, _NEGATIVE_INFINITY)
-        for column in range(tile, whole, LANES):
+        paired, other = _paired_until(row, tile, whole), best
+        for column in range(tile, paired, 2 * LANES):
+            even, odd = load_bfloat16_pairs(row[0] + 2 * column)
+            best, other = larger(even, best), larger(odd, other)
+        best = larger(other, best)
+        for column in range(paired, whole, LANES):
             best = larger(load(row, column, LANES), best)
         if largest(best) > peak:
             peak, best_tile = largest(best), tile
@@ -75,7 +88,15 @@ def _sum_exponentials(
         d = capped(load(row, whole, end - whole), softcap)[1] - centre
         rests = keep_first(exp2(d, slope, 1.0), end - whole, 0.0)
         moments = zero_with(rests, rests * d)
-        for column in range(tile, whole, LANES):
+        paired = tile if entropy or softcap != 0 else _paired_until(row, tile, whole)
+        for column in range(tile, paired, 2 * LANES):
+            prefetch(ahead + 2 * column, 4 * LANES)
+            even, odd = load_bfloat16_pairs(row[0] + 2 * column)
+            power, series = exp2_factors(even - centre, slope, 1.0)
+            rests = fma(power, series, rests)
+            power, series = exp2_factors(odd - centre, slope, 1.0)
+            rests = fma(power, series, rests)
+        for column in range(paired, whole, LANES):
             # This loop is bound by arithmetic, so the next row arrives from memory for free.
             prefetch(ahead + column * item_bytes, LANES * item_bytes)
             d = capped(load(row, column, LANES), softcap)[1] - centre
@@ -157,7 +178,14 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
     """The whole gradient, targets aside, when there is no softcap, entropy or dense term."""
     whole = width - width % LANES
     item_bytes = 4 if row[1] == FLOAT32 else 2
-    for column in range(0, whole, LANES):
+    # A NaN in the row would have reached one of these.
+    paired = _paired_until(row, 0, whole) if math.isfinite(peak + factor) else 0
+    for column in range(0, paired, 2 * LANES):
+        prefetch(row[0] + 2 * column + 4096, 4 * LANES)
+        even, odd = load_bfloat16_pairs(row[0] + 2 * column)
+        even, odd = exp2(even - peak, slope, factor), exp2(odd - peak, slope, factor)
+        store_bfloat16_pairs(out[0] + 2 * column, even, odd)
+    for column in range(paired, whole, LANES):
         prefetch(row[0] + column * item_bytes + 4096, LANES * item_bytes)
         store(out, column, LANES, exp2(load(row, column, LANES) - peak, slope, factor))
     count = width - whole
