@@ -27,6 +27,7 @@ def fine_tune(model, data, collator, folder, callback):
         max_grad_norm=0,  # clipping would hide a wrong scale
         train_sampling_strategy="sequential",
         logging_steps=1,
+        ddp_find_unused_parameters=False,
         save_strategy="no",
         disable_tqdm=True,
         report_to=[],
@@ -53,7 +54,11 @@ class CompareWithOneProcess(transformers.TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         self.single.load_state_dict(model.state_dict())
-        self.loss = self.single(**next(self.batches)).loss
+        batch = next(self.batches)
+        logits = self.single(batch["input_ids"], batch["attention_mask"]).logits
+        # In float32, torch's own softmax over this many classes would be the largest error.
+        logits, labels = logits[:, :-1].flatten(0, 1).double(), batch["labels"][:, 1:].flatten()
+        self.loss = torch.nn.functional.cross_entropy(logits, labels)
         exact = torch.autograd.grad(self.loss, list(self.single.parameters()))
         self.error = common.relative_error([p.grad for p in model.parameters()], exact)
         common.require(self.error)
