@@ -1,0 +1,209 @@
+"""Losses for torchtitan 0.4's `config.loss`.
+
+Each subclasses the torchtitan loss that it replaces. Scaling, type annotations and the control of
+FSDP therefore stay torchtitan's own, and only the arithmetic changes.
+"""
+
+import dataclasses
+import functools
+import logging
+import sys
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor, nn
+from torchtitan.components import loss as stock  # type: ignore
+from torchtitan.distributed.spmd_types import spmd_mesh_group  # type: ignore
+
+from shardloss.losses.cross_entropy import cross_entropy
+from shardloss.sharding.vocab import Vocab, place
+from shardloss.softmax.linear_logits import LinearLogits
+
+__all__ = ["CrossEntropyLoss", "FusedCrossEntropyLoss"]
+
+_logger = logging.getLogger(__name__)
+
+
+class CrossEntropyLoss(stock.CrossEntropyLoss):  # type: ignore[misc]
+    """torchtitan's `CrossEntropyLoss` on `shardloss.cross_entropy`, whose options it adds."""
+
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(stock.CrossEntropyLoss.Config):  # type: ignore[misc]
+        label_smoothing: float = 0.0
+        softcap: float | None = None
+        z_loss: float = 0.0
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.fn = functools.partial(
+            _summed_loss,
+            label_smoothing=config.label_smoothing,
+            softcap=config.softcap,
+            z_loss=config.z_loss,
+        )
+
+
+class FusedCrossEntropyLoss(stock.ChunkedLossWrapper):  # type: ignore[misc]
+    """torchtitan's `ChunkedLossWrapper`, with the `lm_head`'s matmul fused into the loss.
+
+    The head is called once for each prediction, with all its hooks. One that is not a plain linear
+    layer makes its own logits instead, in `num_chunks` chunks.
+    """
+
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(stock.ChunkedLossWrapper.Config):  # type: ignore[misc]
+        loss_fn: stock.BaseLoss.Config = dataclasses.field(default_factory=CrossEntropyLoss.Config)
+        """This module's or torchtitan's `CrossEntropyLoss`, or torchtitan's `MTPLoss`."""
+
+        workspace_bytes: int | None = None
+        """As for `shardloss.LinearLogits`."""
+
+        skip_ignored: bool | None = None
+        """As for `shardloss.LinearLogits`. True rules out CUDA graphs: it reads from the device."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._config = config
+        summed: Any = getattr(self.loss_fn, "fn", None)
+        if summed is stock.cross_entropy_loss:
+            summed = _summed_loss
+        elif getattr(summed, "func", None) is not _summed_loss:
+            raise TypeError(
+                f"loss_fn must be a cross entropy, got {type(config.loss_fn).__qualname__}; "
+                "use torchtitan's ChunkedLossWrapper for other losses"
+            )
+        self.loss_fn.fn = functools.partial(
+            summed, workspace_bytes=config.workspace_bytes, skip_ignored=config.skip_ignored
+        )
+
+    def set_lm_head(self, lm_head: nn.Module) -> None:
+        super().set_lm_head(lm_head)
+        if _matmul_method(lm_head) is None:
+            _logger.warning(
+                "lm_head is a %s, not a plain linear layer, so it is not fused: "
+                "it will make its logits in %d chunks",
+                type(lm_head).__name__,
+                self._config.num_chunks,
+            )
+
+    def __call__(
+        self,
+        pred: Tensor | tuple[Tensor, ...],
+        labels: Tensor | tuple[Tensor, ...],
+        global_loss_token_counts: Tensor | None = None,
+        **loss_inputs: Any,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        head = self.lm_head
+        method = _matmul_method(head)
+        # The fused loss cuts its own chunks, and sums their gradients in float32.
+        self.num_chunks = 1 if method else self._config.num_chunks
+        if method:
+            setattr(head, method, functools.partial(_hand_over, head))
+        try:
+            loss, metrics = super().__call__(pred, labels, global_loss_token_counts, **loss_inputs)
+        finally:
+            if method:
+                delattr(head, method)
+        return loss, metrics
+
+
+def _matmul_method(head: nn.Module | None) -> str | None:
+    """The method that is `F.linear` and no more, if it is all that `head` computes."""
+    kind: Any = type(head)
+    if not isinstance(head, nn.Linear):
+        return None
+    if kind.forward is nn.Linear.forward:
+        return None if "forward" in vars(head) else "forward"
+    # Importing the models takes packages that the losses do not need.
+    module = sys.modules.get("torchtitan.models.common.linear")
+    if module is None or kind.forward is not module.Linear.forward:
+        return None
+    # Here torchtitan wraps the instance's `forward` to redistribute its input, so that must run.
+    plain = kind._linear is module.Linear._linear and "_linear" not in vars(head)
+    return "_linear" if plain and head.num_linears == 1 else None
+
+
+_NO_LOGITS = (
+    "FusedCrossEntropyLoss makes no logits, but a hook on lm_head or loss_fn uses them; "
+    "use torchtitan's ChunkedLossWrapper with shardloss's CrossEntropyLoss as its loss_fn"
+)
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(_NO_LOGITS)
+
+
+class _Operands(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class _UnmadeLogits(_Operands):
+    """What a fused head returns.
+
+    FSDP finds the tensors in a tuple and hangs its backward hooks on them. Code that would change
+    the logits fails, where a stand-in tensor would let the change be lost.
+    """
+
+    __add__ = __sub__ = __mul__ = __truediv__ = _refuse  # type: ignore[assignment]
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse  # type: ignore[assignment]
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "new_zeros":  # MTPLoss starts its sum with this
+            return self.hidden.new_zeros
+        raise AttributeError(f"{name}: {_NO_LOGITS}")
+
+
+def _hand_over(head: nn.Linear, input: Tensor, *parameters: Tensor) -> _UnmadeLogits:
+    weight, bias = parameters or (head.weight, head.bias)
+    # Views, because a backward hook on a parameter itself would outlive the step.
+    return _UnmadeLogits(input, weight.view_as(weight), bias if bias is None else bias.view(-1))
+
+
+def _summed_loss(
+    pred: Tensor | _UnmadeLogits,
+    labels: Tensor,
+    *,
+    global_vocab_size: int | None = None,
+    reduction: str = "sum",
+    workspace_bytes: int | None = None,
+    skip_ignored: bool | None = None,
+    **options: Any,
+) -> Tensor:
+    """Takes the place of torchtitan's `cross_entropy_loss`."""
+    vocab = None
+    if (group := spmd_mesh_group("tp")) is not None:
+        if global_vocab_size is None:
+            raise ValueError(
+                "global_vocab_size is None, but tensor parallelism splits the vocabulary; "
+                "set it to the model's vocab_size"
+            )
+        vocab = Vocab(global_vocab_size, group)
+
+    logits: Tensor | LinearLogits
+    if isinstance(pred, _UnmadeLogits):
+        # The layer that replicated the hidden states over TP sums their gradient.
+        logits = LinearLogits(
+            *pred, hidden_grad="partial", workspace_bytes=workspace_bytes, skip_ignored=skip_ignored
+        )
+    else:
+        logits = pred
+    loss = cross_entropy(
+        logits,
+        labels,
+        ignore_index=stock.IGNORE_INDEX,
+        reduction=reduction,
+        class_dim=-1,
+        vocab=vocab,
+        **options,
+    )
+    if vocab is not None:
+        # torchtitan has no padding columns. Checked last, so that no peer is left in a collective.
+        width = len(pred.weight) if isinstance(pred, _UnmadeLogits) else pred.shape[-1]
+        if width and (end := place(vocab)[0] + width) > vocab.size:
+            raise ValueError(
+                f"global_vocab_size is {vocab.size}, but this rank's logits end at class {end}; "
+                "set it to the model's vocab_size"
+            )
+    return loss
