@@ -270,7 +270,7 @@ def test_beyond_torchtitan(ranks, kind, case):
 
 def skip_if_fsdp_cannot_split(fsdp):
     if fsdp in ("grouped", "tied") and torch.__version__ < "2.13":
-        pytest.skip("this FSDP cannot run part of a group, so ChunkedLossWrapper is wrong too")
+        pytest.skip("this FSDP cannot run part of a unit, so ChunkedLossWrapper fails too")
 
 
 @pytest.mark.parametrize("fsdp", ["root", "alone", "grouped", "tied"])
@@ -316,6 +316,21 @@ def test_mixed_precision_is_as_close_as_torchtitan(ranks, fsdp):
 def test_frozen(ranks, fsdp, frozen):
     case = Case(fsdp=fsdp, frozen=frozen)
     ranks.run(lambda: assert_same(case.step("fused"), case.exact()))
+
+
+@pytest.mark.parametrize("head", [nn.Linear, Capped])
+def test_frozen_decoder_in_the_heads_fsdp_unit_raises_and_the_remedies_work(ranks, head):
+    skip_if_fsdp_cannot_split("grouped")
+
+    def run():
+        case = Case(fsdp="grouped", head=head, frozen=("embedding", "norm"))
+        with pytest.raises(ValueError, match="decoder is frozen"):
+            case.step("fused")
+        assert_same(case.step("logits"), case.exact())
+        case.frozen = ("embedding",)
+        assert_same(case.step("fused"), case.exact())
+
+    ranks.run(run)
 
 
 @pytest.mark.parametrize("kind", ["logits", "fused"])

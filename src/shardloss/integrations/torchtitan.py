@@ -4,13 +4,17 @@ Each subclasses the torchtitan loss that it replaces. Scaling, type annotations 
 FSDP therefore stay torchtitan's own, and only the arithmetic changes.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torchtitan.components import loss as stock  # type: ignore
 from torchtitan.distributed.spmd_types import spmd_mesh_group  # type: ignore
 
@@ -96,14 +100,34 @@ class FusedCrossEntropyLoss(stock.ChunkedLossWrapper):  # type: ignore[misc]
         method = _matmul_method(head)
         # The fused loss cuts its own chunks, and sums their gradients in float32.
         self.num_chunks = 1 if method else self._config.num_chunks
-        if method:
-            setattr(head, method, functools.partial(_hand_over, head))
-        try:
-            loss, metrics = super().__call__(pred, labels, global_loss_token_counts, **loss_inputs)
-        finally:
+        with contextlib.ExitStack() as stack:
             if method:
-                delattr(head, method)
+                setattr(head, method, functools.partial(_hand_over, head))
+                stack.callback(delattr, head, method)
+            if isinstance(head, FSDPModule):
+                stack.enter_context(_reduction_checked(head))
+            loss, metrics = super().__call__(pred, labels, global_loss_token_counts, **loss_inputs)
         return loss, metrics
+
+
+@contextlib.contextmanager
+def _reduction_checked(head: Any) -> Iterator[None]:
+    """Raises if FSDP leaves the head's gradient where the optimizer never sees it.
+
+    A head that shares its FSDP unit is reduced by a hook on its input, if that needs a gradient.
+    """
+    gathered: list[Tensor] = []
+
+    def note(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        gathered[:] = [] if args[0].requires_grad else module.parameters()
+
+    with head.register_forward_pre_hook(note):
+        yield
+    if torch.is_grad_enabled() and any(parameter.grad is not None for parameter in gathered):
+        raise ValueError(
+            "the decoder is frozen and lm_head shares an FSDP unit, so FSDP does not reduce its "
+            "gradient; use CrossEntropyLoss, or train the final norm too"
+        )
 
 
 def _matmul_method(head: nn.Module | None) -> str | None:
