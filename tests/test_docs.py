@@ -15,6 +15,8 @@ def blocks(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_examples_run(ranks, page):
+    if page == "docs/torchtitan":
+        pytest.importorskip("torchtitan")
     setup = blocks("docs/sharding")[0]
     script = "\n".join([setup, *(block for block in blocks(page) if block != setup)])
     ranks.run(lambda: exec(script, {}))

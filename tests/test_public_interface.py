@@ -19,8 +19,14 @@ MODULES = ["", "compat.", "testing.", "integrations.transformers.", "integration
 
 @pytest.mark.parametrize("prefix", MODULES)
 def test_names(prefix):
+    skip_if_absent(prefix)
     exported = importlib.import_module(f"shardloss.{prefix}".rstrip(".")).__all__
     assert set(exported) == {name.removeprefix(prefix) for name in PINNED if owner(name) == prefix}
+
+
+def skip_if_absent(name):
+    if "torchtitan" in name:
+        pytest.importorskip("torchtitan")  # it needs Python 3.11
 
 
 def owner(name):
@@ -29,6 +35,7 @@ def owner(name):
 
 @pytest.mark.parametrize("name", PINNED)
 def test_signatures(name):
+    skip_if_absent(name)
     parameters = inspect.signature(pkgutil.resolve_name(f"shardloss.{name}")).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     assert str(inspect.Signature(bare)).replace("'", '"') == PINNED[name]

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torchtitan.components import loss as stock  # type: ignore
-from torchtitan.distributed.spmd_types import spmd_mesh_group  # type: ignore
+from torchtitan.components import loss as stock
+from torchtitan.distributed.spmd_types import spmd_mesh_group
 
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.sharding.vocab import Vocab, place
