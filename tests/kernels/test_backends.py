@@ -1,5 +1,6 @@
 """The one suite that every backend passes. The `device` fixture picks the backend."""
 
+import gc
 import math
 
 import pytest
@@ -350,3 +351,19 @@ def test_divergence_kernels(device, beta, columns, dtype, transformed):
     assert_near(*both(device, dispatch.divergence_terms, *pair, numbers[:, :4], scored, beta))
     out = torch.full_like(student.values, math.nan)
     assert_near(*both(device, dispatch.divergence_grad, out, *pair, numbers, beta))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_a_call_leaves_no_reference_cycle(backend):
+    def step():
+        with sl.use_backend(backend):
+            sl.cross_entropy(torch.randn(3, 5, requires_grad=True), torch.arange(3)).backward()
+
+    step()
+    gc.collect()
+    gc.disable()
+    try:
+        step()
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

@@ -41,25 +41,29 @@ def cut(tensors: Sequence[Tensor | None], *, always: bool) -> Iterator[Block]:
     # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
     elements = 2**20 if present[0].device.type == "cpu" else 2**25
     most_rows = max(1, elements // max(1, present[0].shape[-1]))
-
-    def walk(parts: list[Tensor], where: tuple[int | slice, ...], first: int) -> Iterator[Block]:
-        tokens = parts[0].shape[:-1]
-        rows = math.prod(tokens)
-        if rows <= most_rows or (not always and all(map(_is_matrix, parts))):
-            yield Block(where, slice(first, first + rows))
-            return
-        inner = rows // tokens[0]
-        if inner > most_rows:
-            for i in range(tokens[0]):
-                yield from walk([part[i] for part in parts], (*where, i), first + i * inner)
-            return
-        step = most_rows // inner
-        for i in range(0, tokens[0], step):
-            stop = min(i + step, tokens[0])
-            yield Block((*where, slice(i, stop)), slice(first + i * inner, first + stop * inner))
-
     if math.prod(present[0].shape[:-1]):
-        yield from walk(present, (), 0)
+        yield from _walk(present, (), 0, most_rows, always)
+
+
+# Not nested in `cut`: a closure that calls itself is a cycle, and trainers turn the collector off.
+def _walk(
+    parts: list[Tensor], where: tuple[int | slice, ...], first: int, most_rows: int, always: bool
+) -> Iterator[Block]:
+    tokens = parts[0].shape[:-1]
+    rows = math.prod(tokens)
+    if rows <= most_rows or (not always and all(map(_is_matrix, parts))):
+        yield Block(where, slice(first, first + rows))
+        return
+    inner = rows // tokens[0]
+    if inner > most_rows:
+        for i in range(tokens[0]):
+            rows_of_i = [part[i] for part in parts]
+            yield from _walk(rows_of_i, (*where, i), first + i * inner, most_rows, always)
+        return
+    step = most_rows // inner
+    for i in range(0, tokens[0], step):
+        stop = min(i + step, tokens[0])
+        yield Block((*where, slice(i, stop)), slice(first + i * inner, first + stop * inner))
 
 
 def _is_matrix(tensor: Tensor) -> bool:
