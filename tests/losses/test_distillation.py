@@ -144,6 +144,19 @@ def test_a_teacher_from_inference_mode(fused):
     student.assert_gradients_match()
 
 
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float64, torch.bfloat16), (torch.float32, torch.float64)], ids=str
+)
+def test_the_teacher_is_read_in_the_students_precision(divergence, dtypes):
+    student = torch.randn(3, 7, dtype=dtypes[0], requires_grad=True)
+    teacher = torch.randn(3, 7, dtype=dtypes[1]) + (1e5 if dtypes[1] == torch.float64 else 0)
+    exact = reference.double(student)
+    loss = sl.distillation_loss(student, teacher, divergence=divergence, beta=0.3)
+    compare([loss], [exact_divergence(exact, teacher.to(dtypes[0]).double(), divergence).mean()])
+    assert_near(student.grad, exact.grad, floor=1.0)
+
+
 def test_four_matmuls():
     student, teacher = Head((3, 5, 11), True).ours, Head((3, 5, 11), True, features=8).ours
     with Traffic() as traffic:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels import ops
+from shardloss.kernels.contract import compute_dtype
 from shardloss.sharding.classes import ClassShard
 from shardloss.softmax import statistics
 from shardloss.softmax.statistics import Query
@@ -25,6 +26,7 @@ class Comparison(NamedTuple):
     def measure(self, student: Tensor, teacher: Tensor) -> Tensor:
         """``[..., 6]``: the student's and the teacher's norms, then the divergence's two terms."""
         query, classes = self.query, self.classes
+        teacher = _as_precise_as(student, teacher)
         queries = ((student, query), (teacher, query._replace(softcap=self.teacher_softcap)))
         dtype = torch.promote_types(student.dtype, torch.float32)
         sums = [statistics.read_shard(x, q, classes, self.backend) for x, q in queries]
@@ -56,4 +58,10 @@ class Comparison(NamedTuple):
 
     def _pair(self, student: Tensor, teacher: Tensor) -> tuple[Any, ...]:
         shard = self.query.logits(student, self.classes.start, self.classes.size)
-        return (*shard, teacher, self.teacher_softcap)
+        return (*shard, _as_precise_as(student, teacher), self.teacher_softcap)
+
+
+def _as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:
+    """A teacher normalised in one precision and compared in another would not sum to one."""
+    dtype = compute_dtype(student.dtype)
+    return teacher if compute_dtype(teacher.dtype) == dtype else teacher.to(dtype)
