@@ -19,6 +19,7 @@ class Traffic(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.sent = []
+        self.bytes = []  # of each of `sent`
         self.multiplications = 0  # in matmuls
 
     @property
@@ -34,6 +35,7 @@ class Traffic(TorchDispatchMode):
             for kind in _COLLECTIVES:
                 if kind.replace("_", "") in name.replace("_", ""):
                     self.sent.append(Sent(kind, tensors[-1].numel()))
+                    self.bytes.append(tensors[-1].nbytes)
         elif name in ("mm", "addmm", "addmm_"):
             self.multiplications += tensors[-2].numel() * tensors[-1].shape[1]
         return function(*args, **(kwargs or {}))
