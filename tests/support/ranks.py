@@ -52,12 +52,13 @@ def _serve(rank, store, pipe):
 
 
 class Pool:
-    def __init__(self):
+    def __init__(self, start_method="spawn", grace_seconds=GRACE_SECONDS):
+        self._start_method, self._grace = start_method, grace_seconds
         self._workers = []
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(self._start_method)
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
             args = (rank, f"file://{self._folder.name}/store", theirs)
@@ -66,8 +67,8 @@ class Pool:
             theirs.close()
             self._workers.append((process, ours))
 
-    def run(self, function, *args, **kwargs):
-        """Call `function` on every rank, seeded alike, and return the results in rank order."""
+    def attempt(self, function, *args, **kwargs):
+        """Call `function` on every rank, seeded alike. Returns results and errors, by rank."""
         if not self._workers:
             self._start()
         job = cloudpickle.dumps(functools.partial(function, *args, **kwargs))
@@ -85,7 +86,13 @@ class Pool:
                     ok, value = False, "the process died"
                 (results if ok else errors)[rank] = value
                 if not ok:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                    deadline = min(deadline, time.monotonic() + self._grace)
+        return results, errors
+
+    def run(self, function, *args, **kwargs):
+        """`attempt`, where all must succeed. Returns the results in rank order."""
+        results, errors = self.attempt(function, *args, **kwargs)
+        waiting = sorted(set(range(WORLD)) - {*results, *errors})
         if len(results) == WORLD:
             return [results[rank] for rank in range(WORLD)]
         if (
@@ -95,7 +102,7 @@ class Pool:
             or "the process died" in errors.values()
         ):
             self.close()  # the ranks may be out of step
-        report = f"failed: {sorted(errors)}; no answer: {sorted(waiting.values())}"
+        report = f"failed: {sorted(errors)}; no answer: {waiting}"
         raise AssertionError(f"{report}\n{next(iter(errors.values()), '')}")
 
     def close(self):
