@@ -54,11 +54,25 @@ def pytest_addoption(parser):
         metavar="I/N",
         help="run only the tests on the Triton backend, and of those every Nth from the Ith",
     )
+    parser.addoption(
+        "--stress",
+        type=int,
+        metavar="CASES",
+        help="run this many random calls in tests/stress, in place of the quick set",
+    )
+    parser.addoption("--stress-seed", type=int, default=0, help="draws other random calls")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
     config.addinivalue_line("markers", "slow_interpreted: slow under Triton's interpreter")
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", [])
+    counts = [count for test in passed for key, count in test.user_properties if key == "cases"]
+    if counts:
+        terminalreporter.write_line(f"stress: {sum(counts)} distinct random calls passed")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks

@@ -7,8 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -57,23 +55,6 @@ def test_every_form_on_every_layout(ranks, form):
         for placements in layouts:
             for sizes, alike in [((8, 4), True), ((5, 7), False), ((1, 2), True)]:
                 _check_form(form, sizes, placements, alike)
-
-    ranks.run(run)
-
-
-@settings(max_examples=100)
-@given(st.data())
-def test_random_calls_with_each_argument_placed_its_own_way(ranks, data):
-    form = data.draw(st.sampled_from(list(CALLS)))
-    sizes = data.draw(st.tuples(st.integers(1, 9), st.integers(1, 6)))
-    call = CALLS[form](*sizes) | {"reduction": data.draw(st.sampled_from(_reductions(form)))}
-    axes = data.draw(st.integers(1, 2))
-    placed = st.lists(st.sampled_from(PLACEMENTS), min_size=axes, max_size=axes)
-    placements = data.draw(placed)
-    others = {key: data.draw(st.none() | placed) for key in list(call)[1:]}
-
-    def run():
-        check(function_of(form), call, shard(call, _grid(placements), placements, others))
 
     ranks.run(run)
 

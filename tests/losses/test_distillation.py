@@ -3,8 +3,6 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 
 import shardloss as sl
 from tests.support import reference
@@ -27,11 +25,9 @@ def exact_divergence(student, teacher, divergence, beta=0.3):
     return (beta * weighted(q, logq - logm) + (1 - beta) * weighted(p, logp - logm)).sum(-1)
 
 
-def check(
-    shape, fused, divergence, reduction, plain, layout=None, dtype=torch.float32, device="cpu"
-):
-    student = Head(shape, fused[0], layout, dtype, device)
-    teacher = Head(shape, fused[1], layout, dtype, device, features=8)
+def check(shape, fused, divergence, reduction, plain, dtype=torch.float32, device="cpu"):
+    student = Head(shape, fused[0], None, dtype, device)
+    teacher = Head(shape, fused[1], None, dtype, device, features=8)
     tokens = shape[:-1]
     weights, temperature = torch.ones(tokens), torch.ones(tokens)
     options = {}
@@ -73,24 +69,6 @@ def check(
 )
 def test_every_backend(device, divergence, fused, reduction, plain, dtype):
     check((2, 3, 37), fused, divergence, reduction, plain, dtype=dtype, device=device)
-
-
-@given(
-    shape=st.tuples(*[st.sampled_from(s) for s in ([1, 3], [1, 4], [1, 2, 7, 40])]),
-    fused=st.tuples(st.booleans(), st.booleans()),
-    divergence=st.sampled_from(DIVERGENCES),
-    reduction=st.sampled_from(["mean", "sum", "none"]),
-    plain=st.booleans(),
-    layout=st.sampled_from(LAYOUTS),
-    numba=st.booleans(),
-)
-def test_sharded(ranks, shape, fused, divergence, reduction, plain, layout, numba):
-    def run():
-        with sl.use_backend("numba" if numba else "torch"):
-            dtype = torch.float32 if numba else torch.float64
-            check(shape, fused, divergence, reduction, plain, layout, dtype)
-
-    ranks.run(run)
 
 
 def test_the_gradient_is_not_scaled_by_the_rank_count(ranks):

@@ -3,18 +3,16 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.heads import LAYOUTS, Head, compare, entropy_of
+from tests.support.heads import Head, compare, entropy_of
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
 
-def check(shape, fused, picks, transform, layout=None, dtype=torch.float32, device="cpu"):
-    head = Head(shape, fused, layout, dtype, device)
+def check(shape, fused, picks, transform, dtype=torch.float32, device="cpu"):
+    head = Head(shape, fused, None, dtype, device)
     tokens, classes = shape[:-1], shape[-1]
     target = torch.randint(classes, (*tokens, picks or 1))  # K targets may repeat
     target[torch.rand(target.shape) < 0.3] = -100
@@ -47,22 +45,6 @@ def check(shape, fused, picks, transform, layout=None, dtype=torch.float32, devi
 )
 def test_every_backend(device, fused, dtype, picks, transform):
     check((2, 3, 19), fused, picks, transform, dtype=dtype, device=device)
-
-
-@given(
-    shape=st.tuples(*[st.sampled_from(s) for s in ([1, 3], [1, 4], [1, 2, 7, 40])]),
-    fused=st.booleans(),
-    picks=st.sampled_from([None, 1, 4]),
-    transform=st.booleans(),
-    layout=st.sampled_from(LAYOUTS),
-    backend=st.sampled_from(["torch", "numba"]),
-)
-def test_sharded(ranks, shape, fused, picks, transform, layout, backend):
-    def run():
-        with sl.use_backend(backend):
-            check(shape, fused, picks, transform, layout)
-
-    ranks.run(run)
 
 
 def test_fields_not_asked_for_are_none():

@@ -3,39 +3,11 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 
 import shardloss as sl
-from tests.support.problems import NLL_OPTIONS, OPTIONS, check_class_shards, problem
+from tests.support.problems import check_class_shards
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
-
-
-@given(
-    name=st.sampled_from(["cross_entropy", "cross_entropy", "nll_loss"]),
-    classes=st.sampled_from([1, 2, 3, 7, 16, 41]),
-    cuts=st.none() | st.lists(st.integers(0, 41), min_size=3, max_size=3),
-    shards=st.sampled_from([2, 4]),
-    options=st.sets(st.sampled_from(OPTIONS)),
-    dtype=st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.float16]),
-    reduction=st.sampled_from(["mean", "sum", "none"]),
-    backend=st.sampled_from(["torch", "numba"]),
-    seed=st.integers(0, 999),
-)
-def test_any_bounds_and_options(
-    ranks, name, classes, cuts, shards, options, dtype, reduction, backend, seed
-):
-    bounds = cuts and [0, *sorted(cut % (classes + 1) for cut in cuts[: shards - 1]), classes]
-    options = options & set(NLL_OPTIONS) if name == "nll_loss" else options
-
-    def run():
-        call = problem((2, 3, classes), options, dtype=dtype, reduction=reduction, seed=seed)
-        with sl.use_backend(backend):
-            loss = check_class_shards(name, call, mesh(shards).get_group(), bounds)
-        return loss.detach().numpy().tobytes()
-
-    assert len(set(ranks.run(run))) == 1, "all ranks hold the same bits"
 
 
 def test_shards_in_any_order_on_a_device_mesh(ranks):

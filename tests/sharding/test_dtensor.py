@@ -2,14 +2,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
 from tests.support.problems import (
-    NLL_OPTIONS,
     OPTIONS,
     check_dtensor,
     compare,
@@ -23,41 +20,6 @@ from tests.support.traffic import Traffic
 R, P = Replicate(), Partial()
 REDUCTIONS = ["mean", "sum", "none"]
 INDEX_OPTIONS = tuple(set(OPTIONS) - {"probabilities", "normalizer", "learned"})
-
-
-@st.composite
-def sharded_calls(draw):
-    name = draw(st.sampled_from(["cross_entropy", "cross_entropy", "nll_loss"]))
-    shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 13]), min_size=1, max_size=4))
-    mesh_shape = draw(st.sampled_from([(2,), (4,), (2, 2), (2, 2), (2, 1, 2)]))
-
-    def placements(ndim, *more):
-        return [draw(st.sampled_from([*map(Shard, range(ndim)), R, *more])) for _ in mesh_shape]
-
-    options = draw(st.sets(st.sampled_from(NLL_OPTIONS if name == "nll_loss" else OPTIONS)))
-    settings = {
-        "class_dim": draw(st.integers(0, len(shape) - 1)),
-        "dtype": draw(st.sampled_from([torch.float64, torch.float32, torch.bfloat16])),
-        "reduction": draw(st.sampled_from(REDUCTIONS)),
-        "seed": draw(st.integers(0, 999)),
-    }
-    target_ndim = len(shape) - ("probabilities" not in options)
-    ndims = {"target": target_ndim, "weight": 1, "token_weight": len(shape) - 1}
-    others = {key: placements(ndim) for key, ndim in ndims.items() if draw(st.booleans())}
-    backend = draw(st.sampled_from(["torch", "numba"]))
-    return name, shape, options, settings, mesh_shape, placements(len(shape), P), others, backend
-
-
-@given(sharded_calls())
-def test_any_mesh_placements_and_options(ranks, drawn):
-    name, shape, options, settings, mesh_shape, placements, others, backend = drawn
-
-    def run():
-        with sl.use_backend(backend):
-            call = problem(shape, options, **settings)
-            check_dtensor(name, call, mesh(*mesh_shape), placements, others)
-
-    ranks.run(run)
 
 
 LAYOUTS = {

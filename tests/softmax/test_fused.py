@@ -5,8 +5,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
@@ -18,19 +16,6 @@ from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
 OPERANDS = ("input", "linear_weight")
-
-
-@given(
-    shape=st.lists(st.sampled_from([1, 2, 5, 17]), min_size=1, max_size=3),
-    options=st.sets(st.sampled_from([*OPTIONS, "bias"])),
-    dtype=st.sampled_from([torch.float64, torch.float32]),
-    reduction=st.sampled_from(["mean", "sum", "none"]),
-    skip=st.booleans(),
-    seed=st.integers(0, 999),
-)
-def test_any_combination(shape, options, dtype, reduction, skip, seed):
-    call = linear_problem(shape, options, dtype=dtype, reduction=reduction, skip=skip, seed=seed)
-    check_whole(NAME, call)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -4,8 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -13,8 +11,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import shardloss as sl
 from tests.support import reference
 from tests.support.problems import (
-    OPTIONS,
-    check_class_shards,
     check_dtensor,
     compare,
     copied,
@@ -28,53 +24,6 @@ from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
 R, P = Replicate(), Partial()
-COMMON = {
-    "shape": st.tuples(*[st.sampled_from(s) for s in ([1, 2, 3], [1, 4, 7], [2, 3, 16, 41])]),
-    "options": st.sets(st.sampled_from([*OPTIONS, "bias"])),
-    "settings": st.fixed_dictionaries(
-        {
-            "reduction": st.sampled_from(["mean", "sum", "none"]),
-            "skip": st.booleans(),
-            "dtype": st.just(torch.float64),
-            "seed": st.integers(0, 999),
-        }
-    ),
-}
-
-
-@given(**COMMON, cuts=st.none() | st.lists(st.integers(0, 41), min_size=3, max_size=3))
-def test_plain_shards(ranks, shape, options, settings, cuts):
-    bounds = cuts and [0, *sorted(cut % (shape[-1] + 1) for cut in cuts), shape[-1]]
-
-    def run():
-        check_class_shards(
-            NAME, linear_problem(shape, options, **settings), dist.group.WORLD, bounds
-        )
-
-    ranks.run(run)
-
-
-def _two(*placements):
-    return st.lists(st.sampled_from(placements), min_size=2, max_size=2)
-
-
-@given(
-    **COMMON,
-    hidden=_two(R, R, P, Shard(0), Shard(1), Shard(2)),
-    weight=st.none() | _two(R, Shard(0), Shard(0), Shard(1)),
-    bias=st.none() | _two(R, Shard(0)),
-)
-def test_dtensors(ranks, shape, options, settings, hidden, weight, bias):
-    others = {key: p for key, p in {"linear_weight": weight, "linear_bias": bias}.items() if p}
-
-    def run():
-        call = linear_problem(shape, options, **settings)
-        result = check_dtensor(NAME, call, mesh(2, 2), hidden, others)
-        tokens = [p if p in (Shard(0), Shard(1)) else R for p in hidden]
-        placed = {"mean": [R, R], "sum": [R if p == R else P for p in tokens], "none": tokens}
-        assert list(result.placements) == placed[settings["reduction"]]
-
-    ranks.run(run)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

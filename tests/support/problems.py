@@ -74,17 +74,18 @@ def linear_problem(shape, options=(), *, features=6, workspace_bytes=600, skip=N
     }
 
 
-def distribute(tensor, mesh, placements):
-    """A leaf DTensor made from the same whole `tensor` on every rank."""
+def distribute(tensor, mesh, placements, arrange=torch.Tensor.contiguous):
+    """A leaf DTensor made from the same whole `tensor` on every rank. `arrange` sets strides."""
     settled = [Replicate() if p.is_partial() else p for p in placements]
     replicated = DTensor.from_local(tensor.detach().clone(), mesh, [Replicate()] * mesh.ndim)
     local = replicated.redistribute(mesh, settled).to_local().clone()
     for axis, placement in enumerate(placements):
         if placement == Partial() and mesh.size(axis) > 1:
             # Unequal terms that add up exactly: 2x - x + 0 + ...
-            local = local * {0: 2, 1: -1}.get(mesh.get_local_rank(axis), 0)
-    stride = torch.empty(tensor.shape, device="meta").stride()
-    result = DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=stride)
+            rank = mesh.get_local_rank(axis)
+            local = local.nan_to_num(0, 0, 0) * (-1 if rank == 1 else 0) if rank else local * 2
+    stride = arrange(torch.empty(tensor.shape, device="meta")).stride()
+    result = DTensor.from_local(arrange(local), mesh, placements, shape=tensor.shape, stride=stride)
     return result.requires_grad_(tensor.requires_grad)
 
 

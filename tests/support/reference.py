@@ -44,6 +44,14 @@ def transformed(logits, softcap=None, temperature=1.0, size=None):
     return z / (temperature[..., None] if isinstance(temperature, torch.Tensor) else temperature)
 
 
+def centred(logits, softcap=None, temperature=1.0, size=None):
+    """`transformed` less each row's peak, and that peak. An offset then costs no precision."""
+    y = logits[..., :size] if softcap is None else transformed(logits, softcap, size=size)
+    peak = y.detach().amax(-1, keepdim=True)
+    z, peak = (transformed(part, temperature=temperature) for part in (y - peak, peak))
+    return z, peak.squeeze(-1)
+
+
 def reduced(losses, shares, reduction, normalizer=None):
     if reduction == "mean":
         return losses.sum() / (shares.sum() if normalizer is None else normalizer)
@@ -69,7 +77,9 @@ def cross_entropy(
     function=F.cross_entropy,
 ):
     class_dim = min(1, input.dim() - 1) if class_dim is None else class_dim
-    z = transformed(input.movedim(class_dim, -1), softcap, temperature, vocab and vocab.size)
+    z, peak = input.movedim(class_dim, -1)[..., : vocab and vocab.size], 0
+    if function is F.cross_entropy:
+        z, peak = centred(z, softcap, temperature)
     tokens, size = z.shape[:-1], z.shape[-1]
     if target.is_floating_point():
         flat, shares = (
@@ -85,7 +95,7 @@ def cross_entropy(
         z.reshape(-1, size), flat, weight, ignore_index=ignore_index, reduction="none", **options
     ).view(tokens)
     if z_loss:
-        losses = losses + z_loss * shares * z.logsumexp(-1) ** 2
+        losses = losses + z_loss * shares * (peak + z.logsumexp(-1)) ** 2
     if token_weight is not None:
         token_weight = token_weight.where(token_weight != 0, 0)  # an ignored token gets no gradient
         losses, shares = losses * token_weight, shares * token_weight

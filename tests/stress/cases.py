@@ -1,0 +1,162 @@
+"""What is drawn for one random call. A failure prints it, and `run` and `judge` take it."""
+
+import contextlib
+import zlib
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+
+from tests.integrations.calls import CALLS
+
+
+class ClassShards(NamedTuple):
+    """Plain tensors and a `Vocab`."""
+
+    mesh: tuple[int]
+    cuts: tuple[float, ...] | None  # as fractions of the columns; None for the default split
+
+
+class OnMesh(NamedTuple):
+    """DTensors. A placement is "R", "P" or a sharded dimension, which wraps around."""
+
+    mesh: tuple[int, ...]
+    input: tuple[str | int, ...]
+    linear_weight: tuple[str | int, ...]
+    others: str  # "plain", "alike" or "random"
+
+
+class Case(NamedTuple):
+    loss: str  # with "F." in front for torch's function under the patch
+    tokens: tuple[int, ...]
+    classes: int
+    class_dim: int
+    dtype: torch.dtype
+    backend: str | None
+    values: str
+    strides: str
+    reduction: str
+    options: tuple[str, ...]
+    sharding: ClassShards | OnMesh | None
+    seed: int
+
+    def has(self, *options):
+        return any(option in self.options for option in options)
+
+    @property
+    def form(self):
+        """Its key in `CALLS`, for a loss with no softmax."""
+        return self.loss[2:] if self.loss[2:] in CALLS else None
+
+    @property
+    def fused(self):
+        return "linear" in self.loss or self.has("fused")
+
+
+@contextlib.contextmanager
+def naming(case):
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{error}\nin {case}") from error
+
+
+_BACKWARD = ("summed", "twice", "no_grad")
+_TARGETS = ("ignored", "ignore_index")
+_MEAN = ("token_weight", "mask", "normalizer", "learned")
+_TRANSFORM = ("softcap", "temperature", "token_temperature", "padding")
+_HEAD = ("bias", "chunks", "keep_ignored", "frozen_input", "frozen_weight", "partial", "autocast")
+_TORCH = ("weight", "ignored", "ignore_index", "label_smoothing")
+_SOFTMAX = (*_TORCH, "probabilities", "z_loss", "global_mean", *_MEAN, *_TRANSFORM)
+_STATS = ("entropy", "argmax", "picks", "no_target", "fused", *_TARGETS, *_TRANSFORM, *_HEAD)
+_TEACHER = ("fused_teacher", "teacher_softcap", "teacher_dtype", "close_teacher")
+_DENSE = (*_TEACHER, "fused", *_MEAN, *_TRANSFORM, *_HEAD)
+OPTIONS = {
+    "cross_entropy": (*_SOFTMAX, "inplace_backward"),
+    "nll_loss": ("weight", "padding", "global_mean", *_TARGETS, *_MEAN),
+    "linear_cross_entropy": (*_SOFTMAX, *_HEAD),
+    "token_stats": (*_STATS, "learned"),
+    "token_loss": (*_STATS, *_MEAN),
+    "forward_kl": _DENSE,
+    "reverse_kl": _DENSE,
+    "jsd": _DENSE,
+    "top_k": ("raw_teacher", "renormalize_student", "fused", *_MEAN, *_TRANSFORM, *_HEAD),
+    "F.cross_entropy": (*_TORCH, "probabilities"),
+    "F.nll_loss": ("weight", "ignored", "ignore_index"),
+    "F.linear_cross_entropy": (*_TORCH, "probabilities", "bias"),
+}
+FAMILIES = {
+    "cross_entropy": ["cross_entropy", "cross_entropy", "cross_entropy", "nll_loss"],
+    "linear": ["linear_cross_entropy"],
+    "tokens": ["token_stats", "token_loss"],
+    "distillation": ["forward_kl", "reverse_kl", "jsd", "top_k"],
+    "patched_softmax": [name for name in OPTIONS if name[:2] == "F." and hasattr(F, name[2:])],
+    "patched_others": [f"F.{form}" for form in CALLS],
+}
+
+_SIZES = [3, 1, 2, 4, 5, 7, 8, 13] * 2 + [0]
+_CLASSES = [10, 1, 2, 3, 5, 7, 16, 17, 31, 64, 67, 257, 1031]
+_DTYPES = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]
+_VALUES = ["normal", "normal", "offset", "wide", "minus_infinity", "confident", "ties", "same_rows"]
+_STRIDES = ["contiguous", "contiguous", "transposed", "stepped", "window", "mixed"]
+_MESHES = [(2,), (2,), (3,), (4,), (2, 2), (2, 2), (2, 2), (1, 2), (2, 1, 2), (1,)]
+
+
+def _pick(draw, values):
+    return draw(st.sampled_from(values))
+
+
+def _sharding(draw, where):
+    if where == "class_shards":
+        ranks = _pick(draw, [2, 2, 3, 4])
+        fractions = [0.5, 0.0, 0.1, 0.3, 0.7, 0.9, 1.0]
+        cuts = draw(st.booleans()) and sorted(_pick(draw, fractions) for _ in range(ranks - 1))
+        return ClassShards((ranks,), tuple(cuts) if cuts else None)
+    if where == "dtensor":
+        mesh = _pick(draw, _MESHES)
+        input = tuple(_pick(draw, [0, 0, 1, 2, -1, -1, "R", "P"]) for _ in mesh)
+        weight = tuple(_pick(draw, [0, 0, 0, "R", "R", 1, "P"]) for _ in mesh)
+        return OnMesh(mesh, input, weight, _pick(draw, ["plain", "alike", "random"]))
+    return None
+
+
+@st.composite
+def cases(draw, family, where):
+    """`where` is "small" (one process, few options, no backend named), "whole", "triton",
+    "class_shards" or "dtensor"."""
+    loss = _pick(draw, FAMILIES[family])
+    dims = _pick(draw, [1, 1, 0] if loss == "F.linear_cross_entropy" else [1, 1, 1, 2, 2, 3, 0])
+    dims = 1 if family == "patched_others" else dims
+    # The interpreter takes some 30 ms a row.
+    sizes = [2, 1] if where == "triton" else [3, 1, 2, 0] if dims == 3 else _SIZES
+    tokens = tuple(_pick(draw, sizes) for _ in range(dims))
+    if loss.startswith("F.") and "linear" not in loss:
+        class_dim = min(1, dims)
+    elif family == "cross_entropy":
+        class_dim = _pick(draw, [min(1, dims), dims, *range(dims)])
+    else:
+        class_dim = dims
+    choices = st.sampled_from([*OPTIONS.get(loss, ()), *_BACKWARD])
+    count = _pick(draw, [0, 1, 1, 2] if where == "small" else [1, 2, 4, 6, 9, 14])
+    options = {draw(choices) for _ in range(min(count, len(OPTIONS.get(loss, "."))))}
+    if "fused" in OPTIONS.get(loss, ()) and draw(st.booleans()):
+        options.add("fused")
+    backends = {"small": [None], "triton": ["triton"]}.get(where, ["torch", "numba", None])
+    batchmean = ["batchmean"] * loss.startswith("F.kl_div")
+    case = Case(
+        loss,
+        tokens,
+        _pick(draw, _CLASSES[:8] if family == "patched_others" else _CLASSES),
+        class_dim,
+        _pick(draw, _DTYPES),
+        _pick(draw, backends),
+        _pick(draw, _VALUES),
+        _pick(draw, _STRIDES + ["contiguous"] * (6 if where == "small" else 0)),
+        _pick(draw, ["mean", "mean", "sum", "none", *batchmean]),
+        tuple(sorted(options)),
+        _sharding(draw, where),
+        draw(st.integers(0, 2**20)),
+    )
+    # Hypothesis makes many cases from one by changing a single draw. Give each its own numbers.
+    return case._replace(seed=zlib.crc32(repr(case).encode()))
