@@ -127,6 +127,15 @@ class _Reference:
                 with Rounding(size, self._generator):
                     samples.append(self._evaluate())
             yield (samples[i][key] - self.exact[key]).abs() * (step / size)
+        if step > torch.finfo(torch.float32).eps:
+            # Half-precision errors in huge logits leave one class all the probability, and so
+            # hide the errors of the others.
+            yield from self._errors(key, torch.float32)
+            return
+        # The reference has an error too: torch's softmax adds a long row less exactly than `sum`.
+        with Rounding(0, self._generator):
+            stepwise = self._evaluate()
+        yield (stepwise[key] - self.exact[key]).abs()
 
     def check(self, key, value):
         exact = self.exact[key]
