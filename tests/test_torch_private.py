@@ -181,9 +181,11 @@ def test_what_the_deferred_head_reads_of_autograd():
             assert private.version_of(torch.ones(1)) == 0
     assert seen == [True, False, False, False]
     assert private.version_of(x.add_(1)) == 1
-    assert private.saved_tensor_hook() is None
+    assert private.saved_tensor_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, repr):
-        assert private.saved_tensor_hook() is abs
+        assert private.saved_tensor_hooks() == (abs, repr)
+    assert not private.is_transforming()
+    assert torch.vmap(lambda y: y * private.is_transforming())(x).all()
 
 
 def test_tensor_without_values():

@@ -57,7 +57,7 @@ def backward_keeps_graph() -> bool:
 
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading is on. Autograd then checks no version counter."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensor_hooks() is not None
 
 
 def ctc_losses_and_gradient(
@@ -220,10 +220,16 @@ def import_compiler() -> None:
 # The deferred head
 
 
-def saved_tensor_hook() -> object:
-    """What packs saved tensors now. Each checkpointed region has its own; outside, it is None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks and hooks[0]
+def saved_tensor_hooks() -> Any:
+    """The pack and unpack hooks in force, or None. Each checkpointed region has its own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_transforming() -> bool:
+    """Whether torch.compile, export, `torch.jit.trace` or `torch.func` is running this code."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def in_function_forward() -> bool:
@@ -253,8 +259,9 @@ def map_instances(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
-    """Whether this is the tensor hook by which FSDP2 learns that a module's backward begins."""
-    return getattr(hook, "__name__", "") == "_pre_backward"
+    """Whether this is the tensor hook by which FSDP learns that a module's backward begins."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None)  # FSDP1's is a partial
+    return str(module).startswith("torch.distributed.fsdp.")
 
 
 def runs_while_tracing(function: Callable[..., None]) -> Callable[..., None]:

@@ -135,8 +135,40 @@ def test_logits_can_be_used_after_a_fused_loss():
     model = Model(loss=lambda x, y: stock_loss(x, y) + x.square().mean())
     tokens, labels = batch()
     _, gradients = expected(model, tokens, labels)
-    sl.fuse_head(model)(tokens, labels).backward()
+    with pytest.warns(UserWarning, match="square needs the values"):
+        sl.fuse_head(model)(tokens, labels).backward()
     assert_gradients(model, gradients)
+
+
+@pytest.mark.parametrize("call", [torch.Tensor.retain_grad, lambda x: x.register_hook(print)])
+def test_a_hook_after_a_fused_loss_raises(call):
+    with pytest.raises(RuntimeError, match="would miss the gradient"):
+        sl.fuse_head(Model(loss=lambda x, y: (stock_loss(x, y), call(x))))(*batch())
+
+
+def with_z_loss(x, y):
+    return stock_loss(x, y).sqrt() + x.logsumexp(-1).square().mean()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_logits_needed_in_or_after_a_checkpointed_loss(inside):
+    def loss(x, y):
+        if inside:
+            return checkpoint(with_z_loss, x, y, use_reentrant=False)
+        first = checkpoint(lambda x: F.cross_entropy(x, y).sqrt(), x.mT, use_reentrant=False)
+        return first + x.logsumexp(-1).mean()
+
+    check(Model(loss=loss), fused=False)
+
+
+def test_export_tracing_and_transforms():
+    model, (tokens, _) = Model(), batch()
+    stock = model(tokens)
+    sl.fuse_head(model)
+    with torch.no_grad():
+        assert torch.equal(torch.export.export(model, (tokens,)).module()(tokens), stock)
+        assert torch.equal(torch.jit.trace(model, tokens)(tokens), stock)
+        torch.testing.assert_close(torch.vmap(model)(tokens), stock)
 
 
 class Temperature(nn.Linear):
@@ -205,8 +237,7 @@ class Checkpointed(Model):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("part", ["block", "head", "loss", "head and loss"])
 def test_checkpointing(part, reentrant):
-    fused = part == "block" or (part == "loss" and not reentrant)
-    check(Checkpointed(part, reentrant), fused=fused)
+    check(Checkpointed(part, reentrant), fused=part == "block")
 
 
 def test_checkpointing_around_the_whole_model():
@@ -295,10 +326,11 @@ def test_logits_beside_a_fused_loss_serve_metrics_only():
         loss, logits = run()
         with pytest.raises(RuntimeError, match="after its model's forward returned"):
             (loss + use(logits)).backward()
-    _, logits = run()
-    torch.optim.SGD(model.parameters()).step()
-    with pytest.raises(RuntimeError, match="changed in place"):
-        logits.argmax(-1)
+    for fused in (False, True):
+        _, logits = run()
+        torch.optim.AdamW(model.parameters(), lr=1e-5, fused=fused).step()
+        with pytest.raises(RuntimeError, match="changed in place"):
+            logits.argmax(-1)
 
 
 def test_a_head_under_no_grad_gets_no_gradient():
@@ -396,13 +428,15 @@ def test_undoing():
     sl.fuse_head(model, strict=True)
     model.forward = functools.partial(model.forward)  # as other libraries do
     assert type(sl.unfuse_head(model)(tokens)) is torch.Tensor
+    with pytest.raises(ValueError, match="cannot fuse"):
+        sl.fuse_head(model, strict=True)(tokens)
 
 
 def test_compiling_the_whole_model_is_exact_and_warns():
     model, (tokens, labels) = Model(), batch()
     _, gradients = expected(model, tokens, labels)
     compiled = torch.compile(sl.fuse_head(model), backend="aot_eager", fullgraph=True)
-    with pytest.warns(UserWarning, match="torch.compile traces the whole model"):
+    with pytest.warns(UserWarning, match="runs the whole model"):
         compiled(tokens, labels).backward()
     assert_gradients(model, gradients)
 

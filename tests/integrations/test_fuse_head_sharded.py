@@ -171,8 +171,14 @@ def test_fsdp_logits_are_right_or_refused(ranks, layout):
         loss.backward()
         loss, late = logits()
         loss.backward()
-        logits()  # gathers other weights into the same memory
+        torch.optim.SGD(model.parameters()).step()
+        if layout == "alone":  # it has its own copy
+            assert torch.equal(late, stock)
+            return
         with pytest.raises(RuntimeError, match="FSDP has released its weights"):
+            late.argmax(-1)
+        logits()  # gathers the new weights into the same memory
+        with pytest.raises(RuntimeError, match="changed in place"):
             late.argmax(-1)
 
     ranks.run(run)

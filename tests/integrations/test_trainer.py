@@ -13,7 +13,7 @@ import transformers
 from accelerate.state import AcceleratorState
 
 from shardloss.integrations.transformers import Trainer
-from tests.support.models import assert_gradients
+from tests.support.models import assert_gradients, expected
 from tests.support.pretrained import CLASSES, tiny
 from tests.support.reference import assert_near
 
@@ -89,7 +89,7 @@ class Gradients(transformers.TrainerCallback):
             copied.grad = None if parameter.grad is None else parameter.grad.clone()
 
 
-def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, **options):
+def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, cls=Trainer, **options):
     """One step of three micro-batches a rank, and an evaluation before it."""
     world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
     launch = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "RANK": rank, "LOCAL_RANK": rank}
@@ -114,7 +114,7 @@ def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, **optio
             report_to=[],
             disable_tqdm=True,
         )
-        trainer = Trainer(
+        trainer = cls(
             model, arguments, train_dataset=data, callbacks=[seen := Gradients()], **options
         )
         predicted = trainer.predict(data)
@@ -161,6 +161,42 @@ def test_peft_under_autocast_stays_fused():
         reported, _, _ = train(model, tokens, labels, label_smoothing_factor=0.1, bf16=True)
     assert "_shardloss_forward" in vars(model.get_base_model())
     assert reported == pytest.approx(loss.item(), rel=2**-7)
+
+
+def test_class_weights_for_an_encoder_decoder():
+    model = tiny("bart", "Seq2SeqLM", encoder_layers=1, encoder_attention_heads=2, use_cache=False)
+    tokens, labels = rows(torch.randint(3, CLASSES, (ROWS, LENGTH)))
+    _, gradients = expected(model, tokens, labels=labels)
+    model.config.keys_to_ignore_at_inference = ["encoder_last_hidden_state"]
+    _, stepped, _ = train(model, tokens, labels, class_weight=torch.ones(CLASSES))
+    assert_gradients(stepped, gradients, 2e-5)
+
+
+class Summed(torch.nn.Embedding):
+    def forward(self, input_ids, labels):
+        logits = super().forward(input_ids)
+        return {"loss": per_token(logits, labels, reduction="sum"), "logits": logits}
+
+
+def test_an_unknown_loss_is_left_to_the_stock_trainer():
+    model, data = Summed(CLASSES, 3), rows(tags())
+    stock, _, _ = train(copy.deepcopy(model), *data, cls=transformers.Trainer)
+    with pytest.warns(UserWarning, match="what the loss of Summed divides by"):
+        assert train(model, *data)[0] == stock
+
+
+def test_another_subclass_keeps_its_loss():
+    class Doubled(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **options):
+            loss, outputs = super().compute_loss(model, inputs, True, **options)
+            return (2 * loss, outputs) if return_outputs else 2 * loss
+
+    model, (tokens, labels) = tiny("gpt2"), rows(None)
+    _, gradients = expected(model, tokens, labels=labels, divisor=0.5)
+    _, stepped, _ = train(model, tokens, labels, cls=type("Both", (Doubled, Trainer), {}))
+    assert_gradients(stepped, gradients, 2e-5)
+    with pytest.raises(TypeError, match="compute_loss would never be called"):
+        type("Both", (Trainer, Doubled), {})(model)
 
 
 def test_bad_settings():

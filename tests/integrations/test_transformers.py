@@ -1,12 +1,15 @@
 import copy
+import inspect
 import pickle
 
+import accelerate
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -107,6 +110,30 @@ def test_saving_copying_and_undoing(tmp_path):
     outputs.loss.backward()
     assert type(outputs.logits) is not torch.Tensor
     assert_gradients(twin, gradients, TOLERANCE)
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+def test_accelerates_autocast_wrapper(fuse_first):
+    AcceleratorState._reset_state(True)
+    accelerator, batch = accelerate.Accelerator(cpu=True, mixed_precision="bf16"), inputs()
+    steps = [lambda model: fuse_loss(model, strict=True), accelerator.prepare]
+    model = tiny("llama")
+    loss, _ = expected(model, **batch)
+    for step in steps if fuse_first else steps[::-1]:
+        model = step(model)
+    assert "labels" in inspect.signature(model.forward).parameters
+    twin = copy.deepcopy(model)
+    outputs = twin(**batch)
+    outputs.loss.backward()
+    assert type(outputs.logits) is not torch.Tensor
+    assert model.lm_head.weight.grad is None
+    assert twin.lm_head.weight.grad is not None
+    assert type(sl.unfuse_head(twin)(**batch).logits) is torch.Tensor
+
+    outputs = fuse_loss(accelerator.unwrap_model(model, keep_fp32_wrapper=False))(**batch)
+    assert type(outputs.logits) is not torch.Tensor
+    assert_near(outputs.loss, loss, TOLERANCE)
+    AcceleratorState._reset_state(True)
 
 
 def compare_with_unfused(model, batch):

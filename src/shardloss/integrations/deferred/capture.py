@@ -26,6 +26,8 @@ def run_deferring(model: nn.Module, head: nn.Module, scope: Scope, run: Callable
             output = run()
         alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
         if not alive or (scope.fused and torch.is_grad_enabled()):
+            for logits in alive:
+                logits.value.sample_operands()
             return output
         if any(logits.value.tensor is None for logits in alive):
             scope.obstacle = "its logits left the forward, and no cross entropy had used them"
@@ -68,11 +70,15 @@ class _PutOffLinear(TorchFunctionMode):
         super().__init__()
         self._scope = scope
         self._copy_weights = copy_weights
-        self._region = _torch_private.saved_tensor_hook()
 
     def __enter__(self) -> Any:
         self._scope.obstacle = "the head does not end in F.linear on ordinary tensors"
+        self._computed = self._scope.computed
         return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._scope.computed = self._computed  # a head may have inner layers
+        super().__exit__(*error)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -85,11 +91,8 @@ class _PutOffLinear(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if _torch_private.in_function_forward() or (
-            _torch_private.saved_tensor_hook() is not self._region
-        ):
-            # Backward would run this again, outside the model's forward, and must find it alike.
-            self._scope.obstacle = "the head is checkpointed, or inside a custom autograd function"
+        if not self._scope.can_put_off:
+            self._scope.obstacle = "the head is checkpointed, offloaded or in a custom function"
             return None
         if (
             type(weight) not in (Tensor, nn.Parameter, DTensor)

@@ -1,5 +1,6 @@
 """Calls a loss with `LinearLogits` in place of deferred logits."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardloss import _torch_private
 from shardloss.integrations.deferred.form import Form
-from shardloss.integrations.deferred.value import Value, autocast_off
+from shardloss.integrations.deferred.value import Value
 from shardloss.losses.deferred import Deferred
 from shardloss.softmax.linear_logits import LinearLogits
 
@@ -25,20 +26,19 @@ def call_loss(
     bound.apply_defaults()
     call = bound.arguments
     name = "student" if "student" in call else "input"
-    device = call[name].device if isinstance(call[name], Deferred) else None
-    form = _fuse(call, name, "softcap", call.get("class_dim", -1))
-    if "teacher" in call and isinstance(call["teacher"], Deferred):
-        student = call[name].hidden if isinstance(call[name], LinearLogits) else call[name]
-        if call["teacher"].value.form.mesh is None or isinstance(student, DTensor):  # type: ignore[attr-defined]
-            _fuse(call, "teacher", "teacher_softcap", -1)
-    if form is not None and "class_dim" in call:
-        call["class_dim"] = -1
-        if isinstance(call["target"], Tensor) and call["target"].dim() == form.meta.dim():
-            call["target"] = call["target"].movedim(form.class_dim, -1)
-    args, kwargs = _torch_private.map_instances(Deferred, computed, (bound.args, bound.kwargs))
-    if device is None:
-        return loss(*args, **kwargs)
-    with autocast_off(device):
+    value = call[name].value if isinstance(call[name], Deferred) else None
+    with value.scope.as_at_the_head(value.form.device) if value else contextlib.nullcontext():
+        form = _fuse(call, name, "softcap", call.get("class_dim", -1))
+        teacher: Any = call.get("teacher")
+        if isinstance(teacher, Deferred):
+            student = call[name].hidden if isinstance(call[name], LinearLogits) else call[name]
+            if teacher.value.form.mesh is None or isinstance(student, DTensor):  # type: ignore[attr-defined]
+                _fuse(call, "teacher", "teacher_softcap", -1)
+        if form is not None and "class_dim" in call:
+            call["class_dim"] = -1
+            if isinstance(call["target"], Tensor) and call["target"].dim() == form.meta.dim():
+                call["target"] = call["target"].movedim(form.class_dim, -1)
+        args, kwargs = _torch_private.map_instances(Deferred, computed, (bound.args, bound.kwargs))
         result = loss(*args, **kwargs)
     if form is None or form.placements is not None:
         return result
@@ -52,7 +52,7 @@ def _fuse(call: dict[str, Any], name: str, softcap: str, class_dim: Any) -> Form
         return None
     value: Value = call[name].value
     form, scope, ndim = value.form, value.scope, value.form.meta.dim()
-    if value.tensor is not None or scope.over:
+    if value.tensor is not None or scope.over or scope.options is None:
         return None
     class_dim = min(1, ndim - 1) if class_dim is None else class_dim
     if class_dim not in (form.class_dim, form.class_dim - ndim):

@@ -88,6 +88,7 @@ def alias(value: Any) -> Any:
 
 
 def computed(logits: DeferredTensor) -> Tensor:
+    logits.value.scope.computed |= logits.value.tensor is None
     tensor = logits.value.compute()
     if logits.value.has_graph:
         return tensor
@@ -110,12 +111,20 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if function is F.cross_entropy and isinstance(logits, DeferredTensor):
         logits.value.scope.targets.append((args[1], kwargs["ignore_index"]))
         return exact_loss("cross_entropy", {"input": logits, "target": args[1], **kwargs})
+    if name in ("register_hook", "retain_grad") and isinstance(logits, DeferredTensor):
+        fused = logits.value.scope.fused
+        if len(args) > 1 and _torch_private.is_fsdp_hook(args[1]):
+            if fused or not logits.value.has_graph:
+                return _hook_operands(logits.value, args[1])
+        elif fused:
+            raise RuntimeError(
+                f"{name} would miss the gradient of a fused loss, which never passes through the "
+                "logits; call it before the loss, or leave the head unfused"
+            )
     if isinstance(logits, DeferredTensor) and not logits.value.has_graph:
         if name in _METADATA:
             with _torch_private.without_subclass_overrides():
                 return function(*args, **kwargs)
-        if name == "register_hook" and _torch_private.is_fsdp_hook(args[1]):
-            return _hook_operands(logits.value, args[1])
         if (result := _record(name, function, args, kwargs)) is not None:
             return result
 
@@ -138,8 +147,7 @@ def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     scope = deferred[0].value.scope
     if not all(_is_pending(x) and x.value.scope is scope for x in deferred):
         return None
-    # A loss would bypass the backward of the function that this is a part of.
-    if _torch_private.in_function_forward() and not scope.over:
+    if not (scope.over or scope.can_put_off):
         return None
     args = [alias(x) for x in args]
     first, *rest = [x.value.form if isinstance(x, DeferredTensor) else x for x in args]
@@ -155,16 +163,9 @@ def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any
 
 def _hook_operands(value: Value, hook: Callable[[Tensor], Any]) -> None:
     """A fused loss sends its gradient straight to the operands, so FSDP must listen there."""
-    scope = value.scope
-
-    def release(_: Tensor) -> None:
-        scope.weights_released = True
-
     for operand in value.operands:
         if operand.requires_grad:
             operand.register_hook(hook)
-            if scope.closed:  # the weights belong to a module around the forward
-                operand.register_hook(release)
 
 
 _ESCAPED = (

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,22 @@ from torch.distributed.tensor import DTensor
 from shardloss import _torch_private
 from shardloss.integrations.deferred.form import Form
 
+_SAMPLES = 4096
+
 
 @dataclasses.dataclass(eq=False)
 class Scope:
     """One forward of a model with a fused head."""
 
-    options: dict[str, Any]  # for `LinearLogits`
-    obstacle: str = "the head was not called"  # why no loss was fused, if none was
-    fused: bool = False
+    options: dict[str, Any] | None  # for `LinearLogits`; None if no loss is to be fused
+    fused: bool = False  # whether a loss was
+    computed: bool = False  # whether the head's output was needed after all
+    obstacle: str = "the head was not called, or is compiled"
     closed: bool = False
-    weights_released: bool = False
+    saved_tensor_hooks: Any = dataclasses.field(default_factory=_torch_private.saved_tensor_hooks)
     handed_out: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
+    # Some values of each operand, as they were when the forward returned.
+    samples: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
     # The target and the ignored index of each `F.cross_entropy` on the logits.
     targets: list[tuple[Tensor, int]] = dataclasses.field(default_factory=list)
 
@@ -31,6 +36,25 @@ class Scope:
     def over(self) -> bool:
         """Checkpointing may run a part of the forward again, during backward."""
         return self.closed and not _torch_private.in_backward()
+
+    @property
+    def can_put_off(self) -> bool:
+        """A loss would skip a custom function's backward, and a checkpoint must repeat itself."""
+        hooked = _torch_private.saved_tensor_hooks() != self.saved_tensor_hooks
+        return not (hooked or _torch_private.in_function_forward())
+
+    @contextlib.contextmanager
+    def as_at_the_head(self, device: torch.device) -> Iterator[None]:
+        """For the work that was put off."""
+        with contextlib.ExitStack() as stack:
+            if torch.is_autocast_enabled(device.type):  # the operands have been cast
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            # A checkpointed region must save the same tensors twice, but a result is kept.
+            if _torch_private.saved_tensor_hooks() != self.saved_tensor_hooks:
+                hooks = None if self.closed else self.saved_tensor_hooks
+                hooks = hooks or (Tensor.detach, Tensor.detach)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            yield
 
 
 class Value:
@@ -73,31 +97,41 @@ class Value:
         if self.tensor is None:  # else an argument has just computed it, in the loop below
             self.has_graph = not self.scope.over
             grad = torch.set_grad_enabled(self._grad_enabled and self.has_graph)
-            with grad, autocast_off(self.form.device):
+            with grad, self.scope.as_at_the_head(self.form.device):
                 self.tensor = function(*args, **kwargs)
             # Or a later write to this tensor would reach what was derived from it earlier.
             for derived in list(self._derived):
                 derived.compute()
         return self.tensor
 
+    def sample_operands(self) -> None:
+        """Fused optimizers and FSDP write to weights without changing their version."""
+        for operand in self._versions:
+            if operand.is_floating_point() and operand not in self.scope.samples:
+                self.scope.samples[operand] = _sample(operand).clone()
+
     def check_operands(self) -> None:
         for operand, version in self._versions.items():
-            local = operand.to_local() if isinstance(operand, DTensor) else operand
-            freed = local.numel() and not local.untyped_storage().size()
-            if freed or self.scope.weights_released:
+            local = _local(operand)
+            if local.numel() and not local.untyped_storage().size():
                 raise RuntimeError(
                     "the logits of a fused head were never computed, and FSDP has released its "
                     "weights; read the logits inside forward or loss_fn=, or under torch.no_grad()"
                 )
-            if _torch_private.version_of(operand) != version:
+            before = self.scope.samples.get(operand)
+            alike = before is None or before.allclose(_sample(operand), 0, 0, equal_nan=True)
+            if not alike or _torch_private.version_of(operand) != version:
                 raise RuntimeError(
                     "the logits of a fused head were never computed, and its input or weights have "
                     "since been changed in place; use the logits before that"
                 )
 
 
-def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Operands were cast when the head ran, whatever the setting is now."""
-    if not torch.is_autocast_enabled(device.type):
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    values = _local(tensor).flatten()
+    return values[:: len(values) // _SAMPLES | 1]

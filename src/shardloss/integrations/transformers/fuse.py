@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardloss.integrations.deferred.fuse import FusedForward, report_unfused
+from shardloss.integrations.deferred.forward import Plan, report_unfused, set_plan
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -30,35 +30,28 @@ def fuse_loss(
         workspace_bytes, skip_ignored: As in `shardloss.LinearLogits`, except that ignored tokens
             skip the head on every device.
     """
-    inner = pretrained_model(model)
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if inner is None:
         raise TypeError(
             f"model is a {type(model).__name__}, which holds no transformers model; "
             "use shardloss.fuse_head(model, name_of_its_head)"
         )
-    forward = _ForwardWithLabels(inner, "", strict, workspace_bytes, skip_ignored)
+    plan = LabelsPlan("", strict, workspace_bytes=workspace_bytes, skip_ignored=skip_ignored)
     if inner.get_output_embeddings() is None:
         report_unfused(type(inner).__name__, "get_output_embeddings() gives none", strict)
     else:
-        forward.install()
+        set_plan(inner, plan)
     return model
 
 
-def pretrained_model(model: nn.Module) -> Any:
-    """The outermost transformers model in `model`, or None."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+class LabelsPlan(Plan):
+    """Users' pickles name this class."""
 
+    returns_logits = True
 
-class _ForwardWithLabels(FusedForward):
-    def install(self) -> None:
-        super().install()
-        names = list(self.__signature__.parameters)
-        self._labels_at = names.index("labels") if "labels" in names else len(names)
+    def find_head(self, model: Any) -> nn.Module:
+        return model.get_output_embeddings()  # type: ignore[no-any-return]
 
-    def find_head(self) -> nn.Module:
-        return self._model.get_output_embeddings()  # type: ignore[operator, no-any-return]
-
-    def expects_loss(self, args: Any, kwargs: Any) -> bool:
-        by_position = len(args) > self._labels_at and args[self._labels_at] is not None
-        return by_position or kwargs.get("labels") is not None
+    def expects_loss(self, arguments: dict[str, Any]) -> bool:
+        return arguments.get("labels") is not None

@@ -1,5 +1,6 @@
 """A Trainer whose gradients equal those of one process on the whole batch."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,35 +8,32 @@ import transformers
 from torch import Tensor, nn
 
 from shardloss._checks import check_floats
-from shardloss.integrations.deferred.fuse import is_fused
+from shardloss.integrations.deferred.forward import is_fused
 from shardloss.integrations.deferred.tensor import DeferredTensor
-from shardloss.integrations.transformers.fuse import fuse_loss, pretrained_model
+from shardloss.integrations.transformers.fuse import fuse_loss
 from shardloss.kernels.contract import compute_dtype
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.shift import shift_labels
 
 _IGNORED = -100
+# Models whose loss is a mean over their labels, besides those that generate. CTC's, say, is not.
+_MASKED, _CLASSIFIERS = "ForMaskedLM", ("ForTokenClassification", "ForSequenceClassification")
 
 
-class TrainerMixin:
-    """Put it before a `transformers.Trainer` among the bases of a class.
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """For language modelling, and for token and sequence classification.
 
     The loss of a micro-batch is its own mean, times its share of all that the optimizer step
-    scores on all ranks. The base keeps batches without ``labels``, and a `compute_loss_func`.
+    scores on all ranks. Other tasks, and a `compute_loss_func`, are left to the base. To combine it
+    with another subclass, put that one first among the bases.
 
     Args:
         class_weight: A weight for each class, as in `torch.nn.functional.cross_entropy`.
-        fuse: Whether to call `fuse_loss` on a model that has an output layer over a vocabulary.
+        fuse: Whether to call `fuse_loss` on a language model.
         next_token: Whether the model scores each position against the next label. By default it
-            does if it can generate and has no encoder.
+            does if it can generate and has no encoder. Giving it, or `class_weight`, also says that
+            the loss of any other model is a mean over its labels.
     """
-
-    # Set by the base.
-    args: Any
-    model: Any
-    accelerator: Any
-    compute_loss_func: Any
-    label_smoother: Any
 
     def __init__(
         self,
@@ -47,6 +45,11 @@ class TrainerMixin:
     ) -> None:
         if class_weight is not None:
             check_floats("class_weight", class_weight)
+        if super().compute_loss.__func__ is not transformers.Trainer.compute_loss:
+            raise TypeError(
+                f"{super().compute_loss.__qualname__} would never be called; "
+                "put its class before shardloss's Trainer among the bases"
+            )
         super().__init__(*args, **kwargs)
         if class_weight is not None and self.compute_loss_func is not None:
             raise ValueError("class_weight has no effect on a compute_loss_func; pass one of them")
@@ -59,6 +62,15 @@ class TrainerMixin:
         self._class_weight = None if class_weight is None else class_weight.to(self.args.device)
         self._fuse, self._next_token = fuse, next_token
         self._step_count: Tensor | None = None
+        known = self._is_language_model() or self._is_a(_CLASSIFIERS)
+        self._is_mean = known or class_weight is not None or next_token is not None
+        if not self._is_mean and self.compute_loss_func is None:
+            warnings.warn(
+                f"shardloss does not know what the loss of {type(self.model).__name__} divides "
+                "by, so it is scaled as in the stock Trainer. If it is a mean over the labels, "
+                "pass next_token=",
+                stacklevel=2,
+            )
         self._fuse_model()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,10 +78,10 @@ class TrainerMixin:
         # each rank would silently train alone.
         if self.accelerator.distributed_type.name.startswith("MULTI_"):
             vars(self.model).pop("_is_accelerate_prepared", None)
-        return super().train(*args, **kwargs)  # type: ignore[misc]
+        return super().train(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        batches, items = super().get_batch_samples(*args, **kwargs)
         if batches and self._takes(batches[0]):
             self._step_count = self._count_on_average_rank(batches)
         return batches, items
@@ -82,7 +94,7 @@ class TrainerMixin:
         num_items_in_batch: Any = None,
     ) -> Any:
         if not self._takes(inputs):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         # Set here, so that a subclass which computes its own loss is scaled as the base would.
         self.loss_is_scaled_for_ga = True
         self._fuse_model()  # `model_init` makes a new one for each run
@@ -99,19 +111,28 @@ class TrainerMixin:
         loss = torch.where(count == 0, 0, mean) * share.to(compute_dtype(mean.dtype))
         return (loss, outputs) if return_outputs else loss
 
-    def _transformer(self) -> Any:
-        """The transformers model whose outputs the Trainer gets, or None for any other module."""
-        model = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT
-        return model if isinstance(model, transformers.PreTrainedModel) else None
+    @property
+    def _inner(self) -> Any:
+        """The model without PEFT's wrappers."""
+        return getattr(self.model, "get_base_model", lambda: self.model)()
+
+    def _is_a(self, endings: str | tuple[str, ...]) -> bool:
+        return any(cls.__name__.endswith(endings) for cls in type(self._inner).__mro__)
+
+    def _generates(self) -> bool:
+        return isinstance(self._inner, transformers.PreTrainedModel) and self._inner.can_generate()
+
+    def _is_language_model(self) -> bool:
+        known = self._generates() or self._is_a(_MASKED)
+        return known and self._inner.get_output_embeddings() is not None
 
     def _fuse_model(self) -> None:
-        model = self._transformer()
-        has_head = model is not None and model.get_output_embeddings() is not None
-        if self._fuse and has_head and not is_fused(model):
-            fuse_loss(model)
+        if self._fuse and self._is_language_model() and not is_fused(self._inner):
+            fuse_loss(self._inner)
 
     def _takes(self, batch: Any) -> bool:
-        return self.compute_loss_func is None and isinstance(batch.get("labels"), Tensor)
+        labelled = isinstance(batch.get("labels"), Tensor)
+        return self._is_mean and labelled and self.compute_loss_func is None
 
     def _targets(self, batch: Any) -> Tensor:
         """The labels, in line with the logits."""
@@ -120,9 +141,7 @@ class TrainerMixin:
         labels: Tensor = batch["labels"]
         shifts = self._next_token
         if shifts is None:
-            model = pretrained_model(self.model)
-            generates = model is not None and model.can_generate() and labels.dim() > 1
-            shifts = generates and not model.config.is_encoder_decoder
+            shifts = self._generates() and not self._inner.config.is_encoder_decoder
         return shift_labels(labels) if shifts else labels
 
     def _count(self, batch: Any) -> Tensor:
@@ -148,6 +167,9 @@ class TrainerMixin:
         """For options that a model's loss lacks. The model gets no labels, as in the base."""
         targets = self._targets(inputs)
         inputs = {key: x for key, x in inputs.items() if key not in ("labels", "shift_labels")}
+        encodes = self._generates() and self._inner.config.is_encoder_decoder
+        if encodes and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = self._inner.prepare_decoder_input_ids_from_labels(targets)
 
         def loss_fn(outputs: Any) -> Any:
             logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
@@ -162,13 +184,9 @@ class TrainerMixin:
                 return type(outputs)(loss=mean, **outputs)
             return (mean, *outputs)
 
-        if (transformer := self._transformer()) is not None and is_fused(transformer):
+        if is_fused(self._inner):
             return model(**inputs, loss_fn=loss_fn)
         return loss_fn(model(**inputs))
-
-
-class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer` with `TrainerMixin`."""
 
 
 def _check_count(outputs: Any, count: Tensor) -> None:
