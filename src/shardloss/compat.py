@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss._checks import check_choice
+from shardloss.kernels.columns import locate
 from shardloss.losses import arguments
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.classes import ClassShard
@@ -74,17 +75,14 @@ def _forward(logits: Tensor, labels: Tensor, classes: ClassShard) -> tuple[Tenso
     total = all_reduce(shifted.exp().sum(1, keepdim=True), classes.axes)
     logprobs = shifted.sub_(total.log()).to(x.dtype)
 
-    columns, held = _columns(labels, classes.start, classes.columns)
-    picked = logprobs.gather(1, columns).where(held, 0) if classes.columns else held.to(x.dtype)
+    if classes.columns:
+        columns, held = locate(labels.reshape(-1, 1), classes.start, classes.columns)
+        picked = logprobs.gather(1, columns).where(held, 0)
+    else:
+        picked = x.new_zeros((len(x), 1))
     losses = -all_reduce(picked, classes.axes).view(labels.shape)
     classes.faults.check("elsewhere", faulty > 0, faulty)
     return logprobs, losses.where(labels != arguments.NO_TARGET, 0)
-
-
-def _columns(labels: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
-    columns = labels.reshape(-1, 1) - start
-    held = (columns >= 0) & (columns < width)
-    return columns.where(held, 0), held
 
 
 class _Losses(torch.autograd.Function):
@@ -102,7 +100,7 @@ class _Losses(torch.autograd.Function):
         logprobs, labels = ctx.saved_tensors
         gradient, width = logprobs.exp(), logprobs.shape[1]
         if width:
-            columns, held = _columns(labels, ctx.start, width)
+            columns, held = locate(labels.reshape(-1, 1), ctx.start, width)
             gradient.scatter_add_(1, columns, -held.to(gradient.dtype))
         gradient.mul_(upstream.where(labels != arguments.NO_TARGET, 0).reshape(-1, 1))
         return gradient.view(*labels.shape, width), None, None, None, None

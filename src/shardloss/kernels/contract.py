@@ -16,6 +16,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from shardloss.kernels.columns import class_columns
+
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of all arithmetic on logits stored as `dtype`."""
@@ -33,7 +35,7 @@ class Logits(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(0, min(self.values.shape[-1], self.size - self.start))
+        return class_columns(self.start, self.values.shape[-1], self.size)
 
 
 class Dense(NamedTuple):

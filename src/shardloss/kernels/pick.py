@@ -5,13 +5,8 @@ from torch import Tensor
 
 from shardloss._ops import define
 from shardloss.kernels import buffers
+from shardloss.kernels.columns import locate
 from shardloss.kernels.contract import compute_dtype
-
-
-def _columns(values: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
-    columns = (targets - start).unsqueeze(-1)
-    inside = columns.clamp(0, values.shape[-1] - 1)
-    return inside, inside == columns
 
 
 def _zeros(values: Tensor, targets: Tensor, start: int) -> Tensor:
@@ -21,7 +16,7 @@ def _zeros(values: Tensor, targets: Tensor, start: int) -> Tensor:
 def _pick(values: Tensor, targets: Tensor, start: int) -> Tensor:
     picked = _zeros(values, targets, start)
     if values.numel():
-        columns, held = _columns(values, targets, start)
+        columns, held = locate(targets.unsqueeze(-1), start, values.shape[-1])
         picked.copy_(values.gather(-1, columns).where(held, 0).squeeze(-1))
     return picked
 
@@ -29,7 +24,7 @@ def _pick(values: Tensor, targets: Tensor, start: int) -> Tensor:
 def _place(values: Tensor, targets: Tensor, start: int, grad: Tensor) -> Tensor:
     out = buffers.empty_like(values).zero_()
     if values.numel():
-        columns, held = _columns(values, targets, start)
+        columns, held = locate(targets.unsqueeze(-1), start, values.shape[-1])
         out.scatter_(-1, columns, grad.unsqueeze(-1).where(held, 0).to(out.dtype))
     return out
 

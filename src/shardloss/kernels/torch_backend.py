@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from shardloss.kernels.columns import locate
 from shardloss.kernels.contract import Dense, Logits, RowStats, compute_dtype
 
 
@@ -22,7 +23,7 @@ def row_stats(
         peak.fill_(-math.inf)
     else:
         y = _capped(logits, out.sums.dtype)
-        columns, held = _columns(logits, targets)
+        columns, held = locate(targets, logits.start, logits.width)
         out.picked.copy_(y.gather(1, columns).where(held, 0))
         largest, top = y.max(1, keepdim=True)
         peak.copy_(largest.squeeze(1))
@@ -60,7 +61,7 @@ def logit_grad(
     peak, log_sum, a, b, c = coefficients.split(1, dim=1)
     y = _capped(logits, coefficients.dtype)
     logp = _centred(logits, y, peak).sub_(log_sum)
-    columns, held = _columns(logits, targets)
+    columns, held = locate(targets, logits.start, logits.width)
     logp_target = logp.gather(1, columns)
     total = sparse.sum(1, keepdim=True)
     own = sparse.where(held, 0)
@@ -119,13 +120,6 @@ def _capped(logits: Logits, dtype: torch.dtype) -> Tensor:
 def _centred(logits: Logits, y: Tensor, peak: Tensor) -> Tensor:
     d = y - peak
     return d if logits.scale is None else d.mul_(logits.scale[:, None])
-
-
-def _columns(logits: Logits, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's column, or a harmless one, and whether this shard holds it."""
-    columns = targets - logits.start
-    inside = columns.clamp(0, logits.width - 1)
-    return inside, inside == columns
 
 
 def _dense_weights(logits: Logits, dense: Dense, like: Tensor) -> Tensor:

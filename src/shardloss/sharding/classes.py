@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardloss._ops import define
+from shardloss.kernels.columns import class_columns
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axis
 from shardloss.sharding.faults import RECORD_SIZE, Faults, note
@@ -27,7 +28,7 @@ class ClassShard(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(0, min(self.columns, self.size - self.start))
+        return class_columns(self.start, self.columns, self.size)
 
     def exchange(self, values: Sequence[Tensor], targets: Tensor) -> list[Tensor]:
         """Each of `values` from every shard, as ``[shards, ...]``, by one all-gather an axis.
@@ -56,7 +57,7 @@ class ClassShard(NamedTuple):
 def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, size: int) -> Tensor:
     header = record.new_empty(_HEADER_SIZE)
     header[:RECORD_SIZE] = record
-    width = max(0, min(columns, size - start))
+    width = class_columns(start, columns, size)
     for slot, value in enumerate((start, width, size), RECORD_SIZE):
         header[slot].fill_(value)  # a copy from the host would wait for the device
     positions = torch.arange(1, targets.numel() + 1, device=targets.device)
