@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -46,6 +47,13 @@ def device(request):
             interpreter.prepare()
     with sl.use_backend(request.param):
         yield "cuda" if request.param == "triton" and not INTERPRETED else "cpu"
+
+
+@pytest.fixture(params=["short", "general"])
+def either_path(request):
+    """Runs the test on the short path, which small inputs take, and on the general one."""
+    with contextlib.nullcontext() if request.param == "short" else sl.use_backend("torch"):
+        yield
 
 
 def pytest_addoption(parser):

@@ -55,6 +55,46 @@ def test_autograd_state():
         assert private.saved_tensors_are_hooked()
 
 
+def test_direct_apply():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(private.direct_apply(Double)(x), x) == (2,)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_is_eager_and_is_on_host():
+    x, seen = torch.ones(2), []
+
+    def look(value):
+        seen.append((private.is_eager(), private.is_on_host(x)))
+        return value + 1
+
+    look(x)
+    with torch.autograd.graph.save_on_cpu():
+        look(x)
+    for mode in (FakeTensorMode(allow_non_fake_inputs=True), torch.device("cpu")):
+        with mode:
+            look(x)
+    torch.vmap(look)(x)
+    torch.jit.trace(look, x, check_trace=False)
+    assert seen == [(True, True), (True, False), *[(False, False)] * 4]
+    assert not private.is_on_host(x.to("meta"))
+
+
+def test_a_dtensor_from_its_parts(ranks):
+    def run():
+        stock = distribute(torch.randn(5, 3), mesh(4), [Shard(0)])
+        local = private.local_tensor(stock)
+        assert torch.equal(local, stock.to_local())
+        spec = private.dtensor_spec(mesh(4), (Shard(0),), stock.shape, (3, 1), local.dtype)
+        rebuilt = type(stock)(local, spec, requires_grad=False)
+        assert torch.equal(rebuilt.full_tensor(), stock.full_tensor())
+
+    ranks.run(run)
+
+
 def test_ctc_losses_and_gradient():
     log_probs = torch.randn(3, 2, 4).log_softmax(-1).requires_grad_()
     call = (torch.tensor([[1, 2], [3, 3]]), [3, 2], [2, 2])  # the second cannot be aligned

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def is_dtensor(value: Any) -> bool:
@@ -30,7 +30,7 @@ def check_tensor(name: str, value: Any) -> None:
 
 def check_floats(name: str, value: Any) -> None:
     check_tensor(name, value)
-    if value.dtype not in _FLOATS:
+    if value.dtype not in FLOATS:
         raise TypeError(
             f"{name} must be float64, float32, bfloat16 or float16, got {value.dtype}; "
             "convert it with .float()"

@@ -19,7 +19,10 @@ def all_gather(tensor: Tensor, ranks: int, group_name: str) -> Tensor:
     import torch.distributed._functional_collectives  # registers the fake kernels
 
     ops = torch.ops._c10d_functional
-    return wait(ops.all_gather_into_tensor(tensor, ranks, group_name))
+    if tensor.requires_grad or not is_on_host(tensor):
+        return wait(ops.all_gather_into_tensor(tensor, ranks, group_name))
+    with torch._C._AutoDispatchBelowAutograd():  # their autograd wrappers are slow
+        return wait(ops.all_gather_into_tensor(tensor, ranks, group_name))
 
 
 def start_all_reduce_(tensor: Tensor, op: str, group_name: str) -> Tensor:
@@ -31,7 +34,11 @@ def start_all_reduce_(tensor: Tensor, op: str, group_name: str) -> Tensor:
 def all_reduce(tensor: Tensor, op: str, group_name: str) -> Tensor:
     import torch.distributed._functional_collectives  # registers the fake kernels
 
-    return wait(torch.ops._c10d_functional.all_reduce(tensor, op, group_name))
+    ops = torch.ops._c10d_functional
+    if tensor.requires_grad or not is_on_host(tensor):
+        return wait(ops.all_reduce(tensor, op, group_name))
+    with torch._C._AutoDispatchBelowAutograd():
+        return wait(ops.all_reduce(tensor, op, group_name))
 
 
 def wait(tensor: Tensor) -> Tensor:
@@ -44,6 +51,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 
 # Autograd
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the steps for torch.func, so only for use where `is_eager`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def in_backward() -> bool:
@@ -82,6 +94,30 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
 
 
+def is_eager() -> bool:
+    """Whether ops simply run: no compiler, tracer, transform or mode is watching them."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_on_host(tensor: Any) -> bool:
+    """Whether Python may read the values of `tensor` and choose its ops by them.
+
+    Not under checkpointing, whose second run must save the same tensors under any mode or backend.
+    """
+    return (
+        is_eager()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and not saved_tensors_are_hooked()
+    )
+
+
 def _simulation() -> Any:
     module = sys.modules.get("torch.distributed._local_tensor")
     return module and module.enabled_local_tensor_mode()
@@ -116,6 +152,19 @@ def rank_in(group: dist.ProcessGroup) -> int:
 
 
 # DTensor
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """`to_local()`, with no autograd node."""
+    local: Tensor = dtensor._local_tensor
+    return local
+
+
+def dtensor_spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtype) -> Any:
+    """What the DTensor constructor takes beside a local tensor."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, placements, TensorMeta(shape, stride, dtype))
 
 
 def is_strided_shard(placement: Any) -> bool:

@@ -56,11 +56,13 @@ LOGITS, TARGET = torch.zeros(3, 8), torch.tensor([0, 1, 2])
         ({"normalizer": 2, "reduction": "sum"}, ValueError, "reduction is 'sum'"),
     ],
 )
+@pytest.mark.usefixtures("either_path")
 def test_in_one_process(change, error, message):
     with pytest.raises(error, match=message):
         sl.cross_entropy(**{"input": LOGITS, "target": TARGET} | change)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_nll_loss():
     with pytest.raises(TypeError, match="int64 class indices"):
         sl.nll_loss(LOGITS, LOGITS)

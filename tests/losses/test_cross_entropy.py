@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import shardloss as sl
 from tests.support.problems import NLL_OPTIONS, OPTIONS, check_whole, copied, problem
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("shape", [(5,), (4, 5), (4, 5, 3), (2, 5, 3, 2)], ids=str)

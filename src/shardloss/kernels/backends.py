@@ -15,7 +15,7 @@ from shardloss.kernels.contract import Backend
 
 _NAMES = ("torch", "numba", "triton")
 # Below this, a call is too quick to be worth a wait for the JIT.
-_NUMBA_MIN_ELEMENTS = 2**19
+NUMBA_MIN_ELEMENTS = 2**19
 _NUMBA_MIN_CLASSES = 256  # where the number of rows may not count
 
 
@@ -74,7 +74,7 @@ def resolve(name: str, logits: Tensor) -> str:
         return name
     if logits.device.type == "cuda":  # ROCm too
         return _default_for_gpus()
-    return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
+    return "numba" if on_cpu and logits.numel() >= NUMBA_MIN_ELEMENTS else "torch"
 
 
 def load(name: str) -> Backend:

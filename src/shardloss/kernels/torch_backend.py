@@ -32,13 +32,13 @@ def row_stats(
         d = _centred(logits, y, largest.masked_fill(largest == -math.inf, 0))
         if dense.used:
             r = _dense_weights(logits, dense, d)
-            dense_sum.copy_(_row_sums(_product(r, d)))
-            mass.copy_(_row_sums(r))
+            dense_sum.copy_(row_sums(_product(r, d)))
+            mass.copy_(row_sums(r))
         exps = (d.exp() if entropy else d.exp_()).scatter_(1, top, 0)
         # max() returns a NaN if there is one, and it may be the row's only element.
-        torch.where(peak.isnan(), peak, _row_sums(exps), out=rest)
+        torch.where(peak.isnan(), peak, row_sums(exps), out=rest)
         if entropy:
-            moment.copy_(_row_sums(_product(exps, d)))
+            moment.copy_(row_sums(_product(exps, d)))
     if scored is not None:
         idle = ~scored
         out.sums.masked_fill_(idle[:, None], 0)
@@ -132,9 +132,11 @@ def _dense_weights(logits: Logits, dense: Dense, like: Tensor) -> Tensor:
     return r.expand_as(like)
 
 
-def _row_sums(matrix: Tensor) -> Tensor:
+def row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
     # torch splits a lone row over threads, which would give it other bits than it gets in company.
-    return (matrix.repeat(2, 1) if len(matrix) == 1 else matrix).sum(1)[: len(matrix)]
+    if rows.numel() == rows.shape[-1]:
+        return torch.stack([rows, rows]).sum(-1, keepdim)[0]
+    return rows.sum(-1, keepdim)
 
 
 def _product(weights: Tensor, logs: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_floats, check_indices, check_integer, check_number, check_tensor
+from shardloss.sharding.classes import ClassShard
 from shardloss.softmax.source import Source, only_scored, wants_gradient
 
 # The target of a token that has none.
@@ -52,7 +53,7 @@ def read_targets(
     scored = indices != ignore_index
     tokens = read_token_weight(source, token_weight, scored)
     scored = scored if tokens.scored is None else tokens.scored
-    return checked_indices(source, indices, scored), tokens
+    return checked_indices(source.layout.classes, indices, scored), tokens
 
 
 def check_targets(source: Source, target: Tensor) -> None:
@@ -64,11 +65,12 @@ def check_targets(source: Source, target: Tensor) -> None:
         source.layout.reject(str(error), TypeError)
 
 
-def checked_indices(source: Source, indices: Tensor, used: Tensor, kind: str = "target") -> Tensor:
+def checked_indices(
+    classes: ClassShard, indices: Tensor, used: Tensor, kind: str = "target"
+) -> Tensor:
     """`indices` where `used`, and `NO_TARGET` elsewhere. One out of range is a fault."""
-    size = source.layout.classes.size
-    inside = indices.clamp(0, size - 1)
-    source.layout.faults.check(kind, used & (inside != indices), indices, size)
+    inside = indices.clamp(0, classes.size - 1)
+    classes.faults.check(kind, used & (inside != indices), indices, classes.size)
     return torch.where(used, inside, NO_TARGET)
 
 

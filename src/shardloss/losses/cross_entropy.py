@@ -4,7 +4,7 @@ from torch import Tensor
 
 from shardloss._checks import check_floats, check_integer, check_number, check_tensor
 from shardloss.kernels.contract import Dense
-from shardloss.losses import arguments
+from shardloss.losses import arguments, small
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
 from shardloss.losses.typecheck import typechecked
@@ -68,6 +68,14 @@ def cross_entropy(
     check_number("z_loss", z_loss, zero=True)
     check_tensor("target", target)
     softcap = arguments.read_softcap(softcap)
+    if (
+        (token_weight is None and softcap is None and vocab is None and normalizer is None)
+        and not (label_smoothing or z_loss or inplace_backward)
+        and type(temperature) is float
+        and temperature == 1
+        and small.serves(input, target, weight, ignore_index, class_dim)
+    ):
+        return small.loss(input, target, weight, ignore_index, reduction, softmax=True)
     source = open_logits(input, class_dim, vocab, inplace_backward)
     keep, spread = 1.0 - label_smoothing, label_smoothing / source.layout.classes.size
 

@@ -156,7 +156,7 @@ def _read_top_k(
     if tokens.scored is not None:
         logq = torch.where(tokens.scored.unsqueeze(-1), logq, -math.inf)
     used = logq != -math.inf
-    targets = arguments.checked_indices(source, indices, used, "top_k")
+    targets = arguments.checked_indices(source.layout.classes, indices, used, "top_k")
     ordered = targets.sort(-1).values
     earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
     layout.faults.check("repeat", (earlier == later) & (later != arguments.NO_TARGET), later)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels import pick
-from shardloss.losses import arguments
+from shardloss.losses import arguments, small
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
 from shardloss.losses.typecheck import typechecked
@@ -39,6 +39,9 @@ def nll_loss(
     tensor(3.2500)
     """
     check_reduction(reduction, normalizer)
+    basic = token_weight is None and vocab is None and normalizer is None
+    if basic and small.serves(input, target, weight, ignore_index, class_dim):
+        return small.loss(input, target, weight, ignore_index, reduction, softmax=False)
     source = open_stored(input, class_dim, vocab)
     indices, tokens = arguments.read_targets(source, target, ignore_index, token_weight)
     class_weight = arguments.read_class_weight(source, weight)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._checks import check_choice, check_number
 from shardloss.losses.step_mean import Counting, StepMean
 from shardloss.sharding.layout import Layout
@@ -59,5 +60,7 @@ def reduce(
 
 def _divide(total: Tensor, count: Tensor) -> Tensor:
     """As in torch, a mean over nothing is NaN and its gradient is zero."""
+    if _torch_private.is_on_host(count) and count.item():
+        return total / count
     empty = count == 0
     return torch.where(empty, total.detach() / count.detach(), total / (count + empty))

@@ -67,7 +67,7 @@ def token_loss(
     has_target = None if target is None else picks.used.any(-1)
     tokens = arguments.read_token_weight(source, token_weight, has_target)
     used = picks.used if tokens.scored is None else picks.used & tokens.scored.unsqueeze(-1)
-    targets = arguments.checked_indices(source, picks.indices, used)
+    targets = arguments.checked_indices(source.layout.classes, picks.indices, used)
     scale = read_scale(source, temperature, tokens.scored, entropy)
     local_extras = [_read_extra(layout, f"extra {i}", extra) for i, extra in enumerate(extras)]
 

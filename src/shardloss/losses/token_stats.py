@@ -52,7 +52,7 @@ def token_stats(
     source = open_logits(input, -1, vocab)
     source.backend = for_any_rows(source.backend, source.layout.device, source.layout.classes.size)
     picks = Picks.read(source, target, ignore_index)
-    targets = arguments.checked_indices(source, picks.indices, picks.used)
+    targets = arguments.checked_indices(source.layout.classes, picks.indices, picks.used)
     scale = read_scale(source, temperature, None, entropy)
     query = Query(targets, None, softcap, scale, entropy=entropy, argmax=argmax)
     stats = picks.present(source.summary(query), targets, entropy)

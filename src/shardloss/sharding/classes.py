@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._ops import define
 from shardloss.kernels.columns import class_columns
 from shardloss.sharding import collectives
@@ -36,7 +37,13 @@ class ClassShard(NamedTuple):
         The shard's bounds, a checksum of `targets` and any fault ride along, so checking them
         costs no message. Everything travels as float64, which holds a class index exactly.
         """
-        header = _header(self.faults.to_send(targets.device), targets, *self[:3])
+        on_host = self.faults.record is None and _torch_private.is_on_host(targets)
+        if on_host:  # the same header, in a fraction of the ops
+            checksum = _checksum(targets).item() + sum(targets.shape)
+            fields = [*[0] * RECORD_SIZE, self.start, self.width, self.size, checksum]
+            header = torch.tensor(fields, dtype=torch.float64)
+        else:
+            header = _header(self.faults.to_send(targets.device), targets, *self[:3])
         message = torch.cat([header, *(value.flatten().double() for value in values)])
         if self.capacity is not None:
             spare = sum(
@@ -44,7 +51,9 @@ class ClassShard(NamedTuple):
             )
             message = torch.nn.functional.pad(message, (0, spare))
         rows = collectives.all_gather(message, self.axes)
-        self.faults.hear(_read_headers(rows.narrow(1, 0, _HEADER_SIZE)))
+        headers = rows.narrow(1, 0, _HEADER_SIZE)
+        if not (on_host and _are_sound(headers.tolist())):
+            self.faults.hear(_read_headers(headers))
         gathered, offset = [], _HEADER_SIZE
         for value in values:
             count = math.prod(value.shape)
@@ -60,9 +69,23 @@ def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, siz
     width = class_columns(start, columns, size)
     for slot, value in enumerate((start, width, size), RECORD_SIZE):
         header[slot].fill_(value)  # a copy from the host would wait for the device
-    positions = torch.arange(1, targets.numel() + 1, device=targets.device)
-    header[-1] = ((targets.flatten() + 1) * positions).sum() + sum(targets.shape)
+    header[-1] = _checksum(targets) + sum(targets.shape)
     return header
+
+
+def _checksum(targets: Tensor) -> Tensor:
+    positions = torch.arange(1, targets.numel() + 1, device=targets.device)
+    return torch.addcmul(positions, positions, targets.flatten()).sum()
+
+
+def _are_sound(headers: list[list[float]]) -> bool:
+    """True only if `_first_fault` would find nothing."""
+    end = 0.0
+    for fault, *_, start, width, size, checksum in headers:
+        if fault or (width and start != end) or [size, checksum] != headers[0][-2:]:
+            return False
+        end += width
+    return end == size
 
 
 def _first_fault(headers: Tensor) -> Tensor:

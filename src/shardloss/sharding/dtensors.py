@@ -1,7 +1,8 @@
 """Steps between DTensors and their local tensors. Imported only once a DTensor is seen."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,21 @@ from shardloss.sharding.collectives import Axis, axes_of_group
 from shardloss.sharding.sizes import larger, smaller
 
 Placements = tuple[Placement, ...]
+_Result = TypeVar("_Result")
+
+# On uneven shards, its `to_local` gives the gradient wrong strides, and a leaf then gathers it.
+_OLD_TORCH = torch.__version__ < "2.12"
+
+
+def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Cache a function of a mesh and other constants, except where sizes may be symbols."""
+    # Equal meshes may have different groups, so the key has the mesh's identity too.
+    cached = functools.lru_cache(256)(lambda identity, *args: function(*args))
+
+    def call(mesh: DeviceMesh, *args: Any) -> _Result:
+        return cached(id(mesh), mesh, *args) if _torch_private.is_eager() else function(mesh, *args)
+
+    return call
 
 
 def sharded_dim(placement: Placement, ndim: int) -> int | None:
@@ -88,39 +104,70 @@ def local_part(
     grad_placements = grad_placements if grad_placements and tensor.requires_grad else placements
     if tuple(tensor.placements) != placements or grad_placements != placements:
         tensor = tensor.redistribute(mesh, placements)  # its backward restores the placements
-    # On uneven shards, torch 2.11 gives the gradient wrong strides, and a leaf then gathers it.
-    old = not torch.compiler.is_dynamo_compiling() and torch.__version__ < "2.12"
-    if _torch_private.is_simulated() or (old and tensor.is_contiguous()):
+    on_host = is_on_host(tensor)
+    if on_host and not (tensor.requires_grad and torch.is_grad_enabled()):
+        return _torch_private.local_tensor(tensor).detach()
+    old = _OLD_TORCH and not torch.compiler.is_dynamo_compiling()
+    if _torch_private.is_simulated() or ((old or on_host) and tensor.is_contiguous()):
         local: Tensor = _ToLocal.apply(tensor, grad_placements)
         return local
     return tensor.to_local(grad_placements=grad_placements)
+
+
+def is_on_host(tensor: DTensor) -> bool:
+    return not torch.compiler.is_compiling() and _torch_private.is_on_host(
+        _torch_private.local_tensor(tensor)
+    )
 
 
 def from_local(
     local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]
 ) -> DTensor:
     """A contiguous DTensor. Without its shape, torch would assume even shards."""
+    local, shape = local.contiguous(), torch.Size(shape)
+    if not _torch_private.is_on_host(local):
+        return DTensor.from_local(
+            local, mesh, placements, run_check=False, shape=shape, stride=_strides(shape)
+        )
+    if local.requires_grad:
+        return _FromLocal.apply(local, mesh, placements, shape)  # type: ignore[no-any-return]
+    spec = _spec(mesh, placements, shape, local.dtype)
+    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+@remembered
+def _spec(mesh: DeviceMesh, placements: Placements, shape: torch.Size, dtype: torch.dtype) -> Any:
+    return _torch_private.dtensor_spec(mesh, placements, shape, _strides(shape), dtype)
+
+
+def _strides(shape: Sequence[int]) -> tuple[int, ...]:
     stride, step = [], 1
     for size in reversed(shape):
         stride.append(step)
         step = step * larger(size, 1)
-    return DTensor.from_local(
-        local.contiguous(),
-        mesh,
-        placements,
-        run_check=False,
-        shape=torch.Size(shape),
-        stride=tuple(reversed(stride)),
-    )
+    return tuple(reversed(stride))
+
+
+class _FromLocal(torch.autograd.Function):
+    """`DTensor.from_local`, in half the time."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, mesh: Any, placements: Placements, shape: Any) -> DTensor:
+        ctx.layout = (mesh, settled(placements))
+        return from_local(local.detach(), mesh, placements, shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[Tensor, None, None, None]:
+        return local_part("the gradient", grad, *ctx.layout), None, None, None
 
 
 class _ToLocal(torch.autograd.Function):
-    """`DTensor.to_local`, whose own backward fails on uneven simulated shards."""
+    """`DTensor.to_local`, whose own backward is slower, and fails on uneven simulated shards."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, grad_placements: Placements) -> Tensor:
         ctx.layout = (tensor.device_mesh, grad_placements, tensor.shape)
-        return tensor.to_local().detach()
+        return _torch_private.local_tensor(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:

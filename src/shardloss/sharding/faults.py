@@ -96,6 +96,8 @@ class Faults:
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
         """Note a fault if `bad` is set anywhere. The values broadcast against it."""
+        if _torch_private.is_on_host(bad) and not bad.any():
+            return
         if not isinstance(expected, Tensor):
             expected = torch.full((), expected, dtype=torch.int64, device="cpu")
         self.record = _note(self.record, kind, bad, seen.detach(), expected.detach())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._checks import check_tensor, is_dtensor
 from shardloss.sharding import collectives
 from shardloss.sharding.classes import ClassShard
@@ -128,12 +129,25 @@ class Layout:
         """The totals of local `sums` of one shape, by one all-reduce an axis."""
         if not axes:
             return list(sums)
+        if not sums[0].dim() and _torch_private.is_on_host(sums[0]):
+            numbers = self.sum_numbers(axes, [x.item() for x in sums])
+            return [_with_value(x, total) for x, total in zip(sums, numbers, strict=True)]
         local = torch.stack(list(sums))
         message = torch.cat([self.faults.to_send(self.device), local.detach().flatten().double()])
         message = collectives.all_reduce(message, axes)
         self.faults.hear(message.narrow(0, 0, RECORD_SIZE))
         totals = message.narrow(0, RECORD_SIZE, local.numel()).view(local.shape)
         return list(collectives.as_sum_of(local, totals).unbind())
+
+    def sum_numbers(self, axes: Sequence[Axis], numbers: Sequence[float]) -> list[float]:
+        """`sum_over` for Python numbers. Other ranks get the same message."""
+        record = [0.0] * RECORD_SIZE if self.faults.record is None else self.faults.record.tolist()
+        message = torch.tensor([*record, *numbers], dtype=torch.float64)
+        message = collectives.all_reduce(message, axes)
+        totals: list[float] = message.tolist()
+        if totals[0]:
+            self.faults.hear(message[:RECORD_SIZE])
+        return totals[RECORD_SIZE:]
 
     def token_result(self, local: Tensor) -> Tensor:
         """For a value a token. Like the two below, it raises any fault, so it comes last."""
@@ -146,6 +160,20 @@ class Layout:
     def replicated_result(self, local: Tensor) -> Tensor:
         """For a value that all ranks share."""
         return self.faults.settle(local)
+
+    def like_logits(self, local: Tensor) -> Tensor:
+        """For the gradient of the local logits."""
+        return local
+
+
+def _with_value(local: Tensor, total: float) -> Tensor:
+    """`collectives.as_sum_of`, with a native autograd node, which costs far less than ours."""
+    value = torch.tensor(total, dtype=local.dtype)
+    if not local.requires_grad:
+        return value
+    result = local.clone()
+    result.detach().copy_(value)
+    return result
 
 
 def plain_layout(

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from shardloss import _torch_private
 from shardloss.sharding import dtensors
 from shardloss.sharding.classes import ClassShard
+from shardloss.sharding.collectives import Axis
 from shardloss.sharding.dtensors import Placements, sharded_dim
 from shardloss.sharding.faults import Faults
 from shardloss.sharding.layout import Layout, true_size, without
@@ -34,23 +35,15 @@ class MeshLayout(Layout):
                 "vocab has a group or start, but input is a DTensor, whose placements say how the "
                 "classes are split; pass Vocab(size) alone"
             )
-        dims = [sharded_dim(placement, len(shape)) for placement in placements]
-        start, _ = dtensors.span(mesh, placements, class_dim, shape[class_dim])
+        start, class_axes, token_axes, self.token_placements, self.replicated = _split(
+            mesh, placements, len(shape), class_dim, shape[class_dim]
+        )
         size = true_size(shape[class_dim], vocab)
-        class_axes = dtensors.axes_of(mesh, [dim == class_dim for dim in dims])
         classes = ClassShard(start, local_shape[class_dim], size, class_axes, Faults())
-        token_axes = dtensors.axes_of(mesh, [dim not in (None, class_dim) for dim in dims])
         tokens = without(local_shape, class_dim)
         super().__init__(shape, class_dim, like.device, classes, tokens, token_axes)
         self.mesh = mesh
         self.placements = placements
-        self.token_placements = tuple(
-            Replicate()
-            if dim is None or dim == class_dim
-            else _torch_private.moved_shard(placement, dim - (dim > class_dim))
-            for placement, dim in zip(placements, dims, strict=True)
-        )
-        self.replicated = (Replicate(),) * mesh.ndim
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         return dtensors.local_part(name, tensor, self.mesh, self.replicated)
@@ -83,6 +76,27 @@ class MeshLayout(Layout):
         local = self.faults.settle(local)
         return dtensors.from_local(local, self.mesh, self.replicated, local.shape)
 
+    def like_logits(self, local: Tensor) -> Tensor:
+        return dtensors.from_local(local, self.mesh, self.placements, self.shape)
+
+
+@dtensors.remembered
+def _split(
+    mesh: DeviceMesh, placements: Placements, ndim: int, class_dim: int, columns: int
+) -> tuple[int, tuple[Axis, ...], tuple[Axis, ...], Placements, Placements]:
+    """The first class, the class and token axes, and the placements of tokens and of a scalar."""
+    dims = [sharded_dim(placement, ndim) for placement in placements]
+    start, _ = dtensors.span(mesh, placements, class_dim, columns)
+    class_axes = dtensors.axes_of(mesh, [dim == class_dim for dim in dims])
+    token_axes = dtensors.axes_of(mesh, [dim not in (None, class_dim) for dim in dims])
+    token_placements = tuple(
+        Replicate()
+        if dim is None or dim == class_dim
+        else _torch_private.moved_shard(placement, dim - (dim > class_dim))
+        for placement, dim in zip(placements, dims, strict=True)
+    )
+    return start, class_axes, token_axes, token_placements, (Replicate(),) * mesh.ndim
+
 
 def read_logits(logits: DTensor, class_dim: int, vocab: Vocab | None) -> tuple[Tensor, MeshLayout]:
     """The local logits, classes still at `class_dim`, and their layout."""
@@ -97,6 +111,8 @@ def read_logits(logits: DTensor, class_dim: int, vocab: Vocab | None) -> tuple[T
 def usable(placement: Placement, ndim: int, class_dim: int) -> Placement:
     """The nearest placement that the kernels can read: no pending sum, and classes in one run."""
     dim = sharded_dim(placement, ndim)
+    if placement.is_replicate() or (type(placement) is Shard and placement.dim == dim):
+        return placement
     if dim is None:
         return Replicate()
     return Shard(dim) if dim == class_dim else _torch_private.moved_shard(placement, dim)
