@@ -77,6 +77,7 @@ def resolve(name: str, logits: Tensor) -> str:
     return "numba" if on_cpu and logits.numel() >= NUMBA_MIN_ELEMENTS else "torch"
 
 
+@functools.cache
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"shardloss.kernels.{name}_backend"))
 

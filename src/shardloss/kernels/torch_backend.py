@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss.kernels.columns import locate
 from shardloss.kernels.contract import Dense, Logits, RowStats, compute_dtype
 
@@ -23,8 +24,9 @@ def row_stats(
         peak.fill_(-math.inf)
     else:
         y = _capped(logits, out.sums.dtype)
-        columns, held = locate(targets, logits.start, logits.width)
-        out.picked.copy_(y.gather(1, columns).where(held, 0))
+        if targets.shape[1]:
+            columns, held = locate(targets, logits.start, logits.width)
+            out.picked.copy_(y.gather(1, columns).masked_fill_(~held, 0))
         largest, top = y.max(1, keepdim=True)
         peak.copy_(largest.squeeze(1))
         if argmax:
@@ -58,7 +60,7 @@ def logit_grad(
     if logits.width == 0:
         out.zero_()
         return
-    peak, log_sum, a, b, c = coefficients.split(1, dim=1)
+    peak, log_sum, a, b, c = coefficients.unsqueeze(2).unbind(1)
     y = _capped(logits, coefficients.dtype)
     logp = _centred(logits, y, peak).sub_(log_sum)
     columns, held = locate(targets, logits.start, logits.width)
@@ -141,7 +143,10 @@ def row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
 
 def _product(weights: Tensor, logs: Tensor) -> Tensor:
     """``weights * logs``, with ``0 * inf = 0``."""
-    return (weights * logs).masked_fill_(weights == 0, 0)
+    product = weights * logs
+    if _torch_private.is_on_host(product) and not math.isnan(product.sum().item()):
+        return product  # on a CPU, a mask takes ten times as long as a sum
+    return product.masked_fill_(weights == 0, 0)
 
 
 def _log_probabilities(
@@ -165,6 +170,8 @@ def _write_gradient(logits: Logits, y: Tensor, dz: Tensor, live: Tensor, out: Te
         dz.mul_(logits.scale[:, None])
     if logits.softcap is not None:
         dz.mul_(y.div_(logits.softcap).square_().neg_().add_(1))
-    out[:, : logits.width] = dz.masked_fill_(~live, 0)
+    if not (_torch_private.is_on_host(live) and live.all()):
+        dz.masked_fill_(~live, 0)
+    out[:, : logits.width] = dz
     if logits.width < out.shape[1]:
         out[:, logits.width :] = 0

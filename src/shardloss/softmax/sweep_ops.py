@@ -27,34 +27,39 @@ _SHARED = (
     "Tensor? class_weight, Tensor? probs, float keep, float spread, bool entropy, bool argmax, "
     "bool logsumexp, str backend, bool[] wanted"
 )
+_NAMES = tuple(argument.split()[-1] for argument in _SHARED.split(", "))
 
 
-def _pack(linear: Linear, classes: ClassShard, query: Query) -> tuple[Any, ...]:
+def _pack(
+    linear: Linear, classes: ClassShard, query: Query, backend: str, wanted: Sequence[bool]
+) -> list[Any]:
+    """The arguments of `_SHARED`. Most are the fields of the same name."""
     summed = [axis.group_name for axis in linear.reduce_axes]
-    groups = "\n".join([axis.group_name for axis in classes.axes])
-    ranks = [axis.ranks for axis in classes.axes]
-    reduces = [axis.group_name in summed for axis in classes.axes]
-    packed = (
-        *linear[:6],
-        *classes[:3],
-        groups,
-        ranks,
-        reduces,
-        *query[:4],
-        *query.dense,
-        *query[5:],
-    )
-    return tuple(item.detach() if isinstance(item, Tensor) else item for item in packed)
+    named: dict[str, Any] = {
+        "groups": "\n".join([axis.group_name for axis in classes.axes]),
+        "ranks": [axis.ranks for axis in classes.axes],
+        "reduces": [axis.group_name in summed for axis in classes.axes],
+        "backend": backend,
+        "wanted": list(wanted),
+    }
+    for record in (linear, classes, query, query.dense):
+        named.update(dict(zip(record._fields, record, strict=True)))
+    packed = [named[name] for name in _NAMES]
+    return [item.detach() if isinstance(item, Tensor) else item for item in packed]
 
 
 def _unpack(args: Sequence[Any]) -> tuple[Linear, ClassShard, Query, str, Any, Sequence[Any]]:
-    groups, ranks, reduces = args[9:12]
-    axes = tuple(map(Axis, groups.split("\n"), ranks))
-    summed = tuple(axis for axis, reduce in zip(axes, reduces, strict=True) if reduce)
-    linear = Linear._make((*args[:6], summed))
-    classes = ClassShard(args[6], args[7], args[8], axes, Faults())
-    query = Query._make((*args[12:16], Dense(*args[16:20]), *args[20:23]))
-    return linear, classes, query, args[23], tuple(args[24]), args[25:]
+    """The reverse of `_pack`, and then the op's own arguments."""
+    named = dict(zip(_NAMES, args, strict=False))
+
+    def build(kind: Any, **others: Any) -> Any:
+        return kind(**{name: named[name] for name in kind._fields if name in named}, **others)
+
+    axes = tuple(map(Axis, named["groups"].split("\n"), named["ranks"]))
+    summed = tuple(axis for axis, reduce in zip(axes, named["reduces"], strict=True) if reduce)
+    linear, query = build(Linear, reduce_axes=summed), build(Query, dense=build(Dense))
+    classes = build(ClassShard, axes=axes, faults=Faults())
+    return linear, classes, query, named["backend"], tuple(named["wanted"]), args[len(_NAMES) :]
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -126,9 +131,7 @@ def forward(
     """`sweeps.forward`, for no objective or a `Quadratic`."""
     terms = [None if term is None else term.detach() for term in objective or (None,) * 3]
     known = classes.faults.to_send(linear.hidden.device)
-    record, *tensors = _forward_op(
-        *_pack(linear, classes, query), backend, list(wanted), known, *terms
-    )
+    record, *tensors = _forward_op(*_pack(linear, classes, query, backend, wanted), known, *terms)
     classes.faults.record = record
     dense = query.dense.used
     present = (
@@ -156,5 +159,5 @@ def backward(
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
     """`sweeps.backward`."""
-    packed = _pack(linear, classes, query)
-    return _spread(_backward_op(*packed, backend, list(wanted), sparse, numbers), wanted)
+    packed = _pack(linear, classes, query, backend, wanted)
+    return _spread(_backward_op(*packed, sparse, numbers), wanted)
