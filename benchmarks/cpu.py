@@ -1,33 +1,96 @@
 """Forward plus backward on the CPU, beside peers and floors. Run it on a quiet machine.
 
-Prints each target with the figure measured in this run, and exits 1 if one is missed.
+Prints each target with the figure measured in this run, writes all figures as JSON with a plot
+beside it, and exits 1 if a target is missed.
 """
 
 import argparse
+import importlib.metadata
+import importlib.util
+import json
+import os
+import pathlib
+import platform
 import sys
+import time
 
 import cpu_fused
+import cpu_sharded
+import cpu_small
 import cpu_stored
 import torch
-from measure import Report
+from report import Report
+
+import shardloss
 
 SECTIONS = {
     "stored": cpu_stored.cross_entropy,
-    "sharded": cpu_stored.class_shards,
-    "memory": cpu_stored.memory_and_scaling,
-    "post-training": cpu_stored.post_training,
+    "sharded": cpu_sharded.class_shards,
     "fused": cpu_fused.cross_entropy,
-    "fused-memory": cpu_fused.memory_and_error,
+    "post-training": cpu_stored.post_training,
+    "nll": cpu_stored.nll_loss,
+    "scaling": cpu_stored.scaling,
     "fused-post-training": cpu_fused.post_training,
+    "fused-memory": cpu_fused.memory,
+    "fused-error": cpu_fused.error,
+    "small": cpu_small.one_process,
+    "small-patched": cpu_small.patched,
+    "import": cpu_small.import_time,
 }
+PACKAGES = ("torch", "numba", "numpy", "torchtitan", "transformers")
 
-if __name__ == "__main__":
+
+def versions():
+    found = {"python": platform.python_version(), "shardloss": shardloss.__version__}
+    for name in PACKAGES:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def machine():
+    info = pathlib.Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.processor() or platform.machine(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
+    }
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    report = Report()
-    chosen = parser.parse_args().only
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for name in chosen:
+    parser.add_argument("--quick", action="store_true", help="only check that it works")
+    parser.add_argument("--out", type=pathlib.Path, default="build/cpu.json", help="%(default)s")
+    arguments = parser.parse_args()
+    report, seconds = Report(arguments.quick), {}
+    results = {"quick": report.quick, "machine": machine(), "versions": versions()}
+    print(", ".join(f"{k} {v}" for k, v in (results["machine"] | results["versions"]).items()))
+    results |= {"section_seconds": seconds, "entries": report.entries}
+
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    for name in arguments.only:
         torch.manual_seed(0)
+        started = time.perf_counter()
         SECTIONS[name](report)
-    sys.exit(report.missed)
+        seconds[name] = round(time.perf_counter() - started)
+        # After each section, so that a failure loses nothing.
+        arguments.out.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"\n{report.missed} targets missed, in {sum(seconds.values())} s. Wrote {arguments.out}.")
+
+    if importlib.util.find_spec("matplotlib") is None:
+        print("There is no plot, since matplotlib is not installed.")
+    else:
+        from plot import draw
+
+        print(f"Drew {path}." if (path := draw(arguments.out)) else "These sections have no plot.")
+    return bool(report.missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,25 +1,26 @@
-"""Losses from hidden states."""
+"""Losses from hidden states, in one process."""
 
+import peers
 import torch
 import torch.nn.functional as F
-from measure import median_seconds, peak_mib, step
+from cpu_stored import policy_extras, policy_loss
+from measure import step, with_peak_memory
 
 import shardloss as sl
 
-TOKENS, FEATURES, CLASSES = 1024, 768, 50257
-SHAPE = f"{TOKENS} x {FEATURES} x {CLASSES}, float32"
+
+def shape(report):
+    return (64, 32, 8209) if report.quick else (1024, 768, 50257)
 
 
-def inputs(tokens=TOKENS, features=FEATURES):
-    hidden, weight = (
-        torch.randn(tokens, features),
-        torch.randn(CLASSES, features) * 3 / features**0.5,
-    )
-    return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(CLASSES, (tokens,))
+def inputs(tokens, features, classes):
+    hidden = torch.randn(tokens, features)
+    weight = torch.randn(classes, features) * 3 / features**0.5
+    return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(classes, (tokens,))
 
 
-def stock(hidden, weight, target):
-    return F.cross_entropy(F.linear(hidden, weight).float(), target)
+def describe(*sizes):
+    return " x ".join(map(str, sizes)) + ", float32"
 
 
 def bare_matmuls(hidden, weight, forwards=1):
@@ -37,87 +38,93 @@ def bare_matmuls(hidden, weight, forwards=1):
 
 
 def cross_entropy(report):
-    hidden, weight, target = inputs()
-    half, compiled = target.masked_fill(torch.arange(TOKENS) % 2 == 0, -100), torch.compile(stock)
+    hidden, weight, target = inputs(*shape(report))
+    half = target.masked_fill(torch.arange(len(target)) % 2 == 0, -100)
 
-    def case(loss, target=target, **options):
-        return step(lambda: loss(hidden, weight, target, **options), hidden, weight)
+    def case(loss, target=target):
+        return step(lambda: loss(hidden, weight, target), hidden, weight)
 
     cases = {
-        "three bare matmuls": bare_matmuls(hidden, weight),
+        "torch, chunked": peers.chunked_linear_cross_entropy(hidden, weight, target),
+        "torchtitan, chunked": peers.torchtitan_chunked(hidden, weight, target),
+        "eager": case(peers.linear_cross_entropy),
+        "torch.compile": case(torch.compile(peers.linear_cross_entropy)),
         "shardloss": case(sl.linear_cross_entropy),
+        "floor: three matmuls": bare_matmuls(hidden, weight),
         "shardloss, half ignored": case(sl.linear_cross_entropy, half),
-        "eager": case(stock),
-        "torch.compile": case(compiled),
     }
-    if hasattr(F, "linear_cross_entropy"):
-        cases["torch, chunked"] = case(
-            F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions()
-        )
-    times = report.times(f"linear_cross_entropy, {SHAPE}", median_seconds(cases, rounds=5))
+    title = f"linear_cross_entropy, {describe(*shape(report))}"
+    times = report.table(title, cases, plot=True, rounds=5)
     ours = times["shardloss"]
-    report.target("over the matmuls", ours / times["three bare matmuls"], most=1.1)
+    report.target("over the matmuls", ours / times["floor: three matmuls"], most=1.1)
     report.target("speed-up over torch.compile", times["torch.compile"] / ours, least=1.15)
     if "torch, chunked" in times:
         report.target("speed-up over torch's chunked loss", times["torch, chunked"] / ours, least=3)
     report.target("speed-up with half ignored", ours / times["shardloss, half ignored"], least=1.7)
 
 
-def _policy(stats, old_logprob, advantage):
-    ratio = (stats.logprob - old_logprob).exp()
-    return (
-        -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) - 0.01 * stats.entropy
-    )
-
-
-def _post_training_cases(hidden, weight, target):
-    student, teacher = sl.LinearLogits(hidden, weight), sl.LinearLogits(*inputs(*hidden.shape)[:2])
-    with torch.no_grad():
-        extras = sl.token_stats(student, target).logprob, torch.randn(len(hidden))
-    losses = {
-        "token_loss": lambda: sl.token_loss(student, target, _policy, *extras, entropy=True),
-        "forward KL": lambda: sl.distillation_loss(student, teacher),
+def _post_training_losses(hidden, weight, target):
+    """Each loss by name, as shardloss and as eager PyTorch compute it."""
+    other = [x.detach() for x in inputs(*hidden.shape, len(weight))[:2]]
+    student, teacher = sl.LinearLogits(hidden, weight), sl.LinearLogits(*other)
+    extras = policy_extras(student, target)
+    return {
+        "token_loss": (
+            lambda: policy_loss(student, target, *extras),
+            lambda: peers.policy_loss(F.linear(hidden, weight), target, *extras),
+        ),
+        "distillation_loss": (
+            lambda: sl.distillation_loss(student, teacher),
+            lambda: peers.forward_kl(F.linear(hidden, weight), F.linear(*other)),
+        ),
     }
-    return {name: step(loss, hidden, weight) for name, loss in losses.items()}
 
 
 def post_training(report):
-    hidden, weight, target = inputs()
-    cases = {f"{n + 2} bare matmuls": bare_matmuls(hidden, weight, n) for n in (1, 2)}
-    cases |= _post_training_cases(hidden, weight, target)
-    times = report.times(f"fused post-training, {SHAPE}", median_seconds(cases, rounds=5))
-    three, four, policy, kl = times.values()
-    report.target("token_loss, over its matmuls", policy / three, most=1.15)
-    report.target("forward KL, over its matmuls", kl / four, most=1.2)
+    hidden, weight, target = inputs(*shape(report))
+    losses = _post_training_losses(hidden, weight, target)
+    for name, matmuls, forwards, most in (
+        ("token_loss", "three", 1, 1.15),
+        ("distillation_loss", "four", 2, 1.2),
+    ):
+        ours, eager = (step(loss, hidden, weight) for loss in losses[name])
+        floor = f"floor: {matmuls} matmuls"
+        cases = {"eager": eager, "shardloss": ours, floor: bare_matmuls(hidden, weight, forwards)}
+        times = report.table(f"{name}, fused, {describe(*shape(report))}", cases, rounds=5)
+        report.target("over the matmuls", times["shardloss"] / times[floor], most=most)
 
 
-def memory_and_error(report):
-    for tokens in (2048, 20480):
-        print(f"\npeak memory, {tokens} x 64 x {CLASSES}, float32")
-        _memory(report, *inputs(tokens, 64))
+def memory(report):
+    tokens, _, classes = shape(report)
+    _peaks(*inputs(2 * tokens, 64, classes))  # to warm up
+    for rows in (2 * tokens, 20 * tokens):
+        report.heading(f"peak memory, fused, {describe(rows, 64, classes)}")
+        for name, peak in _peaks(*inputs(rows, 64, classes)).items():
+            report.target(name, peak, most=300, unit="MiB")
 
-    print(f"\nbfloat16 error against float64, over eager's, 128 x 256 x {CLASSES}")
-    *operands, target = inputs(128, 256)
+
+def _peaks(hidden, weight, target):
+    losses = {"cross_entropy": [lambda: sl.linear_cross_entropy(hidden, weight, target)]}
+    losses |= _post_training_losses(hidden, weight, target)
+    return {
+        name: with_peak_memory(step(ways[0], hidden, weight))[1] for name, ways in losses.items()
+    }
+
+
+def error(report):
+    classes = shape(report)[2]
+    report.heading(f"bfloat16 error against float64, over eager's, 128 x 256 x {classes}")
+    *operands, target = inputs(128, 256, classes)
     results = []
     for loss, dtype in [
-        (stock, None),
-        (stock, torch.bfloat16),
+        (lambda x, w, target: F.cross_entropy(F.linear(x, w), target), torch.float64),
+        (peers.linear_cross_entropy, torch.bfloat16),
         (sl.linear_cross_entropy, torch.bfloat16),
     ]:
-        cast = [x.detach().bfloat16().to(dtype or torch.float64).requires_grad_() for x in operands]
-        value = loss(*cast, target) if dtype else F.cross_entropy(F.linear(*cast), target)
+        cast = [x.detach().bfloat16().to(dtype).requires_grad_() for x in operands]
+        value = loss(*cast, target)
         results.append([value.detach(), *torch.autograd.grad(value, cast)])
     for name, exact, eager, ours in zip(
         ("loss", "hidden gradient", "weight gradient"), *results, strict=True
     ):
         report.target(name, ((ours - exact).norm() / (eager - exact).norm()).item(), most=1)
-
-
-def _memory(report, hidden, weight, target):
-    cases = {
-        "cross_entropy": step(
-            lambda: sl.linear_cross_entropy(hidden, weight, target), hidden, weight
-        )
-    }
-    for name, case in (cases | _post_training_cases(hidden, weight, target)).items():
-        report.target(name, peak_mib(case), most=300, unit="MiB")

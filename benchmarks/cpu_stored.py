@@ -1,130 +1,122 @@
-"""Losses on stored logits."""
+"""Losses on stored logits, in one process."""
 
-import tempfile
-
+import peers
 import torch
-import torch.distributed as dist
-import torch.multiprocessing as mp
 import torch.nn.functional as F
-from measure import median_seconds, peak_mib, step
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.parallel import loss_parallel
+from measure import step
 
 import shardloss as sl
 
-TOKENS, CLASSES = 2048, 50257
+
+def shape(report):
+    return (64, 8209) if report.quick else (2048, 50257)
 
 
-def inputs(dtype=torch.float32, tokens=TOKENS):
-    logits = torch.empty(tokens, CLASSES, dtype=dtype).normal_(std=3)
-    return logits.requires_grad_(), torch.randint(CLASSES, (tokens,))
+def inputs(tokens, classes, dtype=torch.float32):
+    logits = torch.empty(tokens, classes, dtype=dtype).normal_(std=3)
+    return logits.requires_grad_(), torch.randint(classes, (tokens,))
 
 
-def stock(logits, target):
-    return F.cross_entropy(logits.float(), target)
+def describe(logits):
+    return " x ".join(map(str, logits.shape)) + ", " + str(logits.dtype).removeprefix("torch.")
+
+
+def stats_sum(logits, target):
+    stats = sl.token_stats(logits, target, entropy=True)
+    return stats.logprob.sum() + stats.entropy.sum()
+
+
+def policy_loss(logits, target, *extras):
+    def policy(stats, *extras):
+        return peers.policy(stats.logprob, stats.entropy, *extras)
+
+    return sl.token_loss(logits, target, policy, *extras, entropy=True)
+
+
+def policy_extras(logits, target):
+    with torch.no_grad():
+        return sl.token_stats(logits, target).logprob, torch.randn(len(target))
+
+
+def _three_ways(stock, ours, logits, *rest):
+    compiled = torch.compile(stock, dynamic=False)
+    return {
+        "eager": step(lambda: stock(logits, *rest), logits),
+        "torch.compile": step(lambda: compiled(logits, *rest), logits),
+        "shardloss": step(lambda: ours(logits, *rest), logits),
+    }
+
+
+def _read_and_copy(logits, into, *also_read):
+    # As raw words, so that the floor pays for no conversion.
+    words, spare, *others = (
+        x.detach().view(-1).view(torch.float32) for x in (logits, into, *also_read)
+    )
+    return lambda: ([x.sum() for x in (words, *others, *others)], spare.copy_(words))
 
 
 def cross_entropy(report):
     for dtype in (torch.float32, torch.bfloat16):
-        _cross_entropy(report, dtype)
+        _cross_entropy(report, *inputs(*shape(report), dtype))
 
 
-def _cross_entropy(report, dtype):
-    logits, target = inputs(dtype)
-    scratch, compiled = (
-        logits.detach().clone().requires_grad_(),
-        torch.compile(stock, dynamic=False),
-    )
-    # As raw words, so that the floor pays for no conversion.
-    words, spare = (x.detach().view(-1).view(torch.int32) for x in (logits, scratch))
+def _cross_entropy(report, logits, target):
+    scratch, full = logits.detach().clone().requires_grad_(), logits.dtype == torch.float32
     cases = {
-        "eager": step(lambda: stock(logits, target), logits),
-        "torch.compile": step(lambda: compiled(logits, target), logits),
-        "shardloss": step(lambda: sl.cross_entropy(logits, target), logits),
-        "one read and one copy": lambda: (words.view(torch.float32).sum(), spare.copy_(words)),
+        "torchtitan": peers.torchtitan_cross_entropy(logits, target, logits.shape[1]),
+        **_three_ways(peers.cross_entropy, sl.cross_entropy, logits, target),
+        "floor: one read, one copy": _read_and_copy(logits, scratch),
         # The copy above has just restored its logits.
         "shardloss, in place": step(
             lambda: sl.cross_entropy(scratch, target, inplace_backward=True), scratch
         ),
     }
-    times = report.times(f"cross_entropy, {TOKENS} x {CLASSES}, {dtype}", median_seconds(cases))
+    times = report.table(f"cross_entropy, {describe(logits)}", cases, plot=full)
     peer = min(times["eager"], times["torch.compile"])
     report.target("speed-up over the faster peer", peer / times["shardloss"], least=3)
-    floor = times["one read and one copy"]
+    floor = times["floor: one read, one copy"]
     report.target("in place, over the floor", times["shardloss, in place"] / floor, most=1.6)
+    if full:
+        extra = report.peak_mib("shardloss") - logits.nbytes / 2**20
+        report.target("memory beyond the gradient", extra, most=4, unit="MiB")
+        report.target("memory in place", report.peak_mib("shardloss, in place"), most=4, unit="MiB")
 
 
-def _class_shard(rank, store, results):
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-    torch.manual_seed(0)
-    whole, target = inputs()
-    logits = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(1)])
-
-    def parallel():
-        with loss_parallel():
-            return torch.autograd.grad(F.cross_entropy(logits, target), logits)
-
-    ours = step(lambda: sl.cross_entropy(logits, target), logits)
-    times = median_seconds({"loss_parallel": parallel, "shardloss": ours}, lambda _: dist.barrier())
-    results.put(times)
-    dist.destroy_process_group()
+def nll_loss(report):
+    logits, target = inputs(*shape(report))
+    cases = _three_ways(F.nll_loss, sl.nll_loss, logits, target)
+    cases["floor: one write"] = torch.empty_like(logits).zero_
+    report.table(f"nll_loss, {describe(logits)}", cases)
 
 
-def class_shards(report):
-    results = mp.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(_class_shard, (f"file://{folder}/store", results), nprocs=2)
-    first, second = results.get(), results.get()
-    slower = {name: max(first[name], second[name]) for name in first}
-    times = report.times(
-        f"cross_entropy on two class shards, {TOKENS} x {CLASSES}, float32", slower
-    )
-    report.target("speed-up", times["loss_parallel"] / times["shardloss"], least=4)
-
-
-def memory_and_scaling(report):
-    (small, few), (large, many) = inputs(), inputs(tokens=10 * TOKENS)
+def scaling(report):
+    tokens, classes = shape(report)
+    (small, few), (large, many) = inputs(tokens, classes), inputs(10 * tokens, classes)
     cases = {
-        f"{TOKENS} tokens": step(lambda: sl.cross_entropy(small, few), small),
-        f"{10 * TOKENS} tokens": step(lambda: sl.cross_entropy(large, many), large),
+        f"shardloss, {tokens} tokens": step(lambda: sl.cross_entropy(small, few), small),
+        f"shardloss, {10 * tokens} tokens": step(lambda: sl.cross_entropy(large, many), large),
     }
-    once, tenfold = report.times("cross_entropy, float32", median_seconds(cases)).values()
+    once, tenfold = report.table(f"cross_entropy, {classes} classes, float32", cases).values()
     report.target("time at ten times the rows", tenfold / once, most=11.5)
-    extra = peak_mib(cases[f"{TOKENS} tokens"]) - small.nbytes / 2**20
-    report.target("memory beyond the gradient", extra, most=4, unit="MiB")
-    in_place = step(lambda: sl.cross_entropy(small, few, inplace_backward=True), small)
-    report.target("memory in place", peak_mib(in_place), most=4, unit="MiB")
 
 
 def post_training(report):
-    (logits, target), teacher = inputs(), inputs()[0].detach()
+    (logits, target), teacher = inputs(*shape(report)), inputs(*shape(report))[0].detach()
+    scratch, size = torch.empty_like(teacher), describe(logits)
+    floor = {"floor: one read, one copy": _read_and_copy(logits, scratch)}
 
-    def eager_stats():
-        logp = logits.log_softmax(-1)
-        return logp.gather(1, target[:, None]).sum() - (logp.exp() * logp).sum()
+    cases = _three_ways(peers.stats_sum, stats_sum, logits, target) | floor
+    cases["shardloss, cross_entropy"] = step(lambda: sl.cross_entropy(logits, target), logits)
+    times = report.table(f"token_stats with entropy, {size}", cases, plot=True)
+    report.target("speed-up over eager", times["eager"] / times["shardloss"], least=4)
+    ratio = times["shardloss"] / times["shardloss, cross_entropy"]
+    report.target("over cross_entropy", ratio, most=1.4)
 
-    def stats():
-        found = sl.token_stats(logits, target, entropy=True)
-        return found.logprob.sum() + found.entropy.sum()
+    extras = policy_extras(logits, target)
+    cases = _three_ways(peers.policy_loss, policy_loss, logits, target, *extras) | floor
+    report.table(f"token_loss, clipped policy, {size}", cases, plot=True)
 
-    def eager_kl():
-        return F.kl_div(
-            logits.log_softmax(-1), teacher.log_softmax(-1), log_target=True, reduction="batchmean"
-        )
-
-    cases = {
-        "cross_entropy": step(lambda: sl.cross_entropy(logits, target), logits),
-        "log-probability and entropy, eager": step(eager_stats, logits),
-        "log-probability and entropy": step(stats, logits),
-        "forward KL, eager": step(eager_kl, logits),
-        "forward KL": step(lambda: sl.distillation_loss(logits, teacher), logits),
-    }
-    title = f"post-training, {TOKENS} x {CLASSES}, float32"
-    ours, slow_stats, fast_stats, slow_kl, fast_kl = report.times(
-        title, median_seconds(cases)
-    ).values()
-    report.target("log-probability and entropy: speed-up", slow_stats / fast_stats, least=4)
-    report.target("log-probability and entropy, over cross_entropy", fast_stats / ours, most=1.4)
-    report.target("forward KL: speed-up", slow_kl / fast_kl, least=3)
+    cases = _three_ways(peers.forward_kl, sl.distillation_loss, logits, teacher)
+    cases["floor: three reads, one copy"] = _read_and_copy(logits, scratch, teacher)
+    times = report.table(f"distillation_loss, forward KL, {size}", cases, plot=True)
+    report.target("speed-up over eager", times["eager"] / times["shardloss"], least=3)

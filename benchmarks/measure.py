@@ -1,62 +1,97 @@
-"""Timing, peak memory and the report, for the CPU benchmark."""
+"""Time, peak memory and traffic of a set of cases, in one process or on every rank of a group."""
 
-import ctypes
+import pathlib
 import statistics
+import sys
 import time
 
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-ROUNDS = 7
+sys.path.append(str(pathlib.Path(__file__).resolve().parents[1] / "examples"))
+from memory import with_peak_memory
+
+# A slow case stops early: once it has had this many rounds and this many seconds.
+FEWEST_ROUNDS, ENOUGH_SECONDS = 3, 10
+COLLECTIVES = ("allgather", "allreduce", "reducescatter", "alltoall", "broadcast", "scatter")
 
 
 def step(loss, *leaves):
-    """A function that runs `loss` forward and backward, and drops the gradients."""
+    """A function that runs `loss` forward and backward, and returns the gradients."""
     return lambda: torch.autograd.grad(loss(), leaves)
 
 
-def median_seconds(cases, before=lambda name: None, rounds=ROUNDS):
-    """The cases take turns, so that a slow spell hits all alike. The first round warms up."""
-    times = {name: [] for name in cases}
-    for _ in range(rounds + 1):
+def measure(cases, rounds, calls=1, before=lambda name: None):
+    """Each case's figures. The cases take turns, so that a slow spell hits all alike.
+
+    A turn is `before(name)` and then `calls` calls. The first round warms up, and the second also
+    gives the peak memory. On ranks, each figure is the largest of any rank.
+    """
+    times, peaks = {name: [] for name in cases}, {}
+    for index in range(rounds + 1):
         for name, case in cases.items():
+            if index > FEWEST_ROUNDS and sum(times[name][1:]) * calls > ENOUGH_SECONDS:
+                continue
             before(name)
-            started = time.perf_counter()
-            result = case()
-            times[name].append(time.perf_counter() - started)
-            del result
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+            if index == 1:
+                seconds, peaks[name] = with_peak_memory(_median_seconds, case, calls)
+            else:
+                seconds = _median_seconds(case, calls)
+            times[name].append(_largest(seconds))
+    figures = {}
+    for name, case in cases.items():
+        before(name)
+        sent = _bytes_sent(case)
+        figures[name] = {
+            "seconds": statistics.median(times[name][1:]),
+            "rounds": len(times[name]) - 1,
+            "peak_mib": _largest(peaks[name]),
+            "collectives": len(sent),
+            "bytes_sent": int(_largest(sum(sent))),
+        }
+    return figures
 
 
-def peak_mib(case):
-    """How far the resident set grows during a warm call. Linux only."""
-
-    def status(field):
-        with open("/proc/self/status") as lines:
-            return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-    case()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would hide the growth
-    with open("/proc/self/clear_refs", "w") as peak:
-        peak.write("5")
-    before = status("VmRSS")
-    case()
-    return status("VmHWM") - before
+def _median_seconds(case, calls):
+    if dist.is_initialized():
+        dist.barrier()
+    seconds = []
+    for _ in range(calls):
+        started = time.perf_counter()
+        result = case()
+        seconds.append(time.perf_counter() - started)
+        del result  # freeing it is not timed
+    return statistics.median(seconds)
 
 
-class Report:
+def _largest(number):
+    if not dist.is_initialized():
+        return number
+    numbers = torch.tensor(number, dtype=torch.float64)
+    dist.all_reduce(numbers, dist.ReduceOp.MAX)
+    return numbers.item()
+
+
+def _bytes_sent(case):
+    """What this rank puts into each collective of one more call."""
+    with _Traffic() as traffic:
+        if dist.is_initialized():
+            case()
+    return traffic.sent
+
+
+class _Traffic(TorchDispatchMode):
     def __init__(self):
-        self.missed = False
+        super().__init__()
+        self.sent = []
 
-    def times(self, title, seconds):
-        print(f"\n{title}")
-        for name, value in seconds.items():
-            print(f"  {name:<52}{value * 1e3:>9.1f} ms")
-        return seconds
-
-    def target(self, name, value, *, least=None, most=None, unit="x"):
-        met = value >= least if most is None else value <= most
-        self.missed |= not met
-        goal = f">= {least:g}" if most is None else f"<= {most:g}"
-        print(
-            f"  {name:<52}{value:>9.2f} {unit:<4}{goal:<10}{'met' if met else 'MISSED'}", flush=True
-        )
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # DTensor goes first, and comes back with local ops
+        name = op.name().replace("_", "")
+        if name.startswith(("c10d", "dtensor")) and any(kind in name for kind in COLLECTIVES):
+            self.sent.append([x for x in tree_leaves(args) if torch.is_tensor(x)][-1].nbytes)
+        return op(*args, **(kwargs or {}))

@@ -5,7 +5,6 @@ parameter gradients with one process on the whole batch. The fused one updates t
 """
 
 import argparse
-import ctypes
 import time
 
 import common
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from common import say
+from memory import with_peak_memory
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -61,23 +61,6 @@ METHODS = {
     "shardloss": lambda *args: stored(sl.cross_entropy, *args),
     "shardloss, fused": fused,
 }
-
-
-def with_peak_memory(function, *args):
-    """The result, and how many MiB this process grew by at the most. Linux only."""
-
-    def status(field):
-        with open("/proc/self/status") as lines:
-            return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-    try:
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would hide the growth
-        with open("/proc/self/clear_refs", "w") as peak:
-            peak.write("5")
-    except OSError:
-        return function(*args), float("nan")
-    before = status("VmRSS")
-    return function(*args), status("VmHWM") - before
 
 
 def main(steps):
