@@ -64,18 +64,17 @@ def cross_entropy(
     tensor(0.7798)
     """
     check_reduction(reduction, normalizer)
+    if (
+        (token_weight is None and softcap is None and vocab is None and normalizer is None)
+        and type(label_smoothing) is type(z_loss) is type(temperature) is float
+        and (label_smoothing == 0 and z_loss == 0 and temperature == 1 and not inplace_backward)
+        and small.serves(input, target, weight, ignore_index, class_dim)
+    ):
+        return small.loss(input, target, weight, ignore_index, reduction, softmax=True)
     check_number("label_smoothing", label_smoothing, zero=True, most=1)
     check_number("z_loss", z_loss, zero=True)
     check_tensor("target", target)
     softcap = arguments.read_softcap(softcap)
-    if (
-        (token_weight is None and softcap is None and vocab is None and normalizer is None)
-        and not (label_smoothing or z_loss or inplace_backward)
-        and type(temperature) is float
-        and temperature == 1
-        and small.serves(input, target, weight, ignore_index, class_dim)
-    ):
-        return small.loss(input, target, weight, ignore_index, reduction, softmax=True)
     source = open_logits(input, class_dim, vocab, inplace_backward)
     keep, spread = 1.0 - label_smoothing, label_smoothing / source.layout.classes.size
 
