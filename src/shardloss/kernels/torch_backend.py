@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
+from shardloss.kernels.columns import locate
 from shardloss.kernels.contract import Dense, Logits, RowStats, compute_dtype
 
 
@@ -22,8 +24,9 @@ def row_stats(
         peak.fill_(-math.inf)
     else:
         y = _capped(logits, out.sums.dtype)
-        columns, held = _columns(logits, targets)
-        out.picked.copy_(y.gather(1, columns).where(held, 0))
+        if targets.shape[1]:
+            columns, held = locate(targets, logits.start, logits.width)
+            out.picked.copy_(y.gather(1, columns).masked_fill_(~held, 0))
         largest, top = y.max(1, keepdim=True)
         peak.copy_(largest.squeeze(1))
         if argmax:
@@ -31,13 +34,13 @@ def row_stats(
         d = _centred(logits, y, largest.masked_fill(largest == -math.inf, 0))
         if dense.used:
             r = _dense_weights(logits, dense, d)
-            dense_sum.copy_(_row_sums(_product(r, d)))
-            mass.copy_(_row_sums(r))
+            dense_sum.copy_(row_sums(_product(r, d)))
+            mass.copy_(row_sums(r))
         exps = (d.exp() if entropy else d.exp_()).scatter_(1, top, 0)
         # max() returns a NaN if there is one, and it may be the row's only element.
-        torch.where(peak.isnan(), peak, _row_sums(exps), out=rest)
+        torch.where(peak.isnan(), peak, row_sums(exps), out=rest)
         if entropy:
-            moment.copy_(_row_sums(_product(exps, d)))
+            moment.copy_(row_sums(_product(exps, d)))
     if scored is not None:
         idle = ~scored
         out.sums.masked_fill_(idle[:, None], 0)
@@ -57,10 +60,10 @@ def logit_grad(
     if logits.width == 0:
         out.zero_()
         return
-    peak, log_sum, a, b, c = coefficients.split(1, dim=1)
+    peak, log_sum, a, b, c = coefficients.unsqueeze(2).unbind(1)
     y = _capped(logits, coefficients.dtype)
     logp = _centred(logits, y, peak).sub_(log_sum)
-    columns, held = _columns(logits, targets)
+    columns, held = locate(targets, logits.start, logits.width)
     logp_target = logp.gather(1, columns)
     total = sparse.sum(1, keepdim=True)
     own = sparse.where(held, 0)
@@ -121,13 +124,6 @@ def _centred(logits: Logits, y: Tensor, peak: Tensor) -> Tensor:
     return d if logits.scale is None else d.mul_(logits.scale[:, None])
 
 
-def _columns(logits: Logits, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's column, or a harmless one, and whether this shard holds it."""
-    columns = targets - logits.start
-    inside = columns.clamp(0, logits.width - 1)
-    return inside, inside == columns
-
-
 def _dense_weights(logits: Logits, dense: Dense, like: Tensor) -> Tensor:
     if dense.probs is None:
         r = like.new_full((1, logits.width), dense.spread)
@@ -138,14 +134,19 @@ def _dense_weights(logits: Logits, dense: Dense, like: Tensor) -> Tensor:
     return r.expand_as(like)
 
 
-def _row_sums(matrix: Tensor) -> Tensor:
+def row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
     # torch splits a lone row over threads, which would give it other bits than it gets in company.
-    return (matrix.repeat(2, 1) if len(matrix) == 1 else matrix).sum(1)[: len(matrix)]
+    if rows.numel() == rows.shape[-1]:
+        return torch.stack([rows, rows]).sum(-1, keepdim)[0]
+    return rows.sum(-1, keepdim)
 
 
 def _product(weights: Tensor, logs: Tensor) -> Tensor:
     """``weights * logs``, with ``0 * inf = 0``."""
-    return (weights * logs).masked_fill_(weights == 0, 0)
+    product = weights * logs
+    if _torch_private.is_on_host(product) and not math.isnan(product.sum().item()):
+        return product  # on a CPU, a mask takes ten times as long as a sum
+    return product.masked_fill_(weights == 0, 0)
 
 
 def _log_probabilities(
@@ -169,6 +170,8 @@ def _write_gradient(logits: Logits, y: Tensor, dz: Tensor, live: Tensor, out: Te
         dz.mul_(logits.scale[:, None])
     if logits.softcap is not None:
         dz.mul_(y.div_(logits.softcap).square_().neg_().add_(1))
-    out[:, : logits.width] = dz.masked_fill_(~live, 0)
+    if not (_torch_private.is_on_host(live) and live.all()):
+        dz.masked_fill_(~live, 0)
+    out[:, : logits.width] = dz
     if logits.width < out.shape[1]:
         out[:, logits.width :] = 0

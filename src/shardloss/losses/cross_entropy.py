@@ -4,7 +4,7 @@ from torch import Tensor
 
 from shardloss._checks import check_floats, check_integer, check_number, check_tensor
 from shardloss.kernels.contract import Dense
-from shardloss.losses import arguments
+from shardloss.losses import arguments, small
 from shardloss.losses.deferred import takes_deferred
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
 from shardloss.losses.step_mean import Counting
@@ -66,6 +66,13 @@ def cross_entropy(
     tensor(0.7798)
     """
     check_reduction(reduction, normalizer)
+    if (
+        (token_weight is None and softcap is None and vocab is None and normalizer is None)
+        and type(label_smoothing) is type(z_loss) is type(temperature) is float
+        and (label_smoothing == 0 and z_loss == 0 and temperature == 1 and not inplace_backward)
+        and small.serves(input, target, weight, ignore_index, class_dim)
+    ):
+        return small.loss(input, target, weight, ignore_index, reduction, softmax=True)
     check_number("label_smoothing", label_smoothing, zero=True, most=1)
     check_number("z_loss", z_loss, zero=True)
     check_tensor("target", target)
