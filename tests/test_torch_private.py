@@ -149,7 +149,7 @@ def test_shard_order(ranks):
 
 def test_fsdp_state(ranks):
     def run():
-        layer, grid = torch.nn.Linear(4, 4), mesh(2, 2)
+        layer, grid = torch.nn.Linear(4, 4), mesh(2, 2, names=("flattened", "here"))
         assert private.fsdp_reductions(layer) == []
         fully_shard(layer, mesh=grid)
         assert private.fsdp_reductions(layer) == [(grid, 4)]

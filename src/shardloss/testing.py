@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardloss._checks import check_integer, check_number, is_dtensor
+from shardloss.sharding.layout import whole
 
 __all__ = ["assert_gradients_match"]
 
@@ -62,10 +63,10 @@ def assert_gradients_match(
     largest = max(filter(math.isfinite, sizes), default=0.0)
     for name, entry in ours.items():
         counts = _rank_counts(entry, ranks)
-        whole = _Entry(*map(_whole, entry))
+        gathered = _Entry(*map(_whole, entry))
         if name not in theirs:
             problems[name] = "is missing from the reference"
-        elif cause := _diagnose(whole, theirs[name], tolerance, largest, counts, micro_batches):
+        elif cause := _diagnose(gathered, theirs[name], tolerance, largest, counts, micro_batches):
             problems[name] = cause
     if not largest:
         problems = {"reference": "has no nonzero gradient; call backward() on it first"}
@@ -108,7 +109,7 @@ def _norm(tensor: Tensor) -> float:
 
 
 def _whole(tensor: Tensor | None) -> Tensor | None:
-    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[union-attr]
+    return tensor if tensor is None else whole(tensor.detach())
 
 
 def _read(argument: str, source: Gradients) -> dict[str, _Entry]:

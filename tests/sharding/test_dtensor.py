@@ -6,6 +6,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
+from tests.support import reference
 from tests.support.problems import (
     OPTIONS,
     check_dtensor,
@@ -186,5 +187,31 @@ def test_in_place_backward_makes_a_later_use_of_the_dtensor_raise(ranks):
         loss = sl.cross_entropy(logits, torch.arange(4), inplace_backward=True)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("rows", [5, 6, 9])
+def test_uneven_nested_shards_on_a_flattened_mesh(ranks, rows):
+    """torch's own gather is wrong here, so only local tensors are compared."""
+
+    def run():
+        grid, nested = mesh(2, 2, names=("outer", "inner")), [Shard(0), Shard(0)]
+        grid._flatten()
+        logits, target = torch.randn(rows, rows).double(), torch.randint(rows, (rows,))
+        weight, token_weight = torch.rand(2, rows).double()
+        call = {"input": logits.requires_grad_(), "token_weight": token_weight.requires_grad_()}
+        expected = reference.cross_entropy(target=target, weight=weight, **call)
+        expected.backward()
+        for placed in (nested, [R, R], [Shard(0), Shard(1)]):
+            input = distribute(logits, grid, placed)
+            per_token = distribute(token_weight, grid, [R, R] if placed is nested else nested)
+            others = [distribute(x, grid, nested) for x in (target, weight)]
+            loss = sl.cross_entropy(input, *others, token_weight=per_token)
+            loss.backward()
+            reference.assert_near(loss.to_local(), expected)
+            for ours, exact in ((input, logits), (per_token, token_weight)):
+                part = distribute(exact.grad, grid, ours.placements).to_local()
+                reference.assert_near(ours.grad.to_local(), part)
 
     ranks.run(run)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardloss._checks import check_floats, check_integer, is_dtensor
+from shardloss._checks import check_floats, check_integer
 from shardloss.losses.counting import count_micro_batches
 from shardloss.losses.step_mean import Counting, StepMean, default_device, device_of
 from shardloss.sharding import collectives, spmd
 from shardloss.sharding.faults import Faults
-from shardloss.sharding.layout import Layout, without
+from shardloss.sharding.layout import Layout, whole, without
 
 # Losses add up their counts in float32.
 _COUNT_TOLERANCE = 1e-5
@@ -61,7 +61,7 @@ class GlobalMean(StepMean):
         check_integer("ignore_index", ignore_index)
         if weight is not None:
             check_floats("weight", weight)
-            weight = weight.detach().full_tensor() if is_dtensor(weight) else weight.detach()  # type: ignore[attr-defined]
+            weight = whole(weight.detach())
         self._counting = Counting(ignore_index, weight, token_weight is not None)
         faults = Faults()
         settings = (self._counting, class_dim, faults, default_device(model))

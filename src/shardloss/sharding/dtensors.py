@@ -1,6 +1,7 @@
 """Steps between DTensors and their local tensors. Imported only once a DTensor is seen."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -80,6 +81,30 @@ def check_mesh(name: str, tensor: DTensor, mesh: DeviceMesh) -> None:
         )
 
 
+def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """`DTensor.redistribute`, with a dimension's uneven, nested shards taken an axis at a time.
+
+    Once the mesh has been flattened, torch gathers them in one step, as if they were not nested,
+    and so returns wrong values. Backward takes the same steps in reverse.
+    """
+    old, new = tuple(tensor.placements), tuple(placements)
+    for step in (*_unnested(tensor, old, new), *_unnested(tensor, new, old)[::-1], new):
+        tensor = tensor.redistribute(tensor.device_mesh, step)
+    return tensor
+
+
+def _unnested(tensor: DTensor, placements: Placements, other: Placements) -> list[Placements]:
+    steps, mesh = [placements], tensor.device_mesh
+    for dim in range(tensor.dim()):
+        axes = [i for i, placement in enumerate(placements) if placement.is_shard(dim)]
+        kept = [i for i, placement in enumerate(other) if placement.is_shard(dim)]
+        if len(axes) > 1 and tensor.shape[dim] % math.prod([mesh.size(i) for i in axes]):
+            while len(axes) > 1 and axes != kept[: len(axes)]:
+                axis = axes.pop()
+                steps.append((*steps[-1][:axis], Replicate(), *steps[-1][axis + 1 :]))
+    return steps[1:]
+
+
 def local_part(
     name: str,
     tensor: Tensor,
@@ -103,7 +128,7 @@ def local_part(
         return tensor
     grad_placements = grad_placements if grad_placements and tensor.requires_grad else placements
     if tuple(tensor.placements) != placements or grad_placements != placements:
-        tensor = tensor.redistribute(mesh, placements)  # its backward restores the placements
+        tensor = redistributed(tensor, placements)  # its backward restores the placements
     on_host = is_on_host(tensor)
     if on_host and not (tensor.requires_grad and torch.is_grad_enabled()):
         return _torch_private.local_tensor(tensor).detach()

@@ -188,6 +188,18 @@ def plain_layout(
     return Layout(shape, class_dim, device, classes, without(shape, class_dim))
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that may be a DTensor."""
+    if not is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    from shardloss.sharding.dtensors import redistributed
+
+    sharded: Any = tensor
+    return redistributed(sharded, [Replicate()] * sharded.device_mesh.ndim).full_tensor()
+
+
 def true_size(columns: int, vocab: Vocab | None) -> int:
     """The number of classes, when `columns` is all there are."""
     if vocab is not None and vocab.size > columns:

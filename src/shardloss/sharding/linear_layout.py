@@ -102,7 +102,7 @@ class _GatheredLayout(MeshLayout):
 
     def token_result(self, local: Tensor) -> Tensor:
         result: Any = super().token_result(local)
-        return result.redistribute(self.mesh, self._outer)  # type: ignore[no-any-return]
+        return dtensors.redistributed(result, self._outer)
 
     def partial_result(self, local: Tensor) -> Tensor:
         pairs = enumerate(zip(self._outer, self.token_placements, strict=True))

@@ -96,7 +96,7 @@ def with_whole_rows(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     kept = [
         Replicate() if sharded_dim(p, ndim) in (None, ndim - 1) else p for p in tensor.placements
     ]
-    return tensor.redistribute(mesh, kept)
+    return dtensors.redistributed(tensor, kept)
 
 
 def _read(tensors: Mapping[str, Tensor], dims: Mapping[str, str]) -> list[_Operand]:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardloss import _torch_private
 from shardloss._ops import define
+from shardloss.sharding.layout import whole
 from shardloss.softmax.source import refuse_double_backward
 
 
@@ -22,10 +22,7 @@ def one_row_a_sequence(call: dict[str, Any]) -> dict[str, Any]:
         if batched and call[name].dim() != 1:
             call[name] = call[name].reshape(-1)
     if batched and call["targets"].dim() == 1:
-        labels, lengths = (
-            tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            for tensor in (call["targets"], call["target_lengths"])
-        )
+        labels, lengths = (whole(tensor) for tensor in (call["targets"], call["target_lengths"]))
         # Labels that do not add up stay as they are, and are rejected for their shape.
         if lengths.numel() and lengths.min() >= 0 and lengths.sum() == labels.numel():
             call["targets"] = pad_sequence(list(labels.split(lengths.tolist())), batch_first=True)
