@@ -19,19 +19,30 @@ def training_step(report):
     tokens = torch.randint(stock.config.vocab_size, (ROWS, length))
     labels = tokens.where(torch.arange(length) >= length // 2, -100)
 
-    def case(model):
+    def case(model, keep_outputs):
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
         def run():
-            model(tokens, labels=labels, use_cache=False).loss.backward()
+            outputs = model(tokens, labels=labels, use_cache=False)
+            loss = outputs.loss
+            if not keep_outputs:
+                del outputs
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
         return run
 
-    fused = fuse_loss(copy.deepcopy(stock), strict=True)
-    title = f"distilgpt2 step, {ROWS} x {length} tokens, half prompt, float32"
-    times = report.table(title, {"stock": case(stock), "shardloss": case(fused)}, plot=True)
-    report.target("speed-up", times["stock"] / times["shardloss"], least=1.2)
-    saved = (report.peak_mib("stock") - report.peak_mib("shardloss")) / 1024
-    report.target("peak memory saved", saved, least=0.8, unit="GiB")
+    # A plain loop holds the outputs, and so the logits, through backward. The Trainer does not.
+    models = {"stock": stock, "shardloss": fuse_loss(copy.deepcopy(stock), strict=True)}
+    loops = {"outputs kept": True, "outputs dropped": False}
+    cases = {
+        f"{name}, {loop}": case(models[name], loops[loop]) for loop in loops for name in models
+    }
+    title = f"distilgpt2 step with dropout, half prompt, {ROWS} x {length} tokens, float32"
+    times = report.table(title, cases, plot=True)
+    for loop in loops:
+        theirs, ours = f"stock, {loop}", f"shardloss, {loop}"
+        report.target(f"speed-up, {loop}", times[theirs] / times[ours], least=1.2)
+        saved = (report.peak_mib(theirs) - report.peak_mib(ours)) / 1024
+        report.target(f"peak memory saved, {loop}", saved, least=0.8, unit="GiB")

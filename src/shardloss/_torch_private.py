@@ -94,14 +94,21 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
 
 
-def is_eager() -> bool:
-    """Whether ops simply run: no compiler, tracer, transform or mode is watching them."""
-    return not (
+def is_transforming() -> bool:
+    """Whether torch.compile, export, `torch.jit.trace` or `torch.func` is running this code."""
+    return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+    )
+
+
+def is_eager() -> bool:
+    """Whether ops simply run: nothing transforms them, and no mode is watching."""
+    return not (
+        is_transforming()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
     )
 
 
@@ -272,13 +279,6 @@ def import_compiler() -> None:
 def saved_tensor_hooks() -> Any:
     """The pack and unpack hooks in force, or None. Each checkpointed region has its own."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def is_transforming() -> bool:
-    """Whether torch.compile, export, `torch.jit.trace` or `torch.func` is running this code."""
-    if torch.compiler.is_compiling():
-        return True
-    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def in_function_forward() -> bool:

@@ -74,8 +74,9 @@ def training(classes=32, features=8):
     return step
 
 
-def test_a_thousand_steps(ranks):
-    assert ranks.run(lambda: leaks(training(), 1000)) == [{}] * 4
+@pytest.mark.parametrize("steps", [50, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_steps(ranks, steps):
+    assert ranks.run(lambda: leaks(training(), steps)) == [{}] * 4
 
 
 def _policy(stats, advantage):

@@ -12,11 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from shardloss import _torch_private
+from shardloss._checks import FLOATS
 from shardloss.integrations.deferred.form import Layer, detached, of_layer
 from shardloss.integrations.deferred.tensor import DeferredTensor, alias, computed, hand_out
 from shardloss.integrations.deferred.value import Scope, Value
-
-_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def run_deferring(model: nn.Module, head: nn.Module, scope: Scope, run: Callable[[], Any]) -> Any:
@@ -105,7 +104,7 @@ class _PutOffLinear(TorchFunctionMode):
         dtypes = {_autocast_dtype(tensor) for tensor in given}
         dtype = dtypes.pop()
         fits = hidden.shape[-1:] == weight.shape[1:] and not hidden.is_nested
-        if dtypes or dtype not in _FLOATS or not fits:
+        if dtypes or dtype not in FLOATS or not fits:
             return None
         if bias is not None and bias.shape != weight.shape[:1]:
             return None
@@ -122,5 +121,6 @@ class _PutOffLinear(TorchFunctionMode):
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
-    casts = tensor.dtype in _FLOATS[1:] and torch.is_autocast_enabled(device)
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    casts = narrow and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts else tensor.dtype
