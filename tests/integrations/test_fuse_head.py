@@ -167,7 +167,8 @@ def test_export_tracing_and_transforms():
     sl.fuse_head(model)
     with torch.no_grad():
         assert torch.equal(torch.export.export(model, (tokens,)).module()(tokens), stock)
-        assert torch.equal(torch.jit.trace(model, tokens)(tokens), stock)
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+            assert torch.equal(torch.jit.trace(model, tokens)(tokens), stock)
         torch.testing.assert_close(torch.vmap(model)(tokens), stock)
 
 

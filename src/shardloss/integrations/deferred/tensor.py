@@ -107,22 +107,19 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in _COMMUTATIVE and len(args) == 2 and not kwargs and _is_pending(args[1]):
         args = args if _is_pending(args[0]) else args[::-1]
         function = getattr(torch, name)
-    logits = args[0] if args else None
-    if function is F.cross_entropy and isinstance(logits, DeferredTensor):
-        logits.value.scope.targets.append((args[1], kwargs["ignore_index"]))
-        return exact_loss("cross_entropy", {"input": logits, "target": args[1], **kwargs})
-    if name in ("register_hook", "retain_grad") and isinstance(logits, DeferredTensor):
-        fused = logits.value.scope.fused
-        if len(args) > 1 and _torch_private.is_fsdp_hook(args[1]):
-            if fused or not logits.value.has_graph:
-                return _hook_operands(logits.value, args[1])
-        elif fused:
+    if args and isinstance(args[0], DeferredTensor):
+        value = args[0].value
+        if function is F.cross_entropy:
+            value.scope.targets.append((args[1], kwargs["ignore_index"]))
+            return exact_loss("cross_entropy", {"input": args[0], "target": args[1], **kwargs})
+        if name == "register_hook" and _torch_private.is_fsdp_hook(args[1]):
+            return _add_fsdp_hook(value, args[1])
+        if name in ("register_hook", "retain_grad") and value.scope.fused:
             raise RuntimeError(
                 f"{name} would miss the gradient of a fused loss, which never passes through the "
                 "logits; call it before the loss, or leave the head unfused"
             )
-    if isinstance(logits, DeferredTensor) and not logits.value.has_graph:
-        if name in _METADATA:
+        if name in _METADATA and not value.has_graph:
             with _torch_private.without_subclass_overrides():
                 return function(*args, **kwargs)
         if (result := _record(name, function, args, kwargs)) is not None:
@@ -161,11 +158,11 @@ def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any
         return hand_out(Value(scope, form if tracked else forms.detached(form), call))
 
 
-def _hook_operands(value: Value, hook: Callable[[Tensor], Any]) -> None:
-    """A fused loss sends its gradient straight to the operands, so FSDP must listen there."""
-    for operand in value.operands:
-        if operand.requires_grad:
-            operand.register_hook(hook)
+def _add_fsdp_hook(value: Value, hook: Callable[[Tensor], Any]) -> None:
+    """A fused loss sends its gradient straight to the operands, so FSDP must listen there too."""
+    for tensor in (value.tensor, *value.operands):
+        if tensor is not None and tensor.requires_grad:
+            tensor.register_hook(hook)
 
 
 _ESCAPED = (
