@@ -29,6 +29,7 @@ SECTIONS = {
     "sharded": cpu_sharded.class_shards,
     "fused": cpu_fused.cross_entropy,
     "transformers": cpu_transformers.training_step,
+    "transformers-no-dropout": cpu_transformers.step_without_dropout,
     "post-training": cpu_stored.post_training,
     "nll": cpu_stored.nll_loss,
     "scaling": cpu_stored.scaling,

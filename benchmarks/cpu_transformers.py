@@ -7,7 +7,7 @@ import torch
 NAME, ROWS = "distilbert/distilgpt2", 2
 
 
-def training_step(report):
+def training_step(report, dropout=True):
     import transformers
 
     from shardloss.integrations.transformers import fuse_loss
@@ -15,7 +15,7 @@ def training_step(report):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     length = 16 if report.quick else 1024
-    stock = transformers.AutoModelForCausalLM.from_pretrained(NAME).train()
+    stock = transformers.AutoModelForCausalLM.from_pretrained(NAME).train(dropout)
     tokens = torch.randint(stock.config.vocab_size, (ROWS, length))
     labels = tokens.where(torch.arange(length) >= length // 2, -100)
 
@@ -39,10 +39,16 @@ def training_step(report):
     cases = {
         f"{name}, {loop}": case(models[name], loops[loop]) for loop in loops for name in models
     }
-    title = f"distilgpt2 step with dropout, half prompt, {ROWS} x {length} tokens, float32"
-    times = report.table(title, cases, plot=True)
+    name = f"distilgpt2 step {'with' if dropout else 'without'} dropout"
+    title = f"{name}, half prompt, {ROWS} x {length} tokens, float32"
+    times = report.table(title, cases, plot=dropout)
     for loop in loops:
         theirs, ours = f"stock, {loop}", f"shardloss, {loop}"
         report.target(f"speed-up, {loop}", times[theirs] / times[ours], least=1.2)
         saved = (report.peak_mib(theirs) - report.peak_mib(ours)) / 1024
         report.target(f"peak memory saved, {loop}", saved, least=0.8, unit="GiB")
+
+
+def step_without_dropout(report):
+    """With dropout, a CPU stores the attention matrices, which then outweigh the logits."""
+    training_step(report, dropout=False)
