@@ -107,6 +107,8 @@ def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, cls=Tra
             gradient_accumulation_steps=3,
             max_steps=1,
             max_grad_norm=0,
+            remove_unused_columns=False,
+            label_names=["labels"],
             logging_steps=1,
             label_smoothing_factor=label_smoothing_factor,
             train_sampling_strategy="sequential",
@@ -169,6 +171,14 @@ def test_class_weights_for_an_encoder_decoder():
     _, gradients = expected(model, tokens, labels=labels)
     model.config.keys_to_ignore_at_inference = ["encoder_last_hidden_state"]
     _, stepped, _ = train(model, tokens, labels, class_weight=torch.ones(CLASSES))
+    assert_gradients(stepped, gradients, 2e-5)
+
+
+def test_a_compiled_model_is_still_counted_after_the_shift():
+    model, (tokens, labels) = tiny("gpt2"), rows(None)
+    _, gradients = expected(model, tokens, labels=labels)
+    with torch.compiler.set_stance("force_eager"):
+        _, stepped, _ = train(torch.compile(model), tokens, labels, fuse=False)
     assert_gradients(stepped, gradients, 2e-5)
 
 

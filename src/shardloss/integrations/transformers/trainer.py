@@ -113,8 +113,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     @property
     def _inner(self) -> Any:
-        """The model without PEFT's wrappers."""
-        return getattr(self.model, "get_base_model", lambda: self.model)()
+        """The model without the wrappers of torch and PEFT."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
 
     def _is_a(self, endings: str | tuple[str, ...]) -> bool:
         return any(cls.__name__.endswith(endings) for cls in type(self._inner).__mro__)
