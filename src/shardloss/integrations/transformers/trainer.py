@@ -77,7 +77,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # After an evaluation, accelerate takes the model for prepared and leaves out DDP, so that
         # each rank would silently train alone.
         if self.accelerator.distributed_type.name.startswith("MULTI_"):
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model.__dict__.pop("_is_accelerate_prepared", None)
         return super().train(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
