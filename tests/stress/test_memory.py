@@ -1,10 +1,12 @@
 """Training for many steps leaves nothing behind, even with the garbage collector off."""
 
 import collections
+import contextlib
 import gc
 import json
 import os
 import pathlib
+import time
 
 import pytest
 import torch
@@ -29,8 +31,9 @@ def census():
     return counts
 
 
-def growth(step, steps, measure=census, warm_up=2):
-    """What `steps` more calls add to `measure`."""
+@contextlib.contextmanager
+def after_steps(step, steps, measure=census, warm_up=2):
+    """Gives a function that says what `steps` more calls have added to `measure`."""
     gc.collect()
     gc.freeze()  # which hides older objects, so that counting is quick
     gc.disable()
@@ -41,18 +44,29 @@ def growth(step, steps, measure=census, warm_up=2):
         before = json.dumps(measure())  # a string is not counted
         for _ in range(steps):
             step()
-        after, before = measure(), json.loads(before)
-        return {key: n - before.get(key, 0) for key, n in after.items()}
+        yield lambda: measure() - collections.Counter(json.loads(before))
     finally:
         gc.enable()
         gc.unfreeze()
 
 
-def leaks(step, steps):
-    """A leak adds something in every step. Caches add a fixed amount."""
-    grown = growth(step, steps)
+def leaks(step, steps, patience=10):
+    """A leak adds something in every step, and keeps it. Caches add a fixed amount."""
     exact = ("storage bytes", "unfinished collectives", "Tensor", "DTensor")
-    return {key: n for key, n in grown.items() if n > (0 if key in exact else steps // 2)}
+    with after_steps(step, steps) as growth:
+        # A gloo thread lets go of a collective's buffer only after the caller's wait has returned.
+        deadline = time.monotonic() + patience
+        while True:
+            found = {k: n for k, n in growth().items() if n > (0 if k in exact else steps // 2)}
+            if not found or time.monotonic() > deadline:
+                return found
+            time.sleep(0.05)
+
+
+def test_a_kept_tensor_is_found():
+    kept = []
+    found = leaks(lambda: kept.append(torch.zeros(3)), 6, patience=0.1)
+    assert (found["Tensor"], found["storage bytes"]) == (6, 72)
 
 
 def training(classes=32, features=8):
@@ -125,9 +139,13 @@ def test_other_losses_on_dtensors(ranks, name):
 def test_resident_memory_over_a_thousand_steps(ranks):
     def resident():
         pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-        return {"bytes": pages * os.sysconf("SC_PAGE_SIZE")}
+        return collections.Counter(bytes=pages * os.sysconf("SC_PAGE_SIZE"))
+
+    def run():
+        with after_steps(training(classes), 1000, resident, warm_up=200) as growth:
+            return growth()["bytes"]
 
     classes = 2**15
-    grown = ranks.run(lambda: growth(training(classes), 1000, resident, warm_up=200)["bytes"])
+    grown = ranks.run(run)
     # The allocator may hold on to a few buffers. A leak of one a step would be a thousand.
     assert max(grown) < 20 * (6 * classes // 2 * 4), grown
