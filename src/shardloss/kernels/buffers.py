@@ -26,8 +26,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % _ALIGNMENT
-    storage = torch.from_numpy(raw[skip : skip + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)
+    # Autograd adds to a gradient in place only if no view or storage object shares its memory.
+    return torch.frombuffer(raw[skip : skip + size], dtype=dtype).resize_(shape)
 
 
 def empty_like(tensor: Tensor) -> Tensor:
