@@ -1,5 +1,6 @@
 """Fixed costs: small inputs, and the import."""
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -46,9 +47,14 @@ def one_process(report):
         layer = [torch.randn(rows, FEATURES, requires_grad=True) for rows in (tokens, classes)]
         extras = cpu_stored.policy_extras(logits, target)
         weighted = (logits, some, torch.rand(classes))
+        smoothed = [
+            functools.partial(loss, label_smoothing=0.1)
+            for loss in (F.cross_entropy, sl.cross_entropy)
+        ]
         losses = {
             "cross_entropy": (F.cross_entropy, sl.cross_entropy, logits, target),
             "weights and ignored targets": (F.cross_entropy, sl.cross_entropy, *weighted),
+            "label smoothing": (*smoothed, logits, target),
             "nll_loss": (F.nll_loss, sl.nll_loss, logits, target),
             "token_stats": (peers.stats_sum, cpu_stored.stats_sum, logits, target),
             "token_loss": (peers.policy_loss, cpu_stored.policy_loss, logits, target, *extras),
@@ -67,8 +73,9 @@ def one_process(report):
         }
         title = f"small inputs, {cpu_stored.describe(logits)}"
         times = report.table(title, cases, **_options(report))
-        ratio = times["shardloss, cross_entropy"] / times["eager, cross_entropy"]
-        report.target("cross_entropy, over eager", ratio, most=3)
+        for name in losses:
+            ratio = times[f"shardloss, {name}"] / times[f"eager, {name}"]
+            report.target(f"{name}, over eager", ratio, most=3)
 
 
 def patched(report):

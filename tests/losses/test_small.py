@@ -1,4 +1,4 @@
-"""Small CPU inputs take a short path. It must give the bits of the general one."""
+"""The short path of `cross_entropy` and `nll_loss` must give the bits of the general one."""
 
 import contextlib
 import itertools
@@ -125,6 +125,19 @@ def test_a_bad_target_on_one_rank_raises_on_all(ranks, name, dim, general_ranks)
                     getattr(sl, name)(logits, torch.tensor([0, 7 if odd else 1, 2, 3]))
 
     ranks.run(run)
+
+
+def test_neutral_options_may_be_ints():
+    assert is_short(sl.cross_entropy(**problem((4, 5)), temperature=1, label_smoothing=0, z_loss=0))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("upstream", [math.inf, math.nan, 0])
+def test_an_ignored_token_gets_no_gradient_under_any_loss_scale(name, upstream):
+    for options in (("ignored",), ("ignored", "weight")):
+        call = problem((9, 8), options)
+        (_, gradient), _ = outcome(name, call, True, torch.tensor(upstream))
+        assert not gradient[call["target"] == -100].any()
 
 
 def test_a_chosen_backend_is_used():

@@ -123,6 +123,58 @@ def test_a_function_that_mixes_tokens_is_refused(fused, fn):
         sl.token_loss(Head(SHAPE, fused).ours, torch.randint(SHAPE[-1], SHAPE[:-1]), fn)
 
 
+class _MixesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * len(gradient.flatten())
+
+
+def _centre_in_place(stats):
+    losses = stats.logprob * 1
+    losses.view(-1).sub_(losses.detach().mean())
+    return losses
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda s: s.logprob - s.logprob.max(),
+        lambda s: s.logprob / s.logprob.numel(),
+        lambda s: s.logprob * s.logprob.sum().item(),
+        lambda s: s.logprob + s.logprob.flip(0),
+        lambda s: _MixesInBackward.apply(s.logprob),
+        _centre_in_place,
+        torch.compile(lambda s: s.logprob - s.logprob.mean(), backend="eager"),
+    ],
+    ids=["max", "count", "item", "flip", "custom backward", "through a view", "compiled"],
+)
+def test_mixing_is_not_taken_for_pointwise(fn):
+    with pytest.raises(ValueError, match="fn mixes tokens"):
+        sl.token_loss(torch.randn(6, 6, requires_grad=True), torch.arange(6), fn)
+
+
+@pytest.mark.parametrize(("fused", "once"), [(False, True), (True, False)])
+def test_a_pointwise_function_of_stored_logits_runs_once(fused, once):
+    calls = []
+
+    def counted(input, target, fn, *extras, **options):
+        return sl.token_loss(
+            input, target, lambda *args: calls.append(0) or fn(*args), *extras, **options
+        )
+
+    check(fused, "mean", call=counted)
+    assert (len(calls) == 1) == once
+
+
+def test_a_function_compiled_as_one_graph():
+    fn = torch.compile(clipped_policy, backend="aot_eager", fullgraph=True)
+    check(False, "mean", call=lambda x, t, _, *rest, **more: sl.token_loss(x, t, fn, *rest, **more))
+
+
 def test_mixing_through_a_per_sequence_extra_is_refused(ranks):
     def run():
         logits, target, advantage = (

@@ -6,11 +6,13 @@ import importlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
+from shardloss._checks import FLOATS
 from shardloss.kernels.contract import Backend
 
 _NAMES = ("torch", "numba", "triton")
@@ -50,6 +52,16 @@ def use_backend(name: str) -> Iterator[None]:
 def requested_backend() -> str:
     """The name given to `use_backend`, or ``"auto"``. Backward reuses its forward's answer."""
     return _choice.name
+
+
+def is_small(logits: Any) -> bool:
+    """Whether a short path may take `logits`: plain CPU ones, for which no backend was chosen."""
+    return (
+        _torch_private.is_on_host(logits)
+        and 0 < logits.numel() < NUMBA_MIN_ELEMENTS
+        and (logits.dim() > 1 and logits.dtype in FLOATS and logits.is_contiguous())
+        and _choice.name == "auto"
+    )
 
 
 def for_any_rows(name: str, device: torch.device, classes: int) -> str:

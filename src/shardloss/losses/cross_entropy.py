@@ -68,8 +68,8 @@ def cross_entropy(
     check_reduction(reduction, normalizer)
     if (
         (token_weight is None and softcap is None and vocab is None and normalizer is None)
-        and type(label_smoothing) is type(z_loss) is type(temperature) is float
-        and (label_smoothing == 0 and z_loss == 0 and temperature == 1 and not inplace_backward)
+        and (small.is_neutral(label_smoothing, 0) and small.is_neutral(z_loss, 0))
+        and (small.is_neutral(temperature, 1) and not inplace_backward)
         and small.serves(input, target, weight, ignore_index, class_dim)
     ):
         return small.loss(input, target, weight, ignore_index, reduction, softmax=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_choice, check_floats, check_number, check_tensor
-from shardloss.losses import arguments
+from shardloss.losses import arguments, small, small_kl
 from shardloss.losses.arguments import Tokens
 from shardloss.losses.deferred import takes_deferred
 from shardloss.losses.reduction import Normalizer, check_reduction, reduce
@@ -110,6 +110,13 @@ def distillation_loss(
         raise ValueError("temperature requires grad, but gets none here; pass temperature.detach()")
     softcap = arguments.read_softcap(softcap)
     teacher_softcap = arguments.read_softcap(teacher_softcap, "teacher_softcap")
+    if (
+        (token_weight is None and vocab is None and normalizer is None)
+        and (softcap is None and teacher_softcap is None and divergence == "forward_kl")
+        and small.is_neutral(temperature, 1)
+        and (short := small_kl.loss(student, teacher, reduction)) is not None
+    ):
+        return short
     source = open_logits(student, -1, vocab)
     layout = source.layout
     tokens = arguments.read_token_weight(source, token_weight, None)

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._checks import FLOATS, is_dtensor
-from shardloss.kernels.backends import NUMBA_MIN_ELEMENTS, requested_backend
+from shardloss.kernels.backends import is_small
 from shardloss.kernels.columns import locate
 from shardloss.kernels.contract import compute_dtype
 from shardloss.losses.arguments import checked_indices
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.faults import Faults
+from shardloss.sharding.layout import Layout
 from shardloss.softmax import one_target
 from shardloss.softmax.inputs import open_stored
 from shardloss.softmax.source import refuse_double_backward, wants_gradient
@@ -36,7 +37,7 @@ def serves(input: Any, target: Any, weight: Any, ignore_index: Any, class_dim: A
         if not (input.is_contiguous() and all(map(_is_usual, input.placements))):
             return False
         tensors = [_torch_private.local_tensor(x) if is_dtensor(x) else x for x in tensors]
-    if not (_torch_private.is_on_host(local) and 0 < local.numel() < NUMBA_MIN_ELEMENTS):
+    if not is_small(local):
         return False
     for tensor in tensors:
         if type(tensor) is not Tensor or not tensor.is_cpu:
@@ -45,14 +46,14 @@ def serves(input: Any, target: Any, weight: Any, ignore_index: Any, class_dim: A
     return (
         type(class_dim) is type(ignore_index) is int
         and class_dim in (-1, len(shape) - 1)
-        and len(shape) > 1
-        and local.dtype in FLOATS
-        and local.is_contiguous()
         and target.dtype == torch.int64
         and target.shape == shape[:-1]
         and (weight is None or _is_class_weight(weight, shape[-1]))
-        and requested_backend() == "auto"
     )
+
+
+def is_neutral(option: Any, neutral: int) -> bool:
+    return type(option) in (float, int) and option == neutral
 
 
 def _is_usual(placement: Any) -> bool:
@@ -90,52 +91,43 @@ class _Loss(torch.autograd.Function):
         else:
             values, layout, size = input, None, input.shape[-1]
             classes = ClassShard(0, size, size, (), Faults())
-        shape, dtype = values.shape, compute_dtype(values.dtype)
+        dtype = compute_dtype(values.dtype)
         values = values if values.dtype == dtype else values.to(dtype)
+        targets, columns, idle = _read_targets(target, ignore_index, classes)
+        shares = None
+        if weight is not None:
+            shares = (weight if weight.dtype == dtype else weight.to(dtype)).take(columns)
+            shares = shares if idle is None else shares.masked_fill_(idle, 0)
 
-        targets = columns = target.unsqueeze(-1)
-        idle = slopes = None
-        if not _all_are_scored(target, ignore_index, classes.size):
-            idle = targets == ignore_index
-            targets = checked_indices(classes, targets, ~idle)
-            columns = targets.clamp(min=0)
-        shares = None if weight is None else weight.to(dtype).take(columns)
-        if shares is not None and idle is not None:
-            shares.masked_fill_(idle, 0)
+        slopes, unheld = None, idle
         if classes.axes:
             columns, held = locate(targets, classes.start, classes.columns)
-
-        if softmax and classes.axes:
-            logprob, slopes = one_target.of_shard(values, targets, columns, held, classes, wanted)
+            unheld = ~held
+            logprob = values.gather(-1, columns).masked_fill_(unheld, 0)
+            if softmax:
+                picks = (targets, columns, unheld, logprob)
+                logprob, slopes = one_target.of_shard(values, *picks, classes, wanted)
+            else:
+                logprob = classes.exchange([logprob], targets.squeeze(-1))[0].sum(0)
         elif softmax:
             logprob, slopes = one_target.of_whole_rows(values, columns, wanted)
         else:
             logprob = values.gather(-1, columns)
-            if classes.axes:
-                sent = [logprob.masked_fill_(~held, 0)]
-                logprob = classes.exchange(sent, targets.squeeze(-1))[0].sum(0)
         losses = logprob.neg_() if shares is None else logprob.neg_().mul_(shares)
         total = losses.sum()
         # Only a row that is not finite needs more than a product to get a gradient of zero.
         mask = not math.isfinite(total.item())
-        if idle is not None:
+        if idle is not None and (mask or shares is None):
             total = losses.masked_fill_(idle, 0).sum()
 
-        result, count = losses.squeeze(-1).clone() if reduction == "none" else total, None
+        result, count = losses.squeeze(-1).clone() if reduction == "none" else total, 1.0
         if reduction == "mean":
-            scored = losses.numel() - (0 if idle is None else idle.count_nonzero().item())
-            count = scored if shares is None else shares.sum().item()
-            if layout is not None and layout.token_axes:
-                number, count = layout.sum_numbers(layout.token_axes, [total.item(), count])
-                total = torch.tensor(number, dtype=dtype)
-            divisor = _constant(count, dtype)
-            result = total.div_(divisor)
+            result, count = _mean(total, losses.numel(), shares, idle, layout)
         if wanted:
-            ctx.call = (layout, reduction, shape, input.dtype, divisor if count else None, mask)
+            ctx.call = (layout, reduction, values.shape, input.dtype, count, mask)
             if softmax:
                 ctx.save_for_backward(slopes, None, shares, idle)
             else:  # a copy, since the caller may refill `target` before backward
-                unheld = ~held if classes.axes else idle
                 ctx.save_for_backward(None, columns.clone(), shares, unheld)
         if layout is None:
             return classes.faults.settle(result)
@@ -144,32 +136,67 @@ class _Loss(torch.autograd.Function):
         return (layout.partial_result if reduction == "sum" else layout.replicated_result)(result)
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         refuse_double_backward()
-        layout, reduction, shape, dtype, divisor, mask = ctx.call
+        layout, reduction, shape, dtype, count, mask = ctx.call
         slopes, columns, shares, idle = ctx.saved_tensors
         if layout is not None:
             read = layout.per_token if reduction == "none" else layout.whole
-            factor = read("the gradient", factor)
+            upstream = read("the gradient", upstream)
+        factor: Any  # a Python number for as long as it is one number
         if reduction == "none":
-            factor = factor.unsqueeze(-1)
-        elif reduction == "mean":
-            factor = torch.zeros_like(factor) if divisor is None else factor / divisor
+            factor = upstream.unsqueeze(-1)
+        else:
+            factor = upstream.item() / count if count else 0.0
         if shares is not None:
-            factor = factor * shares
+            if slopes is not None and type(factor) is float and math.isfinite(factor):
+                idle = None  # their shares are zero
+            factor = shares * factor
         if idle is not None:
-            factor = factor.masked_fill(idle, 0)
+            factor = torch.where(idle, upstream.new_zeros(()), factor)
         if slopes is not None:
             gradient = slopes * factor
             if mask:
-                gradient.masked_fill_(factor == 0, 0)
+                gradient.masked_fill_(torch.as_tensor(factor, dtype=slopes.dtype) == 0, 0)
         else:
-            gradient = factor.new_zeros(shape).scatter_(-1, columns, (-factor).expand_as(columns))
+            gradient = upstream.new_zeros(shape).scatter_(-1, columns, -factor)
         gradient = gradient if gradient.dtype == dtype else gradient.to(dtype)
         return gradient if layout is None else layout.like_logits(gradient), None
 
 
 _apply = _torch_private.direct_apply(_Loss)
+
+
+def _read_targets(
+    target: Tensor, ignore_index: int, classes: ClassShard
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As ``[..., 1]``: the targets to send, their classes or 0, and which of them are ignored."""
+    targets = target.unsqueeze(-1)
+    some_idle, in_range = _survey(target, ignore_index, classes.size)
+    if in_range and not some_idle:
+        return targets, targets, None
+    idle = targets == ignore_index
+    if in_range and not classes.axes:
+        return targets, targets.masked_fill(idle, 0), idle
+    targets = checked_indices(classes, targets, ~idle)
+    return targets, targets.clamp(min=0), idle
+
+
+def _mean(
+    total: Tensor, tokens: int, shares: Tensor | None, idle: Tensor | None, layout: Layout | None
+) -> tuple[Tensor, float]:
+    """The mean over all ranks, and its denominator."""
+    dtype = total.dtype
+    if shares is None:
+        count = tokens - (0 if idle is None else idle.count_nonzero().item())
+    else:
+        divisor = shares.sum()
+        count = divisor.item()
+    if layout is not None and layout.token_axes:
+        numbers = layout.sum_numbers(layout.token_axes, [total.item(), count])
+        total, divisor = torch.tensor(numbers, dtype=dtype).unbind()
+        return total / divisor, divisor.item()
+    return total.div_(_constant(count, dtype) if shares is None else divisor), count
 
 
 @functools.lru_cache(64)
@@ -178,8 +205,12 @@ def _constant(value: float, dtype: torch.dtype) -> Tensor:
     return torch.tensor(value, dtype=dtype)
 
 
-def _all_are_scored(target: Tensor, ignore_index: int, size: int) -> bool:
-    few = target.dim() == 1 and target.numel() <= 64  # then a list is quicker than an op
-    values = target.tolist() if few else [bound.item() for bound in target.aminmax()]
-    low, high = min(values), max(values)
-    return low >= 0 and high < size and not low <= ignore_index <= high
+def _survey(target: Tensor, ignore_index: int, size: int) -> tuple[bool, bool]:
+    """Whether some targets may be ignored, and whether the others are surely in range."""
+    if target.dim() == 1 and target.numel() <= 64:  # then a set is quicker than an op
+        classes = set(target.tolist())
+        some_idle = ignore_index in classes
+        classes.discard(ignore_index)
+        return some_idle, not classes or (min(classes) >= 0 and max(classes) < size)
+    low, high = (bound.item() for bound in target.aminmax())
+    return low <= ignore_index <= high, low >= 0 and high < size

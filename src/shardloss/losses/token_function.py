@@ -1,5 +1,6 @@
 """Checks on the function that a caller gives to `token_loss`."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,25 +8,33 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss.sharding.layout import Layout
-from shardloss.softmax.differentiated import Differentiated
-from shardloss.softmax.source import Take
+from shardloss.losses.pointwise import PointwiseWatch
+from shardloss.softmax.differentiated import Differentiated, all_tokens
+from shardloss.softmax.source import Source, Take
 from shardloss.softmax.statistics import Stats, Summary
+from shardloss.softmax.stored import StoredLogits
 
 
 class PerTokenFunction(Differentiated):
     """Refuses a function whose result would depend on how the tokens are chunked or sharded."""
 
-    def __init__(self, function: Callable[[Summary, Take], Tensor], layout: Layout) -> None:
-        super().__init__(function)
-        self._layout = layout
+    def __init__(
+        self, fn: Callable[..., Tensor], losses: Callable[..., Tensor], source: Source
+    ) -> None:
+        """``losses(fn, summary, take)`` calls `fn`, which is the caller's, once."""
+        super().__init__(functools.partial(losses, fn))
+        self._fn, self._losses, self._layout = fn, losses, source.layout
+        # Chunks call `fn` again, and watching one call cannot show that the next is the same.
+        self._watch = isinstance(source, StoredLogits) and _torch_private.is_eager()
 
     def losses(self, summary: Summary) -> Tensor:
-        if not _torch_private.is_simulated():
-            self._check_tokens_are_separate(summary)
         if self._layout.token_axes and torch.is_grad_enabled():
             self._check_for_own_parameters(summary)
-        return super().losses(summary)
+        watch = PointwiseWatch(self._fn) if self._watch else None
+        losses = self._losses(self._fn if watch is None else watch, summary, all_tokens)
+        if not ((watch is not None and watch.proven) or _torch_private.is_simulated()):
+            self._check_tokens_are_separate(summary)
+        return losses
 
     def _check_tokens_are_separate(self, summary: Summary) -> None:
         """Two unequal runs of tokens must give the same losses and gradients as all at once.

@@ -42,7 +42,7 @@ def token_loss(
     """Reduces ``fn(token_stats(input, target, ...), *extras)``, a loss for each token.
 
     For `LinearLogits`, `fn` also runs inside each chunk, so a mean or sum takes three matmuls where
-    `token_stats` takes four. `fn` is called several times, on plain tensors that may hold any
+    `token_stats` takes four. `fn` may be called several times, on plain tensors that may hold any
     subset of the tokens, so it must be deterministic and treat each token alone. That is checked.
 
     Args:
@@ -73,7 +73,7 @@ def token_loss(
     scale = read_scale(source, temperature, tokens.scored, entropy)
     local_extras = [_read_extra(layout, f"extra {i}", extra) for i, extra in enumerate(extras)]
 
-    def losses(summary: Summary, take: Take) -> Tensor:
+    def losses(fn: Callable[..., Tensor], summary: Summary, take: Take) -> Tensor:
         scored = None if tokens.scored is None else take(tokens.scored)
         stats = picks.present(summary, take(targets), entropy, scored)
         if scored is None:  # otherwise they are copies already, which fn may write to
@@ -88,7 +88,7 @@ def token_loss(
         return only_scored(result.to(source.dtype), scored) * take(tokens.weight)
 
     query = Query(targets, tokens.scored, softcap, scale, entropy=entropy, argmax=argmax)
-    objective = PerTokenFunction(losses, layout)
+    objective = PerTokenFunction(fn, losses, source)
     return reduce(
         layout,
         reduction,

@@ -7,7 +7,7 @@ Imported only once a DTensor is seen.
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,10 +29,16 @@ class Aligned(NamedTuple):
 
 
 class _Operand(NamedTuple):
+    """What the plan needs to know of a tensor."""
+
     name: str
-    tensor: Tensor
-    first: int  # its first token dimension
-    tokens: Shape
+    dims: str
+    rule: ShapeRule | None
+    shape: Shape
+    placements: Placements | None  # None for a plain tensor
+    requires_grad: bool
+    first: int = 0  # its first token dimension
+    tokens: Shape = ()
 
     def own_dim(self, dim: int | None, frame: Shape) -> int | None:
         """Where it has dimension `dim` of the broadcast `frame`, unless it is broadcast there."""
@@ -56,32 +62,58 @@ def align(
 
     `class_dim` is a token dimension that the caller reduces before it asks for a result.
     """
-    mesh = mesh_of(tensors)
-    operands, frame, problem = _broadcast(_read(tensors, dims), rules)
-    if class_dim is None:
-        class_dim = len(frame)  # a layout always has classes, so give it a dimension of one
-    placements, owners = _choose_placements(operands, frame, mesh, class_dim)
+    like = next(tensor for tensor in tensors.values() if isinstance(tensor, DTensor))
+    mesh = like.device_mesh
+    described = []
+    for name, tensor in tensors.items():
+        given = tuple(tensor.placements) if isinstance(tensor, DTensor) else None
+        described.append(
+            (name, dims[name], rules.get(name), tuple(tensor.shape), given, tensor.requires_grad)
+        )
+        if isinstance(tensor, DTensor):
+            dtensors.check_mesh(name, tensor, mesh)
+    frame, placements, cuts, shared, problem = _plan(mesh, tuple(described), class_dim)
 
-    parts = {operand.name: _part(operand, frame, mesh, placements) for operand in operands}
+    parts = {name: dtensors.local_part(name, tensors[name], mesh, *cut) for name, cut in cuts}
     local = list(frame)
-    for dim, owner in owners.items():
-        local[dim] = parts[owner.name].shape[owner.own_dim(dim, frame)]  # type: ignore[index]
-        for operand in operands:
-            own = operand.own_dim(dim, frame)
-            if own is not None and parts[operand.name].shape[own] != local[dim]:
+    for dim, ((owner, owners_dim), *others) in shared:
+        local[dim] = parts[owner].shape[owners_dim]
+        for name, own in others:
+            if parts[name].shape[own] != local[dim]:
                 problem = problem or (
-                    f"this rank's shard of {operand.name} has shape "
-                    f"{tuple(parts[operand.name].shape)}, which does not fit that of {owner.name}, "
-                    f"{tuple(parts[owner.name].shape)}; give shape= to DTensor.from_local for "
-                    "uneven shards"
+                    f"this rank's shard of {name} has shape {tuple(parts[name].shape)}, which does "
+                    f"not fit that of {owner}, {tuple(parts[owner].shape)}; give shape= to "
+                    "DTensor.from_local for uneven shards"
                 )
 
-    one = (1,) if class_dim == len(frame) else ()
-    like = next(t for t in tensors.values() if isinstance(t, DTensor))
-    layout = MeshLayout(mesh, placements, (*frame, *one), (*local, *one), class_dim, like, None)
+    if class_dim is None:  # a layout always has classes, so give it a dimension of one
+        class_dim, frame, local = len(frame), (*frame, 1), [*local, 1]
+    layout = MeshLayout(mesh, placements, frame, local, class_dim, like, None)
     if problem:
         layout.reject(problem)
     return Aligned(None if problem else parts, layout)
+
+
+class _Plan(NamedTuple):
+    frame: Shape  # the operands' token shapes, broadcast
+    placements: Placements  # of the frame
+    cuts: list[tuple[str, tuple[Placements, Placements]]]  # of each operand, and of its gradient
+    # For each sharded dimension of the frame, who has it and where. The first decides its size.
+    shared: list[tuple[int, list[tuple[str, int]]]]
+    problem: str
+
+
+@dtensors.remembered
+def _plan(mesh: DeviceMesh, described: tuple[Any, ...], class_dim: int | None) -> _Plan:
+    operands, frame, problem = _broadcast(_with_tokens([_Operand(*each) for each in described]))
+    class_dim = len(frame) if class_dim is None else class_dim
+    placements, owners = _choose_placements(operands, frame, mesh, class_dim)
+    cuts = [(operand.name, _cut(operand, frame, placements)) for operand in operands]
+    shared = []
+    for dim, owner in owners.items():
+        places = [(each.name, each.own_dim(dim, frame)) for each in (owner, *operands)]
+        shared.append((dim, [(name, own) for name, own in places if own is not None]))
+    return _Plan(frame, placements, cuts, shared, problem)
 
 
 def as_dtensor(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -99,24 +131,22 @@ def with_whole_rows(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     return dtensors.redistributed(tensor, kept)
 
 
-def _read(tensors: Mapping[str, Tensor], dims: Mapping[str, str]) -> list[_Operand]:
+def _with_tokens(described: list[_Operand]) -> list[_Operand]:
     operands: list[_Operand] = []
     unbatched = False
-    for name, tensor in tensors.items():
-        before, has_tokens, after = dims[name].partition("...")
-        count = max(tensor.dim() - len(before) - len(after), 0)
+    for operand in described:
+        before, has_tokens, after = operand.dims.partition("...")
+        count = max(len(operand.shape) - len(before) - len(after), 0)
         if not operands:
             # torch takes several shapes beside a single row. Whole, they are all torch's to judge.
             unbatched = bool(before or after) and count == 0
         count = count if has_tokens and not unbatched else 0
-        tokens = tuple(tensor.shape[len(before) : len(before) + count])
-        operands.append(_Operand(name, tensor, len(before), tokens))
+        tokens = operand.shape[len(before) : len(before) + count]
+        operands.append(operand._replace(first=len(before), tokens=tokens))
     return operands
 
 
-def _broadcast(
-    operands: list[_Operand], rules: Mapping[str, ShapeRule]
-) -> tuple[list[_Operand], Shape, str]:
+def _broadcast(operands: list[_Operand]) -> tuple[list[_Operand], Shape, str]:
     """The operands that fit together, their common token shape, and what is wrong with the rest."""
     first = operands[0]
     frame: Shape = ()
@@ -124,9 +154,8 @@ def _broadcast(
     # DTensors go first: every rank sees the same shapes there, so all make the same collectives.
     for sharded in (True, False):
         for operand in operands:
-            if isinstance(operand.tensor, DTensor) == sharded:
-                rule = rules.get(operand.name)
-                merged = _merged(frame, operand.tokens)
+            if (operand.placements is not None) == sharded:
+                rule, merged = operand.rule, _merged(frame, operand.tokens)
                 if merged is None or (rule and not rule(operand.tokens, first.tokens)):
                     misfits.append(operand.name)
                 else:
@@ -134,7 +163,7 @@ def _broadcast(
     fitting = [operand for operand in operands if operand.name not in misfits]
     if not misfits:
         return fitting, frame, ""
-    shapes = ", ".join([f"{each.name} {tuple(each.tensor.shape)}" for each in operands])
+    shapes = ", ".join([f"{each.name} {each.shape}" for each in operands])
     return fitting, frame, f"the shape of {misfits[0]} does not fit this loss; got {shapes}"
 
 
@@ -157,11 +186,8 @@ def _choose_placements(
     placements = list((Replicate(),) * mesh.ndim)
     owners: dict[int, _Operand] = {}
     for operand in operands:
-        if not isinstance(operand.tensor, DTensor):
-            continue
-        dtensors.check_mesh(operand.name, operand.tensor, mesh)
-        for axis, placement in enumerate(operand.tensor.placements):
-            own = sharded_dim(placement, operand.tensor.dim())
+        for axis, placement in enumerate(operand.placements or ()):
+            own = sharded_dim(placement, len(operand.shape))
             for dim in range(len(frame)):
                 free = placements[axis].is_replicate() and owners.get(dim, operand) is operand
                 if free and own is not None and operand.own_dim(dim, frame) == own:
@@ -171,7 +197,7 @@ def _choose_placements(
     return tuple(placements), owners
 
 
-def _part(operand: _Operand, frame: Shape, mesh: DeviceMesh, placements: Placements) -> Tensor:
+def _cut(operand: _Operand, frame: Shape, placements: Placements) -> tuple[Placements, Placements]:
     own_placements, grad_placements = [], []
     for placement in placements:
         dim = sharded_dim(placement, len(frame))
@@ -179,8 +205,6 @@ def _part(operand: _Operand, frame: Shape, mesh: DeviceMesh, placements: Placeme
         placed = Replicate() if own is None else _torch_private.moved_shard(placement, own)
         own_placements.append(placed)
         # Where it is broadcast over shards, each rank finds only a part of its gradient.
-        summed = own is None and dim is not None and operand.tensor.requires_grad
+        summed = own is None and dim is not None and operand.requires_grad
         grad_placements.append(Partial() if summed else placed)
-    return dtensors.local_part(
-        operand.name, operand.tensor, mesh, tuple(own_placements), tuple(grad_placements)
-    )
+    return tuple(own_placements), tuple(grad_placements)

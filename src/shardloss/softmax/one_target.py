@@ -7,14 +7,14 @@ it gives the same bits. Per-token values are ``[..., 1]``, and `columns` are the
 import torch
 from torch import Tensor
 
-from shardloss.kernels.torch_backend import row_sums
+from shardloss.kernels.torch_backend import row_peaks, row_sums
 from shardloss.sharding.classes import ClassShard
 from shardloss.softmax.statistics import add_shards
 
 
 def of_whole_rows(logits: Tensor, columns: Tensor, slopes: bool) -> tuple[Tensor, Tensor | None]:
     """The log-probabilities and, if `slopes`, the gradient of their negatives for `logits`."""
-    peak, top = logits.max(-1, True)
+    peak, top = row_peaks(logits)
     logp = logits - peak
     logp.sub_(row_sums(logp.exp().scatter_(-1, top, 0), keepdim=True).log1p_())
     logprob = logp.gather(-1, columns)
@@ -25,15 +25,15 @@ def of_shard(
     logits: Tensor,
     targets: Tensor,
     columns: Tensor,
-    held: Tensor,
+    unheld: Tensor,
+    picked: Tensor,
     classes: ClassShard,
     slopes: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """`of_whole_rows`, for a class shard that has the `held` ones of `targets`."""
-    peak, top = logits.max(-1, True)
+    """`of_whole_rows`, for a class shard. `picked` is its target logit, or 0 if `unheld`."""
+    peak, top = row_peaks(logits)
     exps = (logits - peak.clamp(min=torch.finfo(peak.dtype).min)).exp_()  # it may be all -inf
     rest = row_sums(exps.scatter_(-1, top, 0), keepdim=True)
-    picked = logits.gather(-1, columns).masked_fill_(~held, 0)
     (shards,) = classes.exchange([torch.stack([peak, rest, picked])], targets)
     peaks, rests, picked = shards.unbind(1)
     peak, top = peaks.max(0, True)
@@ -43,4 +43,4 @@ def of_shard(
     if not slopes:
         return logprob, None
     p = torch.sub(logits, peak, out=exps).sub_(log_sum).exp_()
-    return logprob, p.scatter_(-1, columns, logprob.expm1().where(held, p.gather(-1, columns)))
+    return logprob, p.scatter_(-1, columns, p.gather(-1, columns).where(unheld, logprob.expm1()))

@@ -8,7 +8,7 @@ from shardloss import _torch_private
 from shardloss.kernels import blocks, ops
 from shardloss.kernels.contract import compute_dtype
 from shardloss.sharding.layout import Layout
-from shardloss.softmax import statistics
+from shardloss.softmax import small_rows, statistics
 from shardloss.softmax.attach import attach
 from shardloss.softmax.source import Source
 from shardloss.softmax.statistics import Query, Summary
@@ -23,6 +23,10 @@ class StoredLogits(Source):
 
     def _summary(self, query: Query) -> Summary:
         classes = self.layout.classes
+        if self.backend != "numba" and not self.in_place:
+            short = small_rows.summary(self.values, query, classes)
+            if short is not None:
+                return short
         summary = statistics.summarize(self.values, query, classes, self.backend)
         settings = (classes.start, classes.size, self.in_place, self.backend)
         return attach(summary, query, (self.values,), _gradients, settings)
