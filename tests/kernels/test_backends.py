@@ -101,6 +101,16 @@ def test_large_offsets(device, offset):
     check_whole("cross_entropy", call, device)
 
 
+@pytest.mark.parametrize("peak", [-3e5, -77.5, 1e4, 7e5, 8e5, 1e30])
+@pytest.mark.parametrize("temperature", [1.0, 1e4])
+def test_bfloat16_at_large_offsets(device, peak, temperature):
+    # A few steps of bfloat16 below the peak, so that classes tie with it or come close.
+    logits = (peak - abs(peak) * 2**-7 * torch.randint(4, (4, 300))).bfloat16()
+    logits[:, 5::7] = -math.inf
+    call = {"input": logits.requires_grad_(), "target": logits.argmax(-1), "class_dim": -1}
+    check_whole("cross_entropy", call | {"temperature": temperature, "reduction": "none"}, device)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("options", [(), ("softcap",), ("z_loss", "temperature")], ids="+".join)
 def test_minus_infinity_has_no_probability(device, dtype, options):
@@ -367,3 +377,12 @@ def test_a_call_leaves_no_reference_cycle(backend):
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_asking_for_entropy_changes_no_log_probability(device, dtype):
+    """A policy's ratio to its own earlier log-probabilities must be exactly 1."""
+    logits = (5 * torch.randn(16, 2500)).to(device, dtype)
+    target = logits.argmax(-1)  # a large log-probability would round a difference away
+    with_it, without = (sl.token_stats(logits, target, entropy=x).logprob for x in (True, False))
+    assert torch.equal(with_it, without)

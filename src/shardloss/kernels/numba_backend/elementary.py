@@ -6,6 +6,8 @@ All three pass NaN through, and are good to a few float32 ulps. The polynomials 
 import math
 from typing import Any
 
+import numpy as np
+
 from shardloss.kernels.numba_backend.jit import inlined
 from shardloss.kernels.numba_backend.lanes import (
     copysign,
@@ -23,28 +25,40 @@ _SMALLEST = 2.0**-126
 
 
 @inlined
-def _split(x: Any, rate: Any) -> Any:
-    """``2**n`` and ``x * rate - n`` for the nearest integer ``n``. Underflow gives exactly 0."""
-    x = larger(-127.0 / rate, x)
-    shifted = fma(x, rate, _ROUND)
-    return low_bits_as_exponent(shifted), fma(x, rate, _ROUND - shifted)
+def _split(x: Any, rate: Any, offset: float) -> Any:
+    """``x * rate - offset`` as ``2**n`` and a fraction. Underflow gives exactly 0."""
+    x = larger((offset - 127.0) / rate, x)
+    shifted = fma(x, rate, _ROUND - offset)
+    return low_bits_as_exponent(shifted), fma(x, rate, (_ROUND - offset) - shifted)
 
 
 @inlined
-def exp2_factors(x: Any, rate: Any, times: Any) -> Any:
-    """Two factors of ``times * 2**(x * rate)``, for a positive number `rate` and a power under 128.
+def exp2_factors(x: Any, rate: Any, offset: float, times: Any) -> Any:
+    """Two factors of ``times * 2**(x * rate - offset)``, for a power under 128.
 
-    The loops that use it are bound by arithmetic. The number `times` folds into the coefficients,
-    and a caller that adds can multiply the factors for free.
+    `rate` is a positive number and `offset` a whole one. The loops that use this are bound by
+    arithmetic. `offset` and `times` fold into constants, and a caller that adds can multiply the
+    factors for free.
     """
-    power, f = _split(x, rate)
+    power, f = _split(x, rate, offset)
     series = fma(fma(f, 1.32647272e-3 * times, 9.67151281e-3 * times), f, 5.55073374e-2 * times)
     return power, fma(fma(fma(series, f, 0.240222421 * times), f, 0.693146978 * times), f, times)
 
 
 @inlined
+def centring(centre: Any, rate: Any) -> Any:
+    """The `offset` and `times` that stand for ``x - centre``, and whether there are any.
+
+    A fused multiply-add rounds only after it subtracts, so this loses no precision.
+    """
+    exponent = np.float64(centre) * np.float32(rate)
+    offset = np.rint(exponent)
+    return offset, 2.0 ** (offset - exponent), abs(exponent) < 2**20
+
+
+@inlined
 def exp2(x: Any, rate: Any, times: Any) -> Any:
-    power, series = exp2_factors(x, rate, times)
+    power, series = exp2_factors(x, rate, 0.0, times)
     return power * series
 
 
@@ -56,7 +70,7 @@ def exp(x: Any) -> Any:
 @inlined
 def tanh(x: Any) -> Any:
     # Through exp(-2|x|) - 1, formed without cancellation: softcaps mostly see small x.
-    power, f = _split(copysign(x, -1.0), 2 * LOG2E)
+    power, f = _split(copysign(x, -1.0), 2 * LOG2E, 0.0)
     series = fma(fma(fma(f, 1.54035127e-4, 1.33907356e-3), f, 9.61823749e-3), f, 5.55035743e-2)
     series = fma(fma(series, f, 0.240226498), f, 0.693147188)
     expm1 = fma(power, series * f, power - 1.0)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloss.kernels.numba_backend.elementary import LOG2E, exp2, exp2_factors
+from shardloss.kernels.numba_backend.elementary import LOG2E, centring, exp2, exp2_factors
 from shardloss.kernels.numba_backend.jit import inlined, kernel
 from shardloss.kernels.numba_backend.lanes import (
     BFLOAT16,
@@ -82,25 +82,27 @@ def _sum_exponentials(
     """The sums of ``e = 2**(d * slope)`` and of ``e * d``, where ``d = y - centre``."""
     rest = moment = 0.0
     item_bytes = 4 if row[1] == FLOAT32 else 2
+    offset, times, in_pairs = centring(centre, slope)
+    in_pairs = in_pairs and softcap == 0  # whatever `entropy` is, which must not change the sum
     for tile in range(start, stop, TILE):
         end = min(tile + TILE, stop)
         whole = end - (end - tile) % LANES
         d = capped(load(row, whole, end - whole), softcap)[1] - centre
         rests = keep_first(exp2(d, slope, 1.0), end - whole, 0.0)
         moments = zero_with(rests, rests * d)
-        paired = tile if entropy or softcap != 0 else _paired_until(row, tile, whole)
+        paired = _paired_until(row, tile, whole) if in_pairs else tile
         for column in range(tile, paired, 2 * LANES):
             prefetch(ahead + 2 * column, 4 * LANES)
-            even, odd = load_bfloat16_pairs(row[0] + 2 * column)
-            power, series = exp2_factors(even - centre, slope, 1.0)
-            rests = fma(power, series, rests)
-            power, series = exp2_factors(odd - centre, slope, 1.0)
-            rests = fma(power, series, rests)
+            for y in load_bfloat16_pairs(row[0] + 2 * column):
+                power, series = exp2_factors(y, slope, offset, times)
+                rests = fma(power, series, rests)
+                if entropy:
+                    moments = fma(zero_with(power, power * (y - centre)), series, moments)
         for column in range(paired, whole, LANES):
             # This loop is bound by arithmetic, so the next row arrives from memory for free.
             prefetch(ahead + column * item_bytes, LANES * item_bytes)
             d = capped(load(row, column, LANES), softcap)[1] - centre
-            power, series = exp2_factors(d, slope, 1.0)
+            power, series = exp2_factors(d, slope, 0.0, 1.0)
             rests = fma(power, series, rests)
             if entropy:
                 moments = fma(zero_with(power, power * d), series, moments)
@@ -178,13 +180,18 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
     """The whole gradient, targets aside, when there is no softcap, entropy or dense term."""
     whole = width - width % LANES
     item_bytes = 4 if row[1] == FLOAT32 else 2
-    # A NaN in the row would have reached one of these.
-    paired = _paired_until(row, 0, whole) if math.isfinite(peak + factor) else 0
+    offset, times, in_pairs = centring(peak, slope)
+    times *= factor
+    # A NaN in the row would have reached the peak or the factor.
+    paired = _paired_until(row, 0, whole) if in_pairs and abs(times) < 2.0**126 else 0
     for column in range(0, paired, 2 * LANES):
         prefetch(row[0] + 2 * column + 4096, 4 * LANES)
         even, odd = load_bfloat16_pairs(row[0] + 2 * column)
-        even, odd = exp2(even - peak, slope, factor), exp2(odd - peak, slope, factor)
-        store_bfloat16_pairs(out[0] + 2 * column, even, odd)
+        low, high = (
+            exp2_factors(even, slope, offset, times),
+            exp2_factors(odd, slope, offset, times),
+        )
+        store_bfloat16_pairs(out[0] + 2 * column, low[0] * low[1], high[0] * high[1])
     for column in range(paired, whole, LANES):
         prefetch(row[0] + column * item_bytes + 4096, LANES * item_bytes)
         store(out, column, LANES, exp2(load(row, column, LANES) - peak, slope, factor))
