@@ -7,16 +7,14 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from shardloss._torch_private import watch_collectives
 
 sys.path.append(str(pathlib.Path(__file__).resolve().parents[1] / "examples"))
 from memory import with_peak_memory
 
 # A slow case stops early: once it has had this many rounds and this many seconds.
 FEWEST_ROUNDS, ENOUGH_SECONDS = 3, 10
-COLLECTIVES = ("allgather", "allreduce", "reducescatter", "alltoall", "broadcast", "scatter")
 
 
 def step(loss, *leaves):
@@ -77,21 +75,8 @@ def _largest(number):
 
 def _bytes_sent(case):
     """What this rank puts into each collective of one more call."""
-    with _Traffic() as traffic:
-        if dist.is_initialized():
+    sent = []
+    if dist.is_initialized():
+        with watch_collectives(lambda _, tensor: sent.append(tensor.nbytes)):
             case()
-    return traffic.sent
-
-
-class _Traffic(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.sent = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented  # DTensor goes first, and comes back with local ops
-        name = op.name().replace("_", "")
-        if name.startswith(("c10d", "dtensor")) and any(kind in name for kind in COLLECTIVES):
-            self.sent.append([x for x in tree_leaves(args) if torch.is_tensor(x)][-1].nbytes)
-        return op(*args, **(kwargs or {}))
+    return sent

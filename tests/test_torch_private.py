@@ -195,9 +195,9 @@ def test_compilation_state():
 def test_watch_collectives(ranks):
     def run():
         seen, tensor = [], distribute(torch.ones(8), mesh(4), [Shard(0)])
-        with private.watch_collectives(lambda *collective: seen.append(collective)):
+        with private.watch_collectives(lambda kind, sent: seen.append((kind, sent.numel()))):
             tensor.full_tensor()
-        assert ("_c10d_functional::all_gather_into_tensor", 2) in seen
+        assert seen == [("allgather", 2)]
 
     ranks.run(run)
 

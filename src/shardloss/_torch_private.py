@@ -247,9 +247,11 @@ def after_each_compilation(callback: Callable[[Any], None]) -> None:
 
 # Watching collectives
 
+_COLLECTIVES = ("allgather", "allreduce", "reducescatter", "alltoall", "broadcast", "scatter")
 
-def watch_collectives(observer: Callable[[str, int], None]) -> AbstractContextManager[Any]:
-    """A block in which `observer` gets each collective's name and the size of what it sends."""
+
+def watch_collectives(observer: Callable[[str, Tensor], None]) -> AbstractContextManager[Any]:
+    """A block in which `observer` gets each collective's kind and what this rank puts into it."""
     from torch.distributed.tensor import DTensor
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
@@ -261,8 +263,9 @@ def watch_collectives(observer: Callable[[str, int], None]) -> AbstractContextMa
             if DTensor in types:
                 return NotImplemented  # DTensor goes first, and comes back with local ops
             if op.namespace in ("c10d", "_c10d_functional", "_dtensor"):
-                tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
-                observer(op.name(), tensors[-1].numel() if tensors else 0)
+                name = op.name().replace("_", "")
+                if kind := next((kind for kind in _COLLECTIVES if kind in name), None):
+                    observer(kind, [x for x in tree_leaves(args) if isinstance(x, Tensor)][-1])
             return op(*args, **(kwargs or {}))
 
     return Watcher()

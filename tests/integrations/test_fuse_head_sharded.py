@@ -35,6 +35,13 @@ def entropy(logits, labels):
     return (stats.entropy - stats.logprob).sum()
 
 
+def policy(logits, labels):
+    """The same loss, with its gradients formed inside the chunks."""
+    total = sl.token_loss(logits, labels, lambda stats: -stats.logprob, reduction="sum")
+    options = {"entropy": True, "reduction": "sum"}
+    return total + sl.token_loss(logits, None, lambda stats: stats.entropy, **options)
+
+
 def reference(loss):
     if loss is capped:
         return lambda x, y: stock_loss((x / 2).tanh() * 2, y)
@@ -98,7 +105,7 @@ def shard(model, layout, **options):
     return model
 
 
-@pytest.mark.parametrize(("loss", "reshard"), [(capped, None), (entropy, True)])
+@pytest.mark.parametrize(("loss", "reshard"), [(capped, None), (entropy, True), (policy, True)])
 @pytest.mark.parametrize("layout", FSDP_LAYOUTS)
 def test_fsdp(ranks, layout, loss, reshard):
     def run():
@@ -116,6 +123,27 @@ def test_fsdp(ranks, layout, loss, reshard):
         assert traffic.elements < 64 * CLASSES / 2
         assert_gradients(wrapped, gradients)
         assert all(isinstance(p, DTensor) for p in wrapped.parameters())
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("layout", ["in the root", "alone", "with the norm"])
+def test_a_fused_teacher_under_fsdp(ranks, layout):
+    def run():
+        teacher, (tokens, _) = Model().requires_grad_(False), batch(32, 16)
+        logq = copy.deepcopy(teacher).double()(tokens).log_softmax(-1)
+        student = Model(loss=lambda x, _: (logq.exp() * (logq - x.log_softmax(-1))).sum())
+        _, gradients = expected(student, tokens, tokens, divisor=4)
+        student, teacher = (fuse(shard(x, layout, mesh=mesh(4))) for x in (student, teacher))
+        (tokens,) = mine([tokens])
+
+        def distil(ours):
+            return teacher(tokens, loss_fn=lambda q: sl.distillation_loss(ours, q, reduction="sum"))
+
+        with Largest() as largest:
+            student(tokens, loss_fn=distil).backward()
+        assert largest.elements < tokens.numel() * CLASSES / 2
+        assert_gradients(student, gradients)
 
     ranks.run(run)
 
@@ -234,6 +262,20 @@ def test_tensor_parallelism(ranks, data_ranks, output, sequence):
         assert max(sent.elements for sent in traffic.sent) <= data[0].numel() * 8  # hidden states
         dist.all_reduce(total := whole(actual).detach() * data_ranks / 16)
         assert_near(total, loss, 1e-5)
+        assert_gradients(model, gradients)
+
+    ranks.run(run)
+
+
+def test_lora_on_a_tensor_parallel_head(ranks):
+    def run():
+        model, data, _, gradients = problem(lora=True)
+        plan = {name: ColwiseParallel(use_local_output=False) for name in ("base", "up")}
+        parallelize_module(model.lm_head, mesh(4), plan)
+        model.loss = lambda x, y: sl.cross_entropy(x, y, class_dim=-1, reduction="sum", softcap=2)
+        with Traffic() as traffic:
+            (fuse(model)(*data) / 4).backward()
+        assert max(sent.elements for sent in traffic.sent) <= data[0].numel() * 10  # hidden states
         assert_gradients(model, gradients)
 
     ranks.run(run)

@@ -45,12 +45,19 @@ def _fsdp_tp(model):
     return _fsdp(model, grid["dp"])[0], grid["dp"].get_group()
 
 
+def _hsdp_tp(model):
+    grid = mesh(2, 1, 2, names=("replicate", "shard", "tp"))
+    parallelize_module(model[2], grid["tp"], ColwiseParallel(use_local_output=False))
+    return _fsdp(model, grid["replicate", "shard"])[0], grid["replicate"].get_group()
+
+
 WRAPPERS = {
     "ddp": _ddp,
     "fsdp": _fsdp,
     "fsdp, summing": _fsdp_summing,
     "hsdp": lambda model: _fsdp(model, mesh(2, 2)),
     "fsdp x tp": _fsdp_tp,
+    "hsdp x tp": _hsdp_tp,
 }
 
 

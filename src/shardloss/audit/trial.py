@@ -41,9 +41,9 @@ def run_trial(case: Case, patched: bool, device_type: str) -> Outcome:
     }
     gathered = [0]
 
-    def note_gathers(op: str, elements: int) -> None:
-        if any(kind in op.replace("_", "") for kind in ("allgather", "alltoall")):
-            gathered.append(elements)
+    def note_gathers(kind: str, sent: Tensor) -> None:
+        if kind in ("allgather", "alltoall"):
+            gathered.append(sent.numel())
 
     try:
         with patch() if patched else contextlib.nullcontext():

@@ -90,8 +90,8 @@ _raise = define(
 class Faults:
     """What one call knows to be wrong."""
 
-    def __init__(self, record: Tensor | None = None) -> None:
-        self.record = record
+    def __init__(self) -> None:
+        self.record: Tensor | None = None
         self._own_error: Exception | None = None
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
