@@ -147,6 +147,15 @@ def test_shard_order(ranks):
     ranks.run(run)
 
 
+def test_backend_of(ranks):
+    def run():
+        both, one = dist.group.WORLD, dist.new_group(backend="cpu:gloo")
+        assert private.backend_of(both.group_name, "cuda") == "gloo"
+        assert [private.backend_of(one.group_name, x) for x in ("cpu", "cuda")] == ["gloo", None]
+
+    ranks.run(run)
+
+
 def test_fsdp_state(ranks):
     def run():
         layer, grid = torch.nn.Linear(4, 4), mesh(2, 2, names=("flattened", "here"))

@@ -6,13 +6,29 @@ Imports are local, since most of these modules take longer to load than all of s
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 # Collectives. The functional ones are what torch.compile and LocalTensorMode understand.
+
+
+@runs_while_tracing
+def backend_of(group_name: str, device_type: str) -> str | None:
+    """The backend that this group has for tensors on such a device."""
+    config = dist.get_backend_config(torch._C._distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
+    return dict(pair.split(":") for pair in config.split(",")).get(device_type)
 
 
 def all_gather(tensor: Tensor, ranks: int, group_name: str) -> Tensor:
@@ -314,9 +330,3 @@ def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
     """Whether this is the tensor hook by which FSDP learns that a module's backward begins."""
     module = getattr(getattr(hook, "func", hook), "__module__", None)  # FSDP1's is a partial
     return str(module).startswith("torch.distributed.fsdp.")
-
-
-def runs_while_tracing(function: Callable[..., None]) -> Callable[..., None]:
-    """`torch.compiler.assume_constant_result`, which would import all of Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function

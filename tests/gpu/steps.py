@@ -57,6 +57,9 @@ LOSSES = {
         temperature=b.temperature,
         z_loss=1e-4,
     ),
+    "GlobalMean": lambda b: sl.cross_entropy(
+        b.logits, b.target, normalizer=sl.GlobalMean(b.target)
+    ),
     "token_stats": stats_sum,
     "jsd": lambda b: sl.distillation_loss(
         b.logits, b.teacher, divergence="jsd", token_weight=b.mask

@@ -1,8 +1,12 @@
 """The code around the kernels reads no tensor's value. This needs no GPU."""
 
+import types
+
 import pytest
 import torch
 
+import shardloss as sl
+from shardloss.kernels import matmul
 from tests.gpu.steps import LOSSES, Batch, step
 
 
@@ -14,3 +18,42 @@ def test_a_step_runs_on_tensors_that_hold_no_values(name, monkeypatch):
     assert all(tensor.is_meta for tensor in (loss, *gradients))
     with pytest.raises(RuntimeError, match="meta"):
         loss.item()
+
+
+def test_targets_may_be_counted_on_the_host():
+    target, logits = torch.arange(4), torch.empty(4, 5, device="meta", requires_grad=True)
+    mean = sl.GlobalMean(target, device="meta")
+    sl.cross_entropy(logits, target.to("meta"), normalizer=mean).backward()
+    assert mean.value().is_meta
+
+
+def test_a_compiled_loss_has_no_tensor_on_the_host():
+    devices = set()
+
+    def backend(graph, inputs):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        devices.update(x.device.type for x in values if isinstance(x, torch.Tensor))
+        return graph
+
+    batch = Batch("meta")
+    torch.compile(sl.cross_entropy, backend=backend, fullgraph=True)(batch.logits, batch.target)
+    assert devices == {"meta"}
+
+
+def test_a_fused_teacher_on_another_device():
+    teacher = sl.LinearLogits(torch.zeros(4, 3), torch.zeros(5, 3))
+    with pytest.raises(ValueError, match="teacher is on cpu; move it to input's device, meta"):
+        sl.distillation_loss(torch.empty(4, 5, device="meta"), teacher)
+
+
+@pytest.mark.parametrize(
+    ("capability", "fp16_sums", "expected"),
+    [((9, 0), False, "bfloat16 float16"), ((7, 5), True, "float32 float32")],
+)
+def test_half_operands_only_where_torch_widens_them(monkeypatch, capability, fp16_sums, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation is False
+    settings = types.SimpleNamespace(allow_fp16_accumulation=fp16_sums)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
+    found = [matmul.operand_dtype(torch.device("cuda"), x) for x in (torch.bfloat16, torch.float16)]
+    assert found == [getattr(torch, name) for name in expected.split()]

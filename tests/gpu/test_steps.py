@@ -120,8 +120,10 @@ def test_more_than_two_to_the_31_random_logits(device):
         assert_near(logits.grad[part], torch.autograd.grad(expected.sum(), exact)[0])
 
 
-def check_two_shards(device, classes):
-    group, _ = dist.new_subgroups(2, backend="gloo")
+def check_two_shards(device, classes, backend):
+    if backend == "nccl":  # which refuses two ranks of a group on one card
+        torch.cuda.set_device(dist.get_rank() % 2)
+    group, _ = dist.new_subgroups(2, backend=backend)
     first, length = [(0, classes // 3), (classes // 3, classes - classes // 3)][group.rank()]
     options = {*OPTIONS} - {"probabilities", "padding"}
     cases = [
@@ -135,5 +137,8 @@ def check_two_shards(device, classes):
             compare(name, call, copied(call | shard, device), {key: part})
 
 
-def test_two_class_shards(device, ranks):
-    ranks.run(check_two_shards, device, 50257 if device == "cuda" else 131)
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_two_class_shards(device, ranks, backend):
+    if backend == "nccl" and (device != "cuda" or torch.cuda.device_count() < 2):
+        pytest.skip("needs two GPUs")
+    ranks.run(check_two_shards, device, 50257 if device == "cuda" else 131, backend)

@@ -40,6 +40,22 @@ def operands(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("operands")
+def test_an_infinite_loss_with_no_upstream_gradient_spoils_no_fp16_gradient():
+    layer = [torch.randn(rows, 16).half().requires_grad_() for rows in (6, 50)]
+    teacher = torch.randn(6, 50)
+    teacher[5, 3] = -math.inf
+    options = {"divergence": "reverse_kl", "reduction": "none"}
+    losses = sl.distillation_loss(sl.LinearLogits(*layer), teacher, **options)
+    assert losses[5] == math.inf
+    exact = [x.detach().double().requires_grad_() for x in layer]
+    logp = F.linear(*exact)[:5].log_softmax(-1)
+    answer = (logp.exp() * (logp - teacher[:5].double().log_softmax(-1))).sum()
+    gradients = torch.autograd.grad(losses[:5].sum(), layer), torch.autograd.grad(answer, exact)
+    for ours, theirs in zip(*gradients, strict=True):
+        assert_near(ours, theirs)
+
+
+@pytest.mark.usefixtures("operands")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_half_precision_is_no_worse_than_eager(dtype, reduction):

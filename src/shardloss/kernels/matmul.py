@@ -12,7 +12,15 @@ def operand_dtype(device: torch.device, precision: torch.dtype) -> torch.dtype:
     Only the GPU libraries give a float32 product of half-precision operands. A CPU without bf16
     instructions also multiplies float32 many times faster.
     """
-    return precision if device.type == "cuda" else compute_dtype(precision)
+    narrow = device.type == "cuda" and _widens(device, precision)
+    return precision if narrow else compute_dtype(precision)
+
+
+def _widens(device: torch.device, precision: torch.dtype) -> bool:
+    """torch refuses to widen bf16 before Ampere, and fp16 if set to sum in fp16."""
+    if precision == torch.bfloat16:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:

@@ -36,6 +36,7 @@ class GlobalMean(StepMean):
             `grad_reduction`.
         grad_reduction: ``"mean"`` if gradients are averaged over `group`, ``"sum"`` if added.
         class_dim: For probability targets, as the loss gets it.
+        device: Where the losses will be: by default the model's device, or else the targets'.
 
     >>> batches = [torch.tensor([0]), torch.tensor([0, 0, -100, 0])]
     >>> mean = shardloss.GlobalMean(batches)
@@ -57,6 +58,7 @@ class GlobalMean(StepMean):
         group: Any = None,
         grad_reduction: str | None = None,
         class_dim: int | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         check_integer("ignore_index", ignore_index)
         if weight is not None:
@@ -67,16 +69,17 @@ class GlobalMean(StepMean):
         settings = (self._counting, class_dim, faults, default_device(model))
         self._batches = batches = count_micro_batches(targets, token_weight, *settings)
         sizes, counts = [math.prod(shape) for shape in batches.token_shapes], batches.counts
-        device = device_of(model) or counts.device
-        super().__init__(model, group, grad_reduction, device)
+        wanted = torch.device(device or device_of(model) or counts.device)
+        super().__init__(model, group, grad_reduction, wanted)
+        device, from_host = self._sums.device, counts.is_cpu
         self._check_apart("targets", batches.axes, ())
         message = torch.cat([faults.to_send(counts.device), counts.sum().view(1)])
-        message = collectives.all_reduce(message.to(device), self._axes)
+        message = collectives.all_reduce(message.to(device, non_blocking=from_host), self._axes)
         faults.record = message[:-1]
         self._total = faults.settle(message[-1])
         self._largest = torch.full((), max(sizes), device=device)
         largest = [count for size, count in zip(sizes, counts, strict=True) if size == max(sizes)]
-        self._largest_counts = torch.stack(largest).to(device)
+        self._largest_counts = torch.stack(largest).to(device, non_blocking=from_host)
 
     @spmd.unchecked
     def value(self) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardloss import _torch_private
 from shardloss._checks import is_dtensor
 from shardloss._ops import define
-from shardloss.sharding.collectives import Axis
+from shardloss.sharding.collectives import Axis, usable_device
 from shardloss.sharding.data_parallel import read_data_ranks
 from shardloss.sharding.layout import Layout
 
@@ -40,6 +40,7 @@ class StepMean(abc.ABC):
         self, model: nn.Module | None, group: Any, grad_reduction: str | None, device: torch.device
     ) -> None:
         self._axes, self._divisor = read_data_ranks(model, group, grad_reduction)
+        device = usable_device(self._axes, device)
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)  # of losses, and of counts
         self._dtype = torch.float32
 

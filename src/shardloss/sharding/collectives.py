@@ -45,8 +45,24 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
     """Every rank's 1-D `message` as a row. All ranks get the rows in the same order."""
     rows = message.unsqueeze(0)
     for axis in axes:
-        rows = _torch_private.all_gather(rows, axis.ranks, axis.group_name)
+        # gloo's functional all-gather would read a GPU's memory from the host, and crash.
+        if not rows.is_cpu and _backend_of(axis, rows.device) == "gloo":
+            rows = _torch_private.all_gather(rows.cpu(), axis.ranks, axis.group_name)
+            rows = rows.to(message.device)
+        else:
+            rows = _torch_private.all_gather(rows, axis.ranks, axis.group_name)
     return rows
+
+
+def usable_device(axes: Sequence[Axis], device: torch.device) -> torch.device:
+    """`device`, or the accelerator if that is the CPU and the groups, like NCCL's, refuse it."""
+    if device.type == "cpu" and any(_backend_of(axis, device) is None for axis in axes):
+        return torch.accelerator.current_accelerator() or device
+    return device
+
+
+def _backend_of(axis: Axis, device: torch.device) -> str | None:
+    return _torch_private.backend_of(axis.group_name, device.type)
 
 
 def all_reduce(tensor: Tensor, axes: Sequence[Axis], op: str = "sum") -> Tensor:

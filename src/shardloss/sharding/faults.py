@@ -63,8 +63,10 @@ def _raise_any(record: Tensor) -> Tensor:
     if record.device.type != "cpu":
         _torch_private.assert_on_device(
             record[0] == 0,
-            "shardloss: bad input on this or another rank, such as a target out of range or vocab "
-            "shards that do not tile the vocabulary; run the step on the CPU for the details",
+            # torch allows 254 characters.
+            "shardloss: bad input on this or another rank: a target, TopK index or temperature, "
+            "vocab shards that do not tile, a fn that mixes tokens, or a GlobalMean that counted "
+            "other targets; run the step on the CPU for the details",
         )
     elif record[0]:
         count, kind, *values = record.tolist()
@@ -99,7 +101,8 @@ class Faults:
         if _torch_private.is_on_host(bad) and not bad.any():
             return
         if not isinstance(expected, Tensor):
-            expected = torch.full((), expected, dtype=torch.int64, device="cpu")
+            # Only the CPU shows values, and a CPU tensor would split a compiled CUDA graph.
+            expected = bad.new_full((), expected, dtype=torch.int64) if bad.is_cpu else seen
         self.record = _note(self.record, kind, bad, seen.detach(), expected.detach())
 
     def defer(self, error: Exception, device: torch.device) -> None:

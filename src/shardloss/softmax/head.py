@@ -112,7 +112,8 @@ class Head:
         """
         if self._operand != torch.float16:
             return None
-        largest = torch.nn.functional.pad(bound().flatten(), (0, 1)).amax()
+        # A token that is not finite may have no gradient, and must not spoil the others'.
+        largest = torch.nn.functional.pad(bound().nan_to_num(0, 0, 0).flatten(), (0, 1)).amax()
         factor = torch.exp2((14 - largest.log2().ceil()).clamp(-60, 60))
         if self._factor is not None:
             factor = torch.minimum(factor, self._factor)

@@ -81,8 +81,13 @@ def open_beside(name: str, other: Tensor | LinearLogits, layout: Layout) -> Tens
         return layout.per_logit(name, other.detach())
     _check_not_ambiguous(other)
     shape = (*other.hidden.shape[:-1], other.weight.shape[0])
+    device, problem = other.hidden.device, None
     if shape != layout.shape:
-        layout.reject(f"{name} gives logits of shape {shape}; it must give {layout.shape}")
+        problem = f"{name} gives logits of shape {shape}; it must give {layout.shape}"
+    elif device != layout.device:
+        problem = f"{name} is on {device}; move it to input's device, {layout.device}"
+    if problem:
+        layout.reject(problem)
         # The stand-in must get the same chunks as the other ranks' layers.
         zeros = torch.zeros(other.hidden.shape[-1], dtype=other.hidden.dtype, device=layout.device)
         hidden, weight = zeros.expand(*layout.token_shape, -1), zeros.expand(layout.shape[-1], -1)

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardloss._checks import check_floats
+from shardloss._torch_private import assert_on_device
 from shardloss.integrations.deferred.forward import is_fused
 from shardloss.integrations.deferred.tensor import DeferredTensor
 from shardloss.integrations.transformers.fuse import fuse_loss
@@ -195,8 +196,13 @@ def _check_count(outputs: Any, count: Tensor) -> None:
     logits = outputs.get("logits") if isinstance(outputs, dict) else None
     if isinstance(logits, DeferredTensor) and len(logits.value.scope.targets) == 1:
         target, ignored = logits.value.scope.targets[0]
-        if (scored := (target != ignored).sum().item()) != count.item():
+        scored = (target != ignored).sum()
+        fix = "pass next_token=False if it scores the first label of a row, and True if not"
+        if not scored.is_cpu:  # reading the counts would wait for the device
+            agree = scored == count.to(scored.device)
+            assert_on_device(agree, f"the model scored other labels than were counted; {fix}")
+        elif scored.item() != count.item():
             raise ValueError(
-                f"the model scored {scored} labels, but the Trainer counted {count.item():.0f}; "
-                "pass next_token=False if it scores the first label of a row, and True if not"
+                f"the model scored {scored.item()} labels, but the Trainer counted "
+                f"{count.item():.0f}; {fix}"
             )
