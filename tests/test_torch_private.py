@@ -156,6 +156,15 @@ def test_backend_of(ranks):
     ranks.run(run)
 
 
+def test_is_batched():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda gradient: seen.append(private.is_batched(gradient)))
+    torch.autograd.grad(y, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
+    torch.autograd.grad(y, x, torch.ones(2))
+    assert seen == [True, False]
+
+
 def test_fsdp_state(ranks):
     def run():
         layer, grid = torch.nn.Linear(4, 4), mesh(2, 2, names=("flattened", "here"))

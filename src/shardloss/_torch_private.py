@@ -74,6 +74,12 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """Whether autograd is running several upstream gradients at once, as for a Jacobian."""
+    kinds = torch._C._functorch
+    return kinds.is_legacy_batchedtensor(gradient) or kinds.is_batchedtensor(gradient)
+
+
 def in_backward() -> bool:
     """Whether autograd is running, as it is when a checkpointed forward runs again."""
     return torch._C._current_graph_task_id() != -1

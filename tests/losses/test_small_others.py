@@ -1,15 +1,16 @@
 """The short paths of the other losses, and of `cross_entropy` with options."""
 
+import functools
 import itertools
 import math
 
 import pytest
 import torch
-import torch.nn.functional as F
+from torch.autograd.functional import jacobian
 
 import shardloss as sl
 from tests.support.problems import linear_problem, problem
-from tests.support.reference import assert_near, double
+from tests.support.reference import assert_near
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 SHAPES = [(1, 1), (32, 10), (3, 5, 17), (200, 255)]
@@ -34,10 +35,10 @@ def outcome(loss, logits, node):
     return results, torch.autograd.grad(outputs, logits, upstream)
 
 
-def assert_same_bits(loss, logits):
-    short = outcome(loss, logits, "_SmallRowsBackward")
+def assert_same_bits(loss, logits, names=("_SmallRowsBackward", "_AttachBackward")):
+    short = outcome(loss, logits, names[0])
     with sl.use_backend("torch"):
-        general = outcome(loss, logits, "_AttachBackward")
+        general = outcome(loss, logits, names[1])
     torch.testing.assert_close(short, general, rtol=0, atol=0)
 
 
@@ -81,23 +82,39 @@ def test_the_caller_may_change_statistics_before_backward():
     assert_same_bits(doubled, logits)
 
 
+def test_an_ignored_row_of_huge_logits_gets_no_gradient():
+    logits = torch.randn(4, 8)
+    logits[1] = torch.finfo().min
+    target = torch.tensor([1, -100, 2, 3])
+    assert_same_bits(lambda x: sl.cross_entropy(x, target, z_loss=1e-4), logits.requires_grad_())
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize("shape", [*SHAPES, (2, 2048)], ids=str)
-def test_forward_kl(dtype, shape):
-    student, teacher = ((3 * torch.randn(shape, dtype=dtype)).requires_grad_() for _ in range(2))
-    exact = double(student)
-    logs = exact.log_softmax(-1), teacher.detach().double().log_softmax(-1)
-    losses = F.kl_div(*logs, log_target=True, reduction="none").sum(-1)
-    for reduction, answer in (("none", losses), ("sum", losses.sum()), ("mean", losses.mean())):
-        loss = sl.distillation_loss(student, teacher, reduction=reduction)
-        assert "_SmallKLBackward" in nodes(loss)
-        assert loss.dtype == dtype
-        assert_near(loss, answer, floor=1.0)
-        upstream = torch.randn(answer.shape, dtype=dtype)
-        ours = torch.autograd.grad(loss, (student, teacher), upstream, allow_unused=True)
-        (theirs,) = torch.autograd.grad(answer, exact, upstream.double(), retain_graph=True)
-        assert_near(ours[0], theirs, floor=1.0)
-        assert ours[1] is None
+@pytest.mark.parametrize("shape", [*SHAPES, (2, 20000)], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_forward_kl_has_the_bits_of_the_kernels(dtype, shape, reduction):
+    student, teacher = (3 * torch.randn(shape, dtype=dtype) for _ in range(2))
+    student.view(-1)[0], teacher.view(-1)[0] = 30, 35  # a confident token
+    loss = functools.partial(sl.distillation_loss, teacher=teacher, reduction=reduction)
+    assert_same_bits(loss, student.requires_grad_(), ("_SmallKLBackward", "_StoredBackward"))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, t: sl.cross_entropy(x, t),
+        lambda x, t: sl.cross_entropy(x, t, torch.arange(1.0, 6), reduction="none"),
+        lambda x, t: sl.cross_entropy(x, t, label_smoothing=0.1),
+        lambda x, t: sl.nll_loss(x, t),
+        lambda x, t: sl.nll_loss(x, t.clamp(min=0), reduction="sum"),
+        lambda x, t: sl.token_stats(x, entropy=True).entropy,
+        lambda x, t: sl.distillation_loss(x, torch.eye(3, 5)),
+    ],
+)
+def test_a_vectorised_jacobian(loss):
+    logits, loss = torch.randn(3, 5), functools.partial(loss, t=torch.tensor([1, -100, 4]))
+    at_once, in_turn = (jacobian(loss, logits, vectorize=x) for x in (True, False))
+    assert torch.equal(at_once, in_turn)
 
 
 def stored(loss):
@@ -129,3 +146,15 @@ def test_a_small_output_layer_stays_fused_where_storing_would_differ():
     call["input"].data[3], call["target"][3] = math.nan, -100
     sl.linear_cross_entropy(**call).backward()
     assert call["linear_weight"].grad.isfinite().all()
+
+
+def test_a_small_output_layer_needs_its_operands_no_longer_than_a_fused_one():
+    call = small_layer()
+    (expected,) = torch.autograd.grad(sl.linear_cross_entropy(**call), call["linear_weight"])
+    with torch.inference_mode():
+        call["input"] = call["input"].clone()
+    loss = sl.linear_cross_entropy(**call)
+    with torch.inference_mode():
+        call["input"].zero_()
+    assert stored(loss)
+    assert torch.equal(*torch.autograd.grad(loss, call["linear_weight"]), expected)

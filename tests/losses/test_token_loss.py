@@ -198,6 +198,26 @@ def test_a_function_may_write_to_its_statistics():
     head.assert_gradients_match()
 
 
+def test_a_function_may_write_to_its_extras(ranks):
+    def fn(stats, count, factor):
+        count += 1
+        factor *= 3
+        return -stats.logprob * factor / count
+
+    def run():
+        logits, target, extras = (
+            torch.randn(4, 6),
+            torch.arange(4),
+            (torch.arange(4), torch.ones(())),
+        )
+        picked = logits.double().log_softmax(-1).diagonal()
+        loss = sl.token_loss(distribute(logits, mesh(2), [Shard(0)]), target, fn, *extras)
+        assert_near(loss, (-3 * picked / torch.arange(1, 5)).mean())
+        assert [extra.tolist() for extra in extras] == [[0, 1, 2, 3], 1]
+
+    ranks.run(run)
+
+
 def test_bad_input():
     logits, target = torch.zeros(2, 3), torch.arange(2)
     with pytest.raises(ValueError, match=r"one loss for each token, shape \(2,\), got \(\)"):

@@ -141,7 +141,7 @@ def row_peaks(rows: Tensor) -> tuple[Tensor, Tensor]:
     import numpy as np
 
     # Unlike `Tensor.numpy`, DLPack leaves the caller's storage resizable.
-    top = torch.from_numpy(np.from_dlpack(rows.detach()).argmax(-1, keepdims=True))
+    top = torch.from_numpy(np.from_dlpack(rows.detach().resolve_neg()).argmax(-1, keepdims=True))
     return rows.gather(-1, top), top
 
 

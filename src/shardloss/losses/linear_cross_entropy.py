@@ -60,7 +60,8 @@ def linear_cross_entropy(
     )
     stored = None
     if vocab is None and class_dim in (None, -1) and _is_quicker_stored(logits):
-        stored = torch.nn.functional.linear(input, linear_weight, linear_bias)
+        # Copies, since a fused mean lets the caller change these before backward.
+        stored = torch.nn.functional.linear(input.clone(), linear_weight.clone(), linear_bias)
         class_dim, inplace_backward = -1, False
     return cross_entropy(
         logits if stored is None else stored,

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardloss import _torch_private
 
-# By name, without the underscores of operators and in-place forms. torch's own pointwise tag would
-# also let in `max` and `equal`, which can reduce.
+# By name, without an operator's underscores. torch's own pointwise tag would also let in `max` and
+# `equal`, which can reduce. In-place forms are left out, since they can keep state between calls.
 _POINTWISE = frozenset(
     """
     abs add and clamp clamp_max clamp_min clip clone detach div double eq exp expm1 float ge gt
@@ -53,7 +53,7 @@ class PointwiseWatch(TorchFunctionMode):
             self.proven = (
                 self.proven
                 and isinstance(result, Tensor)
-                and getattr(function, "__name__", "").strip("_") in _POINTWISE
+                and getattr(function, "__name__", "").replace("__", "") in _POINTWISE
                 and self._are_known((*args, *kwargs.values()))
                 and not _torch_private.in_function_forward()  # whose backward could do anything
             )

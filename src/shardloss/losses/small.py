@@ -146,6 +146,9 @@ class _Loss(torch.autograd.Function):
         factor: Any  # a Python number for as long as it is one number
         if reduction == "none":
             factor = upstream.unsqueeze(-1)
+        elif _torch_private.is_batched(upstream):
+            factor = upstream / count if count else torch.zeros_like(upstream)
+            factor = factor.expand(*shape[:-1], 1)
         else:
             factor = upstream.item() / count if count else 0.0
         if shares is not None:

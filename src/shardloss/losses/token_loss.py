@@ -120,13 +120,14 @@ def _read_extra(layout: Layout, name: str, extra: Any) -> Any:
 
 
 def _cut(extra: Any, take: Take, scored: Tensor | None) -> Any:
+    """A tensor comes as a copy, since `fn` may write to it and may run again."""
     if isinstance(extra, _Shared):
-        return extra.value if take is all_tokens else extra.value.detach()
+        return (extra.value if take is all_tokens else extra.value.detach()).clone()
     if not isinstance(extra, Tensor):
         return extra
     part = take(extra)
     if scored is None or not extra.is_floating_point():
-        return part
+        return part.clone()
     # An ignored token's NaN must not reach the gradients of the extras or of fn's parameters.
     keep = scored.reshape(*scored.shape, *[1] * (part.dim() - scored.dim()))
     return torch.where(keep, part, 1)

@@ -12,11 +12,16 @@ from shardloss.sharding.classes import ClassShard
 from shardloss.softmax.statistics import add_shards
 
 
-def of_whole_rows(logits: Tensor, columns: Tensor, slopes: bool) -> tuple[Tensor, Tensor | None]:
-    """The log-probabilities and, if `slopes`, the gradient of their negatives for `logits`."""
+def log_softmax(logits: Tensor) -> Tensor:
+    """torch's own would round away a confident token's tiny log-probability."""
     peak, top = row_peaks(logits)
     logp = logits - peak
-    logp.sub_(row_sums(logp.exp().scatter_(-1, top, 0), keepdim=True).log1p_())
+    return logp.sub_(row_sums(logp.exp().scatter_(-1, top, 0), keepdim=True).log1p_())
+
+
+def of_whole_rows(logits: Tensor, columns: Tensor, slopes: bool) -> tuple[Tensor, Tensor | None]:
+    """The log-probabilities and, if `slopes`, the gradient of their negatives for `logits`."""
+    logp = log_softmax(logits)
     logprob = logp.gather(-1, columns)
     return logprob, logp.exp_().scatter_(-1, columns, logprob.expm1()) if slopes else None
 

@@ -15,7 +15,7 @@ from shardloss.kernels.backends import is_small
 from shardloss.kernels.contract import compute_dtype
 from shardloss.kernels.torch_backend import row_peaks, row_sums
 from shardloss.sharding.classes import ClassShard
-from shardloss.softmax.source import refuse_double_backward
+from shardloss.softmax.source import only_scored, refuse_double_backward
 from shardloss.softmax.statistics import Query, Stats, Summary
 
 
@@ -39,7 +39,9 @@ def summary(values: Tensor, query: Query, classes: ClassShard) -> Summary | None
     peak, log_sum = peak.squeeze(-1), rest.log1p()
     logsumexp = entropy = dense = weights = mass = None
     if query.logsumexp:
-        logsumexp = (peak if scale is None else peak * scale.squeeze(-1)) + log_sum
+        # An ignored row's may be so large that its square would give a NaN gradient.
+        scaled = peak if scale is None else peak * scale.squeeze(-1)
+        logsumexp = only_scored(scaled + log_sum, query.scored)
     if query.entropy:
         entropy = log_sum - row_sums(exps.mul_(centred)).div_(rest.add_(1))
     if query.dense.used:
@@ -72,17 +74,17 @@ class _SmallRows(torch.autograd.Function):
             gradient = torch.zeros_like(p)
         else:
             sparse = -sparse
-            at_targets = logp.gather(-1, columns).expm1_().mul_(sparse)
+            at_targets = logp.gather(-1, columns).expm1_() * sparse
             gradient = (p * sparse).scatter_(-1, columns, at_targets)
         for upstream, value in ((for_entropy, entropy), (c, mass)):
             if upstream is not None:
                 a = -(upstream * value) if a is None else a - upstream * value
-        if a is not None:
-            gradient.addcmul_(p, a.unsqueeze(-1))
+        if a is not None:  # out of place, since the gradients may be batched
+            gradient = gradient.addcmul(p, a.unsqueeze(-1))
         if for_entropy is not None:
-            gradient.addcmul_(p.mul_(logp), for_entropy.unsqueeze(-1), value=-1)
+            gradient = gradient.addcmul(p.mul_(logp), for_entropy.unsqueeze(-1), value=-1)
         if c is not None:
-            gradient.addcmul_(weights, c.unsqueeze(-1))
+            gradient = gradient.addcmul(weights, c.unsqueeze(-1))
         return gradient if scale is None else gradient.mul_(scale), None, None
 
 
