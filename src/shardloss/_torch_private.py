@@ -27,8 +27,9 @@ def runs_while_tracing(function: _Function) -> _Function:
 @runs_while_tracing
 def backend_of(group_name: str, device_type: str) -> str | None:
     """The backend that this group has for tensors on such a device."""
-    config = dist.get_backend_config(torch._C._distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
-    return dict(pair.split(":") for pair in config.split(",")).get(device_type)
+    group = torch._C._distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    device = torch.device(device_type)
+    return group._get_backend(device).name() if device in group._device_types else None
 
 
 def all_gather(tensor: Tensor, ranks: int, group_name: str) -> Tensor:

@@ -4,9 +4,12 @@ import types
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardloss as sl
+from shardloss import _torch_private
 from shardloss.kernels import matmul
+from shardloss.sharding import collectives
 from tests.gpu.steps import LOSSES, Batch, step
 
 
@@ -57,3 +60,21 @@ def test_half_operands_only_where_torch_widens_them(monkeypatch, capability, fp1
     monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
     found = [matmul.operand_dtype(torch.device("cuda"), x) for x in (torch.bfloat16, torch.float16)]
     assert found == [getattr(torch, name) for name in expected.split()]
+
+
+def test_class_shards_off_the_host_compile_as_one_graph(ranks):
+    def run():
+        batch, group = Batch("meta"), dist.group.WORLD
+        vocab = sl.Vocab(4 * batch.logits.shape[1], group)
+        loss = torch.compile(sl.cross_entropy, backend="eager", fullgraph=True)
+        assert loss(batch.logits, batch.target, vocab=vocab).is_meta
+
+    ranks.run(run)
+
+
+def test_counts_move_to_where_the_group_can_send_them(monkeypatch):
+    cpu, gpu, axes = torch.device("cpu"), torch.device("cuda"), [collectives.Axis("data", 2)]
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: gpu)
+    for backends, expected in (({"cuda": "nccl"}, gpu), ({"cpu": "gloo", "cuda": "nccl"}, cpu)):
+        monkeypatch.setattr(_torch_private, "backend_of", lambda _, kind, b=backends: b.get(kind))
+        assert collectives.usable_device(axes, cpu) == expected

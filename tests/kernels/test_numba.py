@@ -113,3 +113,18 @@ def test_an_unwritable_cache_is_no_error(monkeypatch):
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
     assert kernel(lambda x: x + 1)(1) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+def test_a_cpu_without_fused_multiply_add(tmp_path):
+    script = """
+import torch, shardloss
+logits = (1e4 - 64 * torch.randint(4, (4, 300))).bfloat16()
+with shardloss.use_backend("numba"):
+    loss = shardloss.cross_entropy(logits, logits.argmax(-1), temperature=7.0)
+exact = torch.nn.functional.cross_entropy(logits.double() / 7, logits.argmax(-1))
+assert abs(loss - exact) < 1e-6, (loss, exact)
+"""
+    cpu = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": tmp_path}
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=os.environ | cpu)

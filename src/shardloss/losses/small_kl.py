@@ -26,9 +26,8 @@ def loss(student: Any, teacher: Any, reduction: str) -> Tensor | None:
     if not math.isfinite(total.item()):
         return None
     count = losses.numel() if reduction == "mean" else 1
-    result: Tensor = _attach(
-        student, (losses if reduction == "none" else total / count, p, q, count)
-    )
+    value = losses if reduction == "none" else total / count
+    result: Tensor = _attach(student, (value, p, q, count))
     return result
 
 

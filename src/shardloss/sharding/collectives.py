@@ -55,9 +55,11 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def usable_device(axes: Sequence[Axis], device: torch.device) -> torch.device:
-    """`device`, or the accelerator if that is the CPU and the groups, like NCCL's, refuse it."""
-    if device.type == "cpu" and any(_backend_of(axis, device) is None for axis in axes):
-        return torch.accelerator.current_accelerator() or device
+    """`device`, or the accelerator if that is the CPU and the group, like NCCL's, refuses it."""
+    if device.type == "cpu" and axes and _backend_of(axes[0], device) is None:
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is not None and _backend_of(axes[0], accelerator):
+            return accelerator
     return device
 
 

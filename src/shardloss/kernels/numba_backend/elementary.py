@@ -11,6 +11,7 @@ import numpy as np
 from shardloss.kernels.numba_backend.jit import inlined
 from shardloss.kernels.numba_backend.lanes import (
     copysign,
+    first,
     fma,
     larger,
     low_bits_as_exponent,
@@ -49,11 +50,13 @@ def exp2_factors(x: Any, rate: Any, offset: float, times: Any) -> Any:
 def centring(centre: Any, rate: Any) -> Any:
     """The `offset` and `times` that stand for ``x - centre``, and whether there are any.
 
-    A fused multiply-add rounds only after it subtracts, so this loses no precision.
+    This keeps its precision only on a CPU whose `fma` rounds once, after it subtracts.
     """
-    exponent = np.float64(centre) * np.float32(rate)
+    rate, above_one = np.float32(rate), np.float32(1 + 2**-23)
+    rounds_once = first(fma(rate, above_one, -(rate * above_one))) != 0
+    exponent = np.float64(centre) * rate
     offset = np.rint(exponent)
-    return offset, 2.0 ** (offset - exponent), abs(exponent) < 2**20
+    return offset, 2.0 ** (offset - exponent), rounds_once and abs(exponent) < 2**20
 
 
 @inlined

@@ -187,10 +187,8 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
     for column in range(0, paired, 2 * LANES):
         prefetch(row[0] + 2 * column + 4096, 4 * LANES)
         even, odd = load_bfloat16_pairs(row[0] + 2 * column)
-        low, high = (
-            exp2_factors(even, slope, offset, times),
-            exp2_factors(odd, slope, offset, times),
-        )
+        low = exp2_factors(even, slope, offset, times)
+        high = exp2_factors(odd, slope, offset, times)
         store_bfloat16_pairs(out[0] + 2 * column, low[0] * low[1], high[0] * high[1])
     for column in range(paired, whole, LANES):
         prefetch(row[0] + column * item_bytes + 4096, LANES * item_bytes)
