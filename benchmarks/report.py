@@ -20,7 +20,7 @@ class Report:
         self.quick = quick  # if set, sections use small sizes, whose figures mean nothing
         self.entries = []
 
-    def table(self, title, cases, *, plot=False, rounds=7, **options):
+    def table(self, title, cases, *, plot=False, rounds=21, **options):
         """Measure `cases`, functions by name, and return each one's seconds.
 
         A case of None is a peer that is not installed. The plot colours a case by whether its name
