@@ -160,6 +160,8 @@ def row_stats(
             found = _scan((row[0], BFLOAT16), width, ahead, scale, 0.0, False)
         elif plain:
             found = _scan((row[0], FLOAT16), width, ahead, scale, 0.0, False)
+        elif softcap == 0 and row[1] == FLOAT32:
+            found = _scan((row[0], FLOAT32), width, ahead, scale, 0.0, True)
         else:
             found = _scan(row, width, ahead, scale, softcap, entropy)
         sums[i, 0], centre, top, sums[i, 1], moment = found
@@ -195,6 +197,25 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
         store(out, column, LANES, exp2(load(row, column, LANES) - peak, slope, factor))
     count = width - whole
     store(out, whole, count, exp2(load(row, whole, count) - peak, slope, factor))
+
+
+@inlined
+def _write_any(
+    row: Any, out: Any, weights: Weights, i: int, terms: Any, softcap: float, entropy: bool,
+    dense: bool,
+) -> None:  # fmt: skip
+    """The whole gradient, targets aside."""
+    width, peak, slope, constant, linear, on_dense = terms
+    item_bytes = 4 if row[1] == FLOAT32 else 2
+    for column in range(0, width, LANES):
+        prefetch(row[0] + column * item_bytes + 4096, 4 * LANES)
+        count = width - column
+        unit, y = capped(load(row, column, count), softcap)
+        e = exp2(y - peak, slope, 1.0)
+        dx = zero_with(e, e * fma(y - peak, linear, constant)) if entropy else e * constant
+        if dense:
+            dx = fma(dense_weights(weights, i, column, count), on_dense, dx)
+        store(out, column, count, through_cap(dx, unit, softcap))
 
 
 @inlined
@@ -252,22 +273,21 @@ def logit_grad(
         # With e = exp(z - peak): dx = e * (constant + linear * (y - peak)) + c * scale * r.
         slope, per_exp = scale * LOG2E, scale * math.exp(-np.float64(log_sum))
         constant, linear = (a - sparse_total - b * log_sum) * per_exp, b * scale * per_exp
-        plain = softcap == 0 and not entropy and not weights.used and row[1] == out[1]
+        terms = (width, peak, slope, constant, linear, c * scale)
+        usual = softcap == 0 and not weights.used and row[1] == out[1]
+        plain = usual and not entropy
         if plain and row[1] == FLOAT32:
             _write_softmax((row[0], FLOAT32), (out[0], FLOAT32), width, peak, slope, constant)
         elif plain and row[1] == BFLOAT16:
             _write_softmax((row[0], BFLOAT16), (out[0], BFLOAT16), width, peak, slope, constant)
         elif plain:
             _write_softmax((row[0], FLOAT16), (out[0], FLOAT16), width, peak, slope, constant)
+        elif usual and row[1] == FLOAT32:
+            _write_any((row[0], FLOAT32), (out[0], FLOAT32), weights, i, terms, 0.0, True, False)
+        elif usual and row[1] == BFLOAT16:
+            _write_any((row[0], BFLOAT16), (out[0], BFLOAT16), weights, i, terms, 0.0, True, False)
         else:
-            for column in range(0, width, LANES):
-                count = width - column
-                unit, y = capped(load(row, column, count), softcap)
-                e = exp2(y - peak, slope, 1.0)
-                dx = zero_with(e, e * fma(y - peak, linear, constant)) if entropy else e * constant
-                if weights.used:
-                    dx = fma(dense_weights(weights, i, column, count), c * scale, dx)
-                store(out, column, count, through_cap(dx, unit, softcap))
+            _write_any(row, out, weights, i, terms, softcap, entropy, weights.used)
 
         for k in range(picks):
             column = targets[i, k] - shard.start
