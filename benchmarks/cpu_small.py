@@ -1,5 +1,6 @@
 """Fixed costs: small inputs, and the import."""
 
+import compileall
 import functools
 import statistics
 import subprocess
@@ -109,6 +110,8 @@ def _patched(report):
 
 def import_time(report):
     report.heading("import shardloss")
+    # As pip does for torch and for a wheel. A checkout may have no bytecode.
+    compileall.compile_dir(sl.__path__[0], quiet=1)
     runs = range(1 if report.quick else 3)
     seconds = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in runs]
     report.target("added to torch's import", statistics.median(seconds), most=0.2, unit="s")

@@ -1,5 +1,7 @@
 """Losses on stored logits, in one process."""
 
+import functools
+
 import peers
 import torch
 import torch.nn.functional as F
@@ -91,13 +93,17 @@ def nll_loss(report):
 
 def scaling(report):
     tokens, classes = shape(report)
-    (small, few), (large, many) = inputs(tokens, classes), inputs(10 * tokens, classes)
-    cases = {
-        f"shardloss, {tokens} tokens": step(lambda: sl.cross_entropy(small, few), small),
-        f"shardloss, {10 * tokens} tokens": step(lambda: sl.cross_entropy(large, many), large),
-    }
-    once, tenfold = report.table(f"cross_entropy, {classes} classes, float32", cases).values()
-    report.target("time at ten times the rows", tenfold / once, most=11.5)
+    batches = inputs(tokens, classes), inputs(10 * tokens, classes)
+    # In place no page is faulted in, so that table shows the kernels alone. It spoils the logits.
+    for way, in_place in (("", False), (" in place", True)):
+        loss = functools.partial(sl.cross_entropy, inplace_backward=in_place)
+        cases = {
+            f"shardloss, {len(target)} tokens": step(functools.partial(loss, x, target), x)
+            for x, target in batches
+        }
+        times = report.table(f"cross_entropy{way}, {classes} classes, float32", cases)
+        once, tenfold = times.values()
+        report.target("time at ten times the rows", tenfold / once, most=11.5)
 
 
 def post_training(report):
