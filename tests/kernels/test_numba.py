@@ -19,6 +19,8 @@ from shardloss.kernels import backends
 from shardloss.kernels.numba_backend import elementary, lanes, softmax, threads
 from tests.support.problems import check_whole, problem
 
+BELOW_ZERO = -np.geomspace(1e-12, 999, 2**14)
+
 
 def test_large_cpu_inputs_use_it_by_default():
     def chosen(rows, dtype):
@@ -44,26 +46,46 @@ def test_the_assembly_has_vector_instructions(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "exact", "points"),
+    ("name", "constants", "exact", "points"),
     [
-        ("exp", np.exp, np.linspace(-16, 1, 2**14)),
-        ("tanh", np.tanh, np.geomspace(1e-8, 99, 2**14) * (-1) ** np.arange(2**14)),
-        ("log", np.log, np.geomspace(1e-37, 2, 2**14)),
+        ("exp", (), np.exp, np.linspace(-16, 1, 2**14)),
+        ("tanh", (), np.tanh, np.geomspace(1e-8, 99, 2**14) * (-1) ** np.arange(2**14)),
+        *(
+            ("log_blend", (w, 1 - w), lambda x, w=w: np.log1p(w * np.expm1(x)), BELOW_ZERO)
+            for w in (1e-6, 0.5, 1 - 1e-6)
+        ),
     ],
 )
-def test_elementary_functions(name, exact, points):
+def test_elementary_functions(name, constants, exact, points):
     function = getattr(elementary, name)
 
     @numba.njit
     def apply(address, size):
         for i in range(0, size, lanes.LANES):
             row = (address, lanes.FLOAT32)
-            lanes.store(row, i, size - i, function(lanes.load(row, i, size - i)))
+            lanes.store(row, i, size - i, function(lanes.load(row, i, size - i), *constants))
 
     x = np.append(points, math.nan).astype(np.float32)
     y = x.copy()
     apply(y.ctypes.data, len(y))
     np.testing.assert_allclose(y, exact(x.astype(np.float64)), rtol=4 * 2**-23)
+
+
+@pytest.mark.parametrize("beta", [0.01, 0.5, 0.99])
+def test_jsd_stays_precise_between_near_and_confident_sides(beta):
+    student = torch.tensor([[0.0, 0.1, -0.2], [9.0, 0.0, -math.inf]], requires_grad=True)
+    teacher = torch.tensor([[0.01, 0.1, -0.21], [10.0, 0.0, -math.inf]])
+    with sl.use_backend("numba"):
+        loss = sl.distillation_loss(student, teacher, divergence="jsd", beta=beta, reduction="none")
+    logits = student.detach().double().requires_grad_()
+    p, q = (x.clamp(min=-200).softmax(1) for x in (logits, teacher.double()))
+    m = beta * q + (1 - beta) * p
+    exact = (beta * q * (q / m).log() + (1 - beta) * p * (p / m).log()).sum(1)
+    # A few roundings of the gap between the sides' logs, not of the logs themselves.
+    allowed = 4 * 2**-23 * (m * (q / p).log().abs()).sum(1)
+    assert ((loss - exact).abs() <= allowed).all()
+    found, expected = torch.autograd.grad([loss.sum(), exact.sum()], [student, logits])
+    assert ((found - expected).norm(dim=1) <= 2e-4 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("count", [1, 3])

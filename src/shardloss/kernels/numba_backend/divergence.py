@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from shardloss.kernels.numba_backend.elementary import exp, log
+from shardloss.kernels.numba_backend.elementary import exp, log_blend
 from shardloss.kernels.numba_backend.jit import inlined, kernel
 from shardloss.kernels.numba_backend.lanes import (
     LANES,
+    copysign,
     fma,
+    if_positive,
     keep_first,
     load,
     splat,
@@ -33,12 +35,19 @@ def _log_probability(shard: Shard, i: int, column: int, peak: Any, log_sum: Any)
 
 
 @inlined
-def _log_mixture(p: Any, logp: Any, q: Any, logq: Any, beta: float) -> Any:
+def _over_mixture(logp: Any, logq: Any, beta: float) -> Any:
+    """``log(p / m)`` and ``log(q / m)``. Where neither side has probability, nothing uses them.
+
+    They come from the gap between the sides, so they stay precise as the student converges.
+    """
+    gap = logq - logp
     if beta == 0:
-        return logp
+        return splat(0.0), gap
     if beta == 1:
-        return logq
-    return log(fma(q, beta, p * (1 - beta)))
+        return logp - logq, splat(0.0)
+    of_smaller, of_larger = if_positive(gap, 1 - beta, beta), if_positive(gap, beta, 1 - beta)
+    over_larger = log_blend(copysign(gap, -1.0), of_smaller, of_larger)
+    return if_positive(gap, 0.0 - gap, 0.0) - over_larger, if_positive(gap, 0.0, gap) - over_larger
 
 
 @kernel
@@ -60,9 +69,9 @@ def divergence_terms(
                 logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]
                 p = keep_first(exp(logp), count, 0.0) if beta > 0 else splat(0.0)
                 q = keep_first(exp(logq), count, 0.0) if beta < 1 else splat(0.0)
-                logm = _log_mixture(p, logp, q, logq, beta)
-                teacher_terms = teacher_terms + zero_with(q, q * (logq - logm))
-                student_terms = student_terms + zero_with(p, p * (logp - logm))
+                log_p_m, log_q_m = _over_mixture(logp, logq, beta)
+                teacher_terms = teacher_terms + zero_with(q, q * log_q_m)
+                student_terms = student_terms + zero_with(p, p * log_p_m)
             teacher_term += total(teacher_terms)
             student_term += total(student_terms)
         terms[i, 0], terms[i, 1] = teacher_term, student_term
@@ -87,9 +96,9 @@ def divergence_grad(
         for column in range(0, width, LANES):
             unit, logp = _log_probability(student, i, column, peak_p, log_sum_p)
             logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]
-            p, q = exp(logp), exp(logq)
+            p = exp(logp)
             if beta == 0:
-                dz = p - q
+                dz = p - exp(logq)
             else:
-                dz = zero_with(p, p * (logp - _log_mixture(p, logp, q, logq, beta) - student_term))
+                dz = zero_with(p, p * (_over_mixture(logp, logq, beta)[0] - student_term))
             store(out, column, width - column, through_cap(dz * factor, unit, student.softcap))

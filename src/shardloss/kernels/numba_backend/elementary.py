@@ -13,6 +13,7 @@ from shardloss.kernels.numba_backend.lanes import (
     copysign,
     first,
     fma,
+    if_positive,
     larger,
     low_bits_as_exponent,
     nearest_exponent,
@@ -71,22 +72,30 @@ def exp(x: Any) -> Any:
 
 
 @inlined
-def tanh(x: Any) -> Any:
-    # Through exp(-2|x|) - 1, formed without cancellation: softcaps mostly see small x.
-    power, f = _split(copysign(x, -1.0), 2 * LOG2E, 0.0)
+def _exp2_and_less_one(x: Any, rate: float) -> Any:
+    """``2**(x * rate)``, and that less 1, formed without cancellation."""
+    power, f = _split(x, rate, 0.0)
     series = fma(fma(fma(f, 1.54035127e-4, 1.33907356e-3), f, 9.61823749e-3), f, 5.55035743e-2)
-    series = fma(fma(series, f, 0.240226498), f, 0.693147188)
-    expm1 = fma(power, series * f, power - 1.0)
+    series = fma(fma(series, f, 0.240226498), f, 0.693147188) * f
+    return fma(power, series, power), fma(power, series, power - 1.0)
+
+
+@inlined
+def tanh(x: Any) -> Any:
+    # Through exp(-2|x|) - 1, since softcaps mostly see small x.
+    expm1 = _exp2_and_less_one(copysign(x, -1.0), 2 * LOG2E)[1]
     return copysign(expm1 / (expm1 + 2.0), x)
 
 
 @inlined
-def log(x: Any) -> Any:
-    """For ``x <= 2``. Zero counts as the smallest normal number, so the result is finite."""
-    x = larger(_SMALLEST, x)
-    n = nearest_exponent(x)
-    mantissa = x * low_bits_as_exponent(_ROUND - n)
-    s = (mantissa - 1.0) / (mantissa + 1.0)
+def log_blend(x: Any, share: Any, rest: Any) -> Any:
+    """``log(share * exp(x) + rest)``, for ``x <= 0`` and positive weights that add up to 1."""
+    power, less_one = _exp2_and_less_one(x, LOG2E)
+    blend = larger(_SMALLEST, fma(power, share, rest))
+    n = nearest_exponent(blend)
+    mantissa = blend * low_bits_as_exponent(_ROUND - n)
+    # Near 1, the blend has rounded away the digits that its log is made of.
+    s = if_positive(0.0 - n, mantissa - 1.0, less_one * share) / (mantissa + 1.0)
     s2 = s * s
     atanh = s * fma(fma(fma(fma(s2, 1 / 9, 1 / 7), s2, 1 / 5), s2, 1 / 3), s2, 1.0)
     return fma(n, LN2, atanh + atanh)

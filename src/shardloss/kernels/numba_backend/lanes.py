@@ -137,6 +137,14 @@ def zero_with(_: Any, guard: Any, x: Any) -> Any:
 
 
 @intrinsic
+def if_positive(_: Any, test: Any, then: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, test: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", test, _FLOATS(None)), then, otherwise)
+
+    return lanes(test, then, otherwise), _lowering(emit)
+
+
+@intrinsic
 def first_equal(_: Any, x: Any, value: Any) -> Any:
     """The lowest lane that holds `value`, or `LANES`."""
 
