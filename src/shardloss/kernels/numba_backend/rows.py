@@ -58,6 +58,11 @@ def row_of(matrix: Matrix, i: int) -> Any:
 
 
 @inlined
+def item_bytes_of(row: Any) -> int:
+    return 4 if row[1] == FLOAT32 else 2
+
+
+@inlined
 def scale_of(shard: Shard, i: int) -> Any:
     return shard.scale[i] if len(shard.scale) else np.float32(1)
 

@@ -34,6 +34,7 @@ from shardloss.kernels.numba_backend.rows import (
     capped,
     dense_weights,
     fill_zero,
+    item_bytes_of,
     prefetch,
     row_of,
     scale_of,
@@ -81,7 +82,7 @@ def _sum_exponentials(
 ) -> Any:  # fmt: skip
     """The sums of ``e = 2**(d * slope)`` and of ``e * d``, where ``d = y - centre``."""
     rest = moment = 0.0
-    item_bytes = 4 if row[1] == FLOAT32 else 2
+    item_bytes = item_bytes_of(row)
     offset, times, in_pairs = centring(centre, slope)
     in_pairs = in_pairs and softcap == 0  # whatever `entropy` is, which must not change the sum
     for tile in range(start, stop, TILE):
@@ -181,7 +182,7 @@ def row_stats(
 def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor: Any) -> None:
     """The whole gradient, targets aside, when there is no softcap, entropy or dense term."""
     whole = width - width % LANES
-    item_bytes = 4 if row[1] == FLOAT32 else 2
+    item_bytes = item_bytes_of(row)
     offset, times, in_pairs = centring(peak, slope)
     times *= factor
     # A NaN in the row would have reached the peak or the factor.
@@ -206,7 +207,7 @@ def _write_any(
 ) -> None:  # fmt: skip
     """The whole gradient, targets aside."""
     width, peak, slope, constant, linear, on_dense = terms
-    item_bytes = 4 if row[1] == FLOAT32 else 2
+    item_bytes = item_bytes_of(row)
     for column in range(0, width, LANES):
         prefetch(row[0] + column * item_bytes + 4096, 4 * LANES)
         count = width - column
