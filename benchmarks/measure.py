@@ -8,7 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from shardloss._torch_private import watch_collectives
+from shardloss._private import watch_collectives
 
 sys.path.append(str(pathlib.Path(__file__).resolve().parents[1] / "examples"))
 from memory import with_peak_memory

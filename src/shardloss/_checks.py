@@ -1,4 +1,4 @@
-"""Checks of arguments that need no tensor values and no other rank."""
+"""Checks that need no tensor values and no other rank."""
 
 import math
 import numbers
@@ -21,6 +21,18 @@ def is_dtensor(value: Any) -> bool:
     from torch.distributed.tensor import DTensor
 
     return isinstance(value, DTensor)
+
+
+def wants_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def refuse_double_backward() -> None:
+    """For the start of a backward, where gradients are on only under ``create_graph=True``."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(
+            "shardloss does not support double backward; call backward without create_graph=True"
+        )
 
 
 def check_tensor(name: str, value: Any) -> None:

@@ -1,22 +1,103 @@
-"""Registration of ``torch.ops.shardloss``.
+"""Registration of ``torch.ops.shardloss``, and the flat arguments that ops and autograd need.
 
 An op is opaque to torch.compile, and under LocalTensorMode it runs once per rank on plain tensors
-and ints. `torch.library.custom_op` would do, but it costs five times as much a call and imports
-the compiler on first use.
+and ints. `torch.library.custom_op` would do, but it takes no records, costs five times as much a
+call and imports the compiler on first use.
 """
 
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _library = torch.library.Library("shardloss", "FRAGMENT")
 
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor?",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    Sequence[bool]: "bool[]",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+# For a type that no schema has: how to write it as a string, and how to read that back.
+Spellings = Mapping[Any, tuple[Callable[[Any], str], Callable[[str], Any]]]
 
-def define(schema: str, body: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
-    """Define an op for all devices, with no autograd formula. `shapes` runs on fake tensors."""
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"shardloss::{name}", shapes, lib=_library)
-    return getattr(torch.ops.shardloss, name).default
+
+class FlatArguments:
+    """Arguments with each record, which is a NamedTuple, replaced by its fields.
+
+    The annotations decide the order, so no code counts positions. A field is named like
+    ``request_soft_probs``.
+    """
+
+    def __init__(self, parameters: Mapping[str, Any], spellings: Spellings | None = None) -> None:
+        self.names: list[str] = []
+        self.types: list[Any] = []
+        self._records: list[tuple[int, int, Any]] = []  # first place, field count and class
+        self._spelled: list[tuple[int, Any, Any]] = []
+        self._add("", parameters, spellings or {})
+
+    def _add(self, prefix: str, parameters: Mapping[str, Any], spellings: Spellings) -> None:
+        for name, kind in parameters.items():
+            if hasattr(kind, "_fields"):
+                self._records.append((len(self.names), len(kind._fields), kind))
+                self._add(f"{prefix}{name}_", typing.get_type_hints(kind), spellings)
+                continue
+            if kind in spellings:
+                self._spelled.append((len(self.names), *spellings[kind]))
+            self.names.append(prefix + name)
+            self.types.append(str if kind in spellings else kind)
+
+    def flatten(self, arguments: Sequence[Any]) -> list[Any]:
+        flat = list(arguments)
+        for first, _, _ in self._records:
+            flat = [*flat[:first], *flat[first], *flat[first + 1 :]]
+        for place, write, _ in self._spelled:
+            flat[place] = write(flat[place])
+        return flat
+
+    def rebuild(self, arguments: Sequence[Any]) -> list[Any]:
+        flat = list(arguments)
+        for place, _, read in self._spelled:
+            flat[place] = read(flat[place])
+        for first, count, kind in self._records[::-1]:
+            flat = [*flat[:first], kind(*flat[first : first + count]), *flat[first + count :]]
+        return flat
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, Any]:
+    return {k: v for k, v in typing.get_type_hints(function).items() if k != "return"}
+
+
+def define(
+    name: str,
+    body: Callable[..., Any],
+    shapes: Callable[..., Any],
+    *,
+    results: int = 1,
+    parameters: Mapping[str, Any] | None = None,
+    spellings: Spellings | None = None,
+) -> Callable[..., Any]:
+    """`body` as an op for all devices, with no autograd formula. `shapes` runs on fake tensors.
+
+    It takes `parameters`, by default those of `body`, and returns `results` tensors. An op that
+    returns none writes to its first argument.
+    """
+    arguments = FlatArguments(parameters or parameters_of(body), spellings)
+    types = [_SCHEMA_TYPES[kind] for kind in arguments.types]
+    types[0] = types[0] if results else "Tensor(a!)"
+    listed = ", ".join(f"{kind} {each}" for kind, each in zip(types, arguments.names, strict=True))
+    returned = ", ".join(["Tensor"] * results)
+    _library.define(f"{name}({listed}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, lambda *flat: body(*arguments.rebuild(flat)), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"shardloss::{name}", lambda *flat: shapes(*arguments.rebuild(flat)), lib=_library
+    )
+    op = getattr(torch.ops.shardloss, name).default
+    return lambda *values: op(*arguments.flatten(values))

@@ -7,21 +7,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss._checks import check_choice
-from shardloss.kernels.columns import locate
-from shardloss.losses import arguments
+from shardloss._checks import check_choice, check_integer, check_tensor, refuse_double_backward
+from shardloss.kernels.contract import locate
+from shardloss.losses.arguments import NO_TARGET, Call, class_indices, open_input
 from shardloss.losses.typecheck import typechecked
-from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.collectives import all_reduce
+from shardloss.sharding.layout import Layout
 from shardloss.sharding.sizes import larger, smaller
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.inputs import open_stored
-from shardloss.softmax.source import refuse_double_backward
 
 __all__ = ["loss_parallel_cross_entropy"]
 
 
-@typechecked
 def loss_parallel_cross_entropy(
     logits: Tensor,
     labels: Tensor,
@@ -45,29 +42,39 @@ def loss_parallel_cross_entropy(
         reduction: ``"sum"`` or ``"none"``. The result has the dtype of `logits`.
     """
     check_choice("reduction", reduction, ("sum", "none"))
-    source = open_stored(logits, -1, Vocab(vocab_size, group))
-    classes = source.layout.classes
+    check_integer("ignore_index", ignore_index)
+    check_tensor("logits", logits)
+    options: Any = {"ignore_index": ignore_index, "reduction": reduction, "class_dim": -1}
+    call = Call(logits, labels, {"logprob": -1.0}, vocab=Vocab(vocab_size, group), **options)
+    return typechecked(_run, call)  # type: ignore[no-any-return]
+
+
+def _run(call: Any) -> Tensor:
+    logits, vocab_size, group = call.input, call.vocab.size, call.vocab.group
+    _, layout = open_input(logits, -1, call.vocab)
+    classes = layout.classes
     if logits.is_cpu and torch.is_autocast_enabled("cpu") and logits.dtype != torch.float64:
         logits = logits.float()  # as autocast does before F.cross_entropy
-    labels, _ = arguments.read_targets(source, labels, ignore_index, None)
+    labels = class_indices(call, layout, None).targets
     share = smaller(-(-vocab_size // group.size()), larger(vocab_size - classes.start, 0))
     if classes.columns != share:
-        source.layout.reject(
+        layout.reject(
             f"logits has {classes.columns} classes, but this rank's chunk of vocab_size "
             f"{vocab_size} has {share}"
         )
-    logprobs, losses = _forward(logits.detach(), labels, classes)
+    logprobs, losses = _forward(logits.detach(), labels, layout)
     losses = _Losses.apply(logits, logprobs, losses, labels, classes.start)
-    return classes.faults.settle(losses.sum() if reduction == "sum" else losses)
+    return layout.faults.settle(losses.sum() if call.reduction == "sum" else losses)
 
 
-def _forward(logits: Tensor, labels: Tensor, classes: ClassShard) -> tuple[Tensor, Tensor]:
+def _forward(logits: Tensor, labels: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     # Each step rounds as in loss_parallel(), so neither their order nor their dtypes may change.
+    classes = layout.classes
     x = logits.reshape(labels.numel(), classes.columns)
     wide = torch.promote_types(x.dtype, torch.float32)
     peak = x.amax(1, keepdim=True) if classes.columns else x.new_full((len(x), 1), -torch.inf)
     # Faults ride with the maxima: a longer message could change the order of a sum, and its bits.
-    faulty = classes.faults.to_send(x.device)[:1].clamp(max=1).to(wide).view(1, 1)
+    faulty = layout.faults.to_send(x.device)[:1].clamp(max=1).to(wide).view(1, 1)
     peak, faulty = all_reduce(torch.cat([peak.to(wide), faulty]), classes.axes, "max").split(
         [len(x), 1]
     )
@@ -81,8 +88,8 @@ def _forward(logits: Tensor, labels: Tensor, classes: ClassShard) -> tuple[Tenso
     else:
         picked = x.new_zeros((len(x), 1))
     losses = -all_reduce(picked, classes.axes).view(labels.shape)
-    classes.faults.check("elsewhere", faulty > 0, faulty)
-    return logprobs, losses.where(labels != arguments.NO_TARGET, 0)
+    layout.faults.check("elsewhere", faulty > 0, faulty)
+    return logprobs, losses.where(labels != NO_TARGET, 0)
 
 
 class _Losses(torch.autograd.Function):
@@ -102,5 +109,5 @@ class _Losses(torch.autograd.Function):
         if width:
             columns, held = locate(labels.reshape(-1, 1), ctx.start, width)
             gradient.scatter_add_(1, columns, -held.to(gradient.dtype))
-        gradient.mul_(upstream.where(labels != arguments.NO_TARGET, 0).reshape(-1, 1))
+        gradient.mul_(upstream.where(labels != NO_TARGET, 0).reshape(-1, 1))
         return gradient.view(*labels.shape, width), None, None, None, None

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardloss.kernels import dispatch, triton_backend
-from shardloss.kernels.contract import Dense, Logits
+from shardloss.kernels.contract import SoftTargets, Logits
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -36,7 +36,7 @@ OPTIONS = (
     "scored",
     "entropy",
     "argmax",
-    "spread",
+    "uniform",
     "class_weight",
     "probs",
     "misaligned",
@@ -54,7 +54,7 @@ class Case(NamedTuple):
 CASES = {
     "plain": Case(torch.bfloat16, torch.bfloat16, 0.0, ("scored",)),
     "everything": Case(torch.float16, torch.float16, 0.5, OPTIONS[:-1]),
-    "fused": Case(torch.float32, torch.bfloat16, 1.0, ("spread", "misaligned")),
+    "fused": Case(torch.float32, torch.bfloat16, 1.0, ("uniform", "misaligned")),
 }
 
 
@@ -77,19 +77,19 @@ def call_all_kernels(case):
     softcap, scale = given("softcap", 30.0), given("scale", torch.empty(ROWS))
     logits = Logits(matrix(case.dtype), 0, COLUMNS, softcap, scale)
     teacher = logits._replace(values=matrix(case.dtype, 2))
-    dense = Dense(
+    soft = SoftTargets(
         given("class_weight", torch.empty(COLUMNS)),
         given("probs", matrix(case.dtype, 2)),
         0.9,
-        0.1 if {"spread", "class_weight"} & {*case.options} else 0.0,
+        0.1 if {"uniform", "class_weight"} & {*case.options} else 0.0,
     )
     targets = torch.empty(ROWS, 1, dtype=torch.int64)
     scored = given("scored", torch.empty(ROWS, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
     numbers, out = torch.empty(ROWS, 6), matrix(case.out_dtype, 1)
     stats = dispatch.zeroed_stats(logits.values, targets)
-    triton_backend.row_stats(logits, dense, targets, scored, entropy, argmax, stats)
-    triton_backend.logit_grad(logits, dense, targets, numbers, numbers, entropy, out)
+    triton_backend.row_stats(logits, soft, targets, scored, entropy, argmax, stats)
+    triton_backend.logit_grad(logits, soft, targets, numbers, numbers, entropy, out)
     triton_backend.divergence_terms(logits, teacher, numbers, scored, case.beta, numbers)
     triton_backend.divergence_grad(logits, teacher, numbers, case.beta, out)
 

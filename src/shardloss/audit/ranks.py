@@ -24,7 +24,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from shardloss import _torch_private
+from shardloss import _private
 from shardloss.audit.matrix import Case
 from shardloss.audit.outcome import Outcome, worst
 from shardloss.audit.trial import run_trial
@@ -63,8 +63,8 @@ class Ranks:
     def start(self) -> str:
         """Start the workers, and return their device type."""
         # Forked workers need no imports, so they start again in a moment.
-        importlib.import_module("shardloss.integrations.torch_losses")
-        _torch_private.import_compiler()
+        importlib.import_module("shardloss.patching.torch_losses")
+        _private.import_compiler()
         gc.freeze()  # or each worker's collector would scan, and so copy, all that was imported
         context = multiprocessing.get_context("fork")
         # Held back, so that no worker can be interrupted before it is known and ignores Ctrl-C.

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from shardloss import _torch_private
+from shardloss import _private
 from shardloss.audit.calls import Argument, Call, draw_call
 from shardloss.audit.matrix import LAYOUTS, PARTIAL, Case
 from shardloss.audit.outcome import Outcome
-from shardloss.integrations.torch_patch import patch
+from shardloss.patching.patch import patch
 from shardloss.sharding import dtensors
 from shardloss.testing import compare
 
@@ -47,10 +47,10 @@ def run_trial(case: Case, patched: bool, device_type: str) -> Outcome:
 
     try:
         with patch() if patched else contextlib.nullcontext():
-            with _torch_private.watch_collectives(note_gathers):
+            with _private.watch_collectives(note_gathers):
                 loss = function(**sharded)
             whole_loss = loss.full_tensor()
-            with _torch_private.watch_collectives(note_gathers):
+            with _private.watch_collectives(note_gathers):
                 loss.backward(_placed_like(loss, upstream))
         actual = {"loss": whole_loss}
         for name in _learned(call):

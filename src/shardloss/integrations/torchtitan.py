@@ -8,9 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +17,11 @@ from torch.distributed.fsdp import FSDPModule
 from torchtitan.components import loss as stock
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 
+from shardloss import _private
+from shardloss.linear.layer import Layer
+from shardloss.linear.logits import LinearLogits
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.sharding.vocab import Vocab, place
-from shardloss.softmax.linear_logits import LinearLogits
 
 __all__ = ["CrossEntropyLoss", "FusedCrossEntropyLoss"]
 
@@ -137,13 +138,8 @@ def _matmul_method(head: nn.Module | None) -> str | None:
         return None
     if kind.forward is nn.Linear.forward:
         return None if "forward" in vars(head) else "forward"
-    # Importing the models takes packages that the losses do not need.
-    module = sys.modules.get("torchtitan.models.common.linear")
-    if module is None or kind.forward is not module.Linear.forward:
-        return None
     # Here torchtitan wraps the instance's `forward` to redistribute its input, so that must run.
-    plain = kind._linear is module.Linear._linear and "_linear" not in vars(head)
-    return "_linear" if plain and head.num_linears == 1 else None
+    return _private.torchtitan_matmul_method(head)
 
 
 _NO_LOGITS = (
@@ -156,13 +152,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError(_NO_LOGITS)
 
 
-class _Operands(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-
-
-class _UnmadeLogits(_Operands):
+class _UnmadeLogits(Layer):
     """What a fused head returns.
 
     FSDP finds the tensors in a tuple and hangs its backward hooks on them. Code that would change
@@ -209,7 +199,10 @@ def _summed_loss(
     if isinstance(pred, _UnmadeLogits):
         # The layer that replicated the hidden states over TP sums their gradient.
         logits = LinearLogits(
-            *pred, hidden_grad="partial", workspace_bytes=workspace_bytes, skip_ignored=skip_ignored
+            *pred.tensors,
+            hidden_grad="partial",
+            workspace_bytes=workspace_bytes,
+            skip_ignored=skip_ignored,
         )
     else:
         logits = pred

@@ -1,8 +1,10 @@
 """Which backend runs a call."""
 
+import collections
 import contextlib
 import functools
 import importlib
+import math
 import threading
 import warnings
 from collections.abc import Iterator
@@ -11,13 +13,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from shardloss import _torch_private
-from shardloss._checks import FLOATS
+from shardloss import _private
 from shardloss.kernels.contract import Backend
 
 _NAMES = ("torch", "numba", "triton")
 # Below this, a call is too quick to be worth a wait for the JIT.
-NUMBA_MIN_ELEMENTS = 2**19
+_NUMBA_MIN_ELEMENTS = 2**19
 _NUMBA_MIN_CLASSES = 256  # where the number of rows may not count
 
 
@@ -27,11 +28,15 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+# Each is a backend's name, and the range of numbers of the autograd nodes made under it.
+_recent_blocks: collections.deque[list[Any]] = collections.deque(maxlen=4096)
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's losses, and their backward passes, on the named kernels.
+
+    That includes a checkpoint's second forward, wherever and whenever it runs.
 
     Without it, CUDA and ROCm inputs use ``"triton"``, large CPU inputs ``"numba"`` and the rest
     ``"torch"``. float64 always runs on ``"torch"``.
@@ -43,29 +48,32 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in _NAMES:
         raise ValueError(f"backend must be one of {_NAMES}, got {name!r}")
     previous, _choice.name = _choice.name, name
+    eager = not torch.compiler.is_compiling()
+    if eager:
+        _recent_blocks.append(block := [name, _private.next_node_number(), math.inf])
     try:
         yield
     finally:
         _choice.name = previous
+        if eager:
+            block[2] = _private.next_node_number()
 
 
 def requested_backend() -> str:
     """The name given to `use_backend`, or ``"auto"``. Backward reuses its forward's answer."""
-    return _choice.name
-
-
-def is_small(logits: Any) -> bool:
-    """Whether a short path may take `logits`: plain CPU ones, for which no backend was chosen."""
-    return (
-        _torch_private.is_on_host(logits)
-        and 0 < logits.numel() < NUMBA_MIN_ELEMENTS
-        and (logits.dim() > 1 and logits.dtype in FLOATS and logits.is_contiguous())
-        and _choice.name == "auto"
-    )
+    if _choice.name != "auto" or torch.compiler.is_compiling():
+        return _choice.name
+    # A checkpoint runs its forward again inside a node's backward: after the block has ended, or
+    # on a GPU's own thread. The node's number says in which block it was made.
+    if _recent_blocks and (node := _private.running_node_number()) is not None:
+        for name, first, end in reversed(list(_recent_blocks)):
+            if first <= node < end:
+                return str(name)
+    return "auto"
 
 
 def for_any_rows(name: str, device: torch.device, classes: int) -> str:
-    """`name`, settled so that the choice, and so a row's bits, cannot depend on the other rows."""
+    """`name`, with ``"auto"`` decided by the classes alone, so that more rows change no bits."""
     if name != "auto" or device.type != "cpu":
         return name
     return "numba" if classes >= _NUMBA_MIN_CLASSES else "torch"
@@ -86,7 +94,7 @@ def resolve(name: str, logits: Tensor) -> str:
         return name
     if logits.device.type == "cuda":  # ROCm too
         return _default_for_gpus()
-    return "numba" if on_cpu and logits.numel() >= NUMBA_MIN_ELEMENTS else "torch"
+    return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
 
 
 @functools.cache

@@ -6,7 +6,7 @@ For one row ``x`` of a class shard::
     z = y * scale                     (scale is 1 / temperature)
 
 A backend sees matrices ``[rows, columns]`` with unit column stride and any row stride. All its
-other tensors are contiguous and in `compute_dtype`. `shardloss.kernels.blocks` cuts any other
+other tensors are contiguous and in `compute_dtype`. `shardloss.kernels.memory` cuts any other
 layout into such matrices. Only the first `Logits.width` columns are classes; the rest is padding,
 which may hold anything and gets a zero gradient.
 """
@@ -16,12 +16,22 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shardloss.kernels.columns import class_columns
-
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of all arithmetic on logits stored as `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def class_columns(start: int, columns: int, size: int) -> int:
+    """How many of a shard's `columns`, the first of which is class `start`, are not padding."""
+    return max(0, min(columns, size - start))
+
+
+def locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each target's column, or a harmless one, and whether a shard of `width` > 0 holds it."""
+    columns = targets - start
+    inside = columns.clamp(0, width - 1)
+    return inside, inside == columns
 
 
 class Logits(NamedTuple):
@@ -38,8 +48,8 @@ class Logits(NamedTuple):
         return class_columns(self.start, self.values.shape[-1], self.size)
 
 
-class Dense(NamedTuple):
-    """A weight on every class: ``r = class_weight * (keep * probs + spread)``.
+class SoftTargets(NamedTuple):
+    """A weight on every class: ``r = class_weight * (confidence * probs + uniform)``.
 
     Label smoothing and probability targets are both this term. A missing `class_weight` is one
     and missing `probs` are zero.
@@ -47,12 +57,12 @@ class Dense(NamedTuple):
 
     class_weight: Tensor | None = None  # [size], indexed by class, not by column
     probs: Tensor | None = None  # [..., columns], any float dtype
-    keep: float = 1.0
-    spread: float = 0.0
+    confidence: float = 1.0
+    uniform: float = 0.0
 
     @property
     def used(self) -> bool:
-        return self.probs is not None or self.spread != 0
+        return self.probs is not None or self.uniform != 0
 
 
 class RowStats(NamedTuple):
@@ -63,8 +73,8 @@ class RowStats(NamedTuple):
     1. ``rest``: the sum of ``exp(d)`` without one largest element. Leaving out that 1 keeps a
        confident token's tiny loss precise. NaN if the row holds a NaN.
     2. ``moment``: the sum of ``exp(d) * d``, if `entropy` is asked for.
-    3. ``dense``: the sum of ``r * d``, if `Dense.used`.
-    4. ``mass``: the sum of ``r``, if `Dense.used`.
+    3. ``soft``: the sum of ``r * d``, if `SoftTargets.used`.
+    4. ``mass``: the sum of ``r``, if `SoftTargets.used`.
 
     A term whose first factor is zero is zero, even at ``d = -inf``. All outputs arrive zeroed. A
     backend leaves alone what is not asked for, and every row that is not scored.
@@ -81,7 +91,7 @@ class Backend(Protocol):
     def row_stats(
         self,
         logits: Logits,
-        dense: Dense,
+        soft: SoftTargets,
         targets: Tensor,
         scored: Tensor | None,
         entropy: bool,
@@ -93,7 +103,7 @@ class Backend(Protocol):
     def logit_grad(
         self,
         logits: Logits,
-        dense: Dense,
+        soft: SoftTargets,
         targets: Tensor,
         sparse: Tensor,
         coefficients: Tensor,

@@ -1,14 +1,16 @@
-"""The bodies of the ops: allocate, cut into blocks, and call a backend on each."""
+"""The bodies of the ops: allocate, cut into blocks, and call a backend on each.
 
-import math
+Logits are ``[..., columns]`` with any strides. Targets are ``[...]`` or ``[..., K]``.
+"""
+
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels import backends, blocks
-from shardloss.kernels.blocks import Block, flat
-from shardloss.kernels.contract import Backend, Dense, Logits, RowStats, compute_dtype
+from shardloss.kernels import backends, memory
+from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype
 
 
 def zeroed_stats(values: Tensor, targets: Tensor) -> RowStats:
@@ -26,7 +28,7 @@ def zeroed_terms(values: Tensor) -> Tensor:
 
 def row_stats(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
     entropy: bool,
@@ -34,41 +36,31 @@ def row_stats(
     backend: str,
 ) -> RowStats:
     stats = zeroed_stats(logits.values, targets)
-    rows, picks = stats.argmax.numel(), targets.shape[-1]
-    out = (stats.sums.view(rows, 5), stats.picked.view(rows, picks), stats.argmax.view(rows))
-    targets = flat(targets, rows, picks)
-    scored = None if scored is None else flat(scored, rows)
-    for kernels, block, part in _parts(backend, logits, dense.probs):
-        kernels.row_stats(
-            part,
-            _dense_part(dense, block),
-            targets[block.span],
-            None if scored is None else scored[block.span],
-            entropy,
-            argmax,
-            RowStats(*(field[block.span] for field in out)),
-        )
+    targets, picked = _with_pick_dimension(logits, targets, stats.picked)
+    per_token = (targets, scored, stats.sums, picked, stats.argmax)
+    for kernels, part, (probs, _, targets, scored, *out) in _blocks(
+        backend, logits, soft.probs, None, per_token
+    ):
+        part_soft = soft._replace(probs=probs)
+        kernels.row_stats(part, part_soft, targets, scored, entropy, argmax, RowStats(*out))
     return stats
 
 
 def logit_grad(
     out: Tensor,
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     sparse: Tensor,
     coefficients: Tensor,
     entropy: bool,
     backend: str,
 ) -> None:
-    rows, picks = math.prod(out.shape[:-1]), targets.shape[-1]
-    targets, sparse = flat(targets, rows, picks), flat(sparse, rows, picks)
-    coefficients = flat(coefficients, rows, 5)
-    for kernels, block, part in _parts(backend, logits, dense.probs, out):
-        matrix, span = block.scratch(out), block.span
-        per_row = (targets[span], sparse[span], coefficients[span])
-        kernels.logit_grad(part, _dense_part(dense, block), *per_row, entropy, matrix)
-        block.commit(matrix, out)
+    per_token = (*_with_pick_dimension(logits, targets, sparse), coefficients)
+    for kernels, part, (probs, matrix, *rows) in _blocks(
+        backend, logits, soft.probs, out, per_token
+    ):
+        kernels.logit_grad(part, soft._replace(probs=probs), *rows, entropy, matrix)
 
 
 def divergence_terms(
@@ -81,14 +73,11 @@ def divergence_terms(
     backend: str,
 ) -> Tensor:
     terms = zeroed_terms(student.values)
-    rows = terms.numel() // 2
-    norms = flat(norms, rows, 4)
-    scored = None if scored is None else flat(scored, rows)
-    for kernels, block, part in _parts(backend, student, teacher):
-        other = part._replace(values=block.read(teacher), softcap=teacher_softcap)
-        live = None if scored is None else scored[block.span]
-        out = terms.view(rows, 2)[block.span]
-        kernels.divergence_terms(part, other, norms[block.span], live, beta, out)
+    for kernels, part, (values, _, *rows, out) in _blocks(
+        backend, student, teacher, None, (norms, scored, terms)
+    ):
+        other = part._replace(values=values, softcap=teacher_softcap)
+        kernels.divergence_terms(part, other, *rows, beta, out)
     return terms
 
 
@@ -101,30 +90,34 @@ def divergence_grad(
     beta: float,
     backend: str,
 ) -> None:
-    coefficients = flat(coefficients, math.prod(out.shape[:-1]), 6)
-    for kernels, block, part in _parts(backend, student, teacher, out):
-        other = part._replace(values=block.read(teacher), softcap=teacher_softcap)
-        matrix = block.scratch(out)
-        kernels.divergence_grad(part, other, coefficients[block.span], beta, matrix)
-        block.commit(matrix, out)
+    for kernels, part, (values, matrix, rows) in _blocks(
+        backend, student, teacher, out, (coefficients,)
+    ):
+        other = part._replace(values=values, softcap=teacher_softcap)
+        kernels.divergence_grad(part, other, rows, beta, matrix)
 
 
-def _parts(
-    backend: str, logits: Logits, *others: Tensor | None
-) -> Iterator[tuple[Backend, Block, Logits]]:
-    tensors = (logits.values, *others)
-    wide = [x for x in (*tensors, logits.scale) if x is not None and x.dtype == torch.float64]
-    name = backends.resolve(backend, wide[0] if wide else logits.values)
-    kernels = backends.load(name)
-    scale = None if logits.scale is None else flat(logits.scale, logits.scale.numel())
+def _with_pick_dimension(logits: Logits, targets: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    if targets.dim() == logits.values.dim():
+        return targets, values
+    return targets.unsqueeze(-1), values.unsqueeze(-1)
+
+
+def _blocks(
+    backend: str,
+    logits: Logits,
+    beside: Tensor | None,
+    out: Tensor | None,
+    per_token: tuple[Tensor | None, ...],
+) -> Iterator[tuple[Any, Logits, list[Any]]]:
+    """For each block: the backend, the logits, and its part of `beside`, `out` and `per_token`."""
+    widest = logits.values
+    for tensor in (beside, out, logits.scale):
+        if tensor is not None and tensor.dtype == torch.float64:
+            widest = tensor
+    name = backends.resolve(backend, widest)
     # The torch backend makes float32 temporaries as large as its block.
-    for block in blocks.cut(tensors, always=name == "torch"):
-        part_scale = None if scale is None else scale[block.span]
-        yield kernels, block, logits._replace(values=block.read(logits.values), scale=part_scale)
-
-
-def _dense_part(dense: Dense, block: Block) -> Dense:
-    return dense._replace(
-        class_weight=None if dense.class_weight is None else dense.class_weight.contiguous(),
-        probs=None if dense.probs is None else block.read(dense.probs),
-    )
+    for values, *parts, scale in memory.blocks(
+        (logits.values, beside), out, (*per_token, logits.scale), bounded=name == "torch"
+    ):
+        yield backends.load(name), logits._replace(values=values, scale=scale), parts

@@ -1,9 +1,7 @@
-"""The kernels as torch.library ops. `shardloss.kernels.contract` says what they compute.
+"""The functions of `dispatch` as ops. `shardloss.kernels.contract` says what they compute.
 
-Logits are ``[..., columns]`` with any strides. An op takes a `Logits` or a `Dense` unpacked, as in
-``row_stats(*logits, *dense, ...)``. Each gradient has two ops. The plain one returns a new tensor.
-The one that ends in ``_`` writes to its first argument, and reads the logits from there too when
-their values are None.
+Each gradient has two ops. The plain one returns a new tensor. The one that ends in ``_`` writes to
+its first argument, which may be the logits themselves.
 """
 
 from collections.abc import Callable
@@ -12,60 +10,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._ops import define
-from shardloss.kernels import buffers, dispatch
-from shardloss.kernels.contract import Dense, Logits
-
-_TRANSFORM = "SymInt start, SymInt size, float? softcap, Tensor? scale"
-_DENSE = "Tensor? class_weight, Tensor? probs, float keep, float spread"
-_TEACHER = "Tensor teacher, float? teacher_softcap"
+from shardloss._ops import define, parameters_of
+from shardloss.kernels import dispatch, memory
+from shardloss.kernels.contract import Logits
 
 
-def _define_gradient(name: str, arguments: str, write: Callable[..., None]) -> tuple[Any, Any]:
-    def fresh(values: Tensor, *rest: Any) -> Tensor:
-        out = buffers.empty_like(values)
-        write(out, values, *rest)
+def _define_gradient(write: Callable[..., None]) -> tuple[Any, Any]:
+    def fresh(logits: Logits, *rest: Any) -> Tensor:
+        out = memory.empty_like(logits.values)
+        write(out, logits, *rest)
         return out
 
-    def into(out: Tensor, values: Tensor | None, *rest: Any) -> None:
-        write(out, out if values is None else values, *rest)
+    def into(out: Tensor, *rest: Any) -> None:
+        write(out, *rest)
         torch.autograd.graph.increment_version(out)
 
+    def shapes(logits: Logits, *_: Any) -> Tensor:
+        return torch.empty_like(logits.values)
+
+    name, with_out = write.__name__, parameters_of(write)
+    without_out = {key: kind for key, kind in with_out.items() if key != "out"}
     return (
-        define(
-            f"{name}(Tensor values, {arguments}) -> Tensor",
-            fresh,
-            lambda values, *_: torch.empty_like(values),
-        ),
-        define(
-            f"{name}_(Tensor(a!) out, Tensor? values, {arguments}) -> ()", into, lambda *_: None
-        ),
+        define(name, fresh, shapes, parameters=without_out),
+        define(f"{name}_", into, lambda *_: None, results=0, parameters=with_out),
     )
 
 
 row_stats = define(
-    f"row_stats(Tensor values, {_TRANSFORM}, {_DENSE}, Tensor targets, Tensor? scored,"
-    " bool entropy, bool argmax, str backend) -> (Tensor, Tensor, Tensor)",
-    lambda *args: tuple(dispatch.row_stats(Logits(*args[:5]), Dense(*args[5:9]), *args[9:])),
-    lambda *args: tuple(dispatch.zeroed_stats(args[0], args[9])),
+    "row_stats",
+    dispatch.row_stats,
+    lambda logits, soft, targets, *_: tuple(dispatch.zeroed_stats(logits.values, targets)),
+    results=3,
 )
-
-logit_grad, logit_grad_ = _define_gradient(
-    "logit_grad",
-    f"{_TRANSFORM}, {_DENSE}, Tensor targets, Tensor sparse, Tensor coefficients, bool entropy,"
-    " str backend",
-    lambda out, *args: dispatch.logit_grad(out, Logits(*args[:5]), Dense(*args[5:9]), *args[9:]),
-)
-
+logit_grad, logit_grad_ = _define_gradient(dispatch.logit_grad)
 divergence_terms = define(
-    f"divergence_terms(Tensor values, {_TRANSFORM}, {_TEACHER}, Tensor norms, Tensor? scored,"
-    " float beta, str backend) -> Tensor",
-    lambda *args: dispatch.divergence_terms(Logits(*args[:5]), *args[5:]),
-    lambda values, *_: dispatch.zeroed_terms(values),
+    "divergence_terms",
+    dispatch.divergence_terms,
+    lambda student, *_: dispatch.zeroed_terms(student.values),
 )
-
-divergence_grad, divergence_grad_ = _define_gradient(
-    "divergence_grad",
-    f"{_TRANSFORM}, {_TEACHER}, Tensor coefficients, float beta, str backend",
-    lambda out, *args: dispatch.divergence_grad(out, Logits(*args[:5]), *args[5:]),
-)
+divergence_grad, divergence_grad_ = _define_gradient(dispatch.divergence_grad)

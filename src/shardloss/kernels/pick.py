@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from shardloss._ops import define
-from shardloss.kernels import buffers
-from shardloss.kernels.columns import locate
-from shardloss.kernels.contract import compute_dtype
+from shardloss.kernels import memory
+from shardloss.kernels.contract import compute_dtype, locate
 
 
 def _zeros(values: Tensor, targets: Tensor, start: int) -> Tensor:
@@ -22,16 +21,12 @@ def _pick(values: Tensor, targets: Tensor, start: int) -> Tensor:
 
 
 def _place(values: Tensor, targets: Tensor, start: int, grad: Tensor) -> Tensor:
-    out = buffers.empty_like(values).zero_()
+    out = memory.empty_like(values).zero_()
     if values.numel():
         columns, held = locate(targets.unsqueeze(-1), start, values.shape[-1])
         out.scatter_(-1, columns, grad.unsqueeze(-1).where(held, 0).to(out.dtype))
     return out
 
 
-pick = define("pick(Tensor values, Tensor targets, SymInt start) -> Tensor", _pick, _zeros)
-place = define(
-    "place(Tensor values, Tensor targets, SymInt start, Tensor grad) -> Tensor",
-    _place,
-    lambda values, *_: torch.empty_like(values),
-)
+pick = define("pick", _pick, _zeros)
+place = define("place", _place, lambda values, *_: torch.empty_like(values))

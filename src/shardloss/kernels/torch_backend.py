@@ -1,25 +1,23 @@
-"""The kernels in plain torch, for any device and dtype. Callers keep the blocks small."""
+"""The kernels in plain torch, for any device and dtype. Callers confidence the blocks small."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from shardloss import _torch_private
-from shardloss.kernels.columns import locate
-from shardloss.kernels.contract import Dense, Logits, RowStats, compute_dtype
+from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype, locate
 
 
 def row_stats(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
     entropy: bool,
     argmax: bool,
     out: RowStats,
 ) -> None:
-    peak, rest, moment, dense_sum, mass = out.sums.unbind(1)
+    peak, rest, moment, soft_sum, mass = out.sums.unbind(1)
     if logits.width == 0:
         peak.fill_(-math.inf)
     else:
@@ -27,20 +25,20 @@ def row_stats(
         if targets.shape[1]:
             columns, held = locate(targets, logits.start, logits.width)
             out.picked.copy_(y.gather(1, columns).masked_fill_(~held, 0))
-        largest, top = row_peaks(y)
+        largest, top = y.max(1, keepdim=True)
         peak.copy_(largest.squeeze(1))
         if argmax:
             torch.add(top.squeeze(1), logits.start, out=out.argmax)
         d = _centred(logits, y, largest.masked_fill(largest == -math.inf, 0))
-        if dense.used:
-            r = _dense_weights(logits, dense, d)
-            dense_sum.copy_(row_sums(_product(r, d)))
-            mass.copy_(row_sums(r))
+        if soft.used:
+            r = _soft_targets(logits, soft, d)
+            soft_sum.copy_(_row_sums(_product(r, d)))
+            mass.copy_(_row_sums(r))
         exps = (d.exp() if entropy else d.exp_()).scatter_(1, top, 0)
         # max() returns a NaN if there is one, and it may be the row's only element.
-        torch.where(peak.isnan(), peak, row_sums(exps), out=rest)
+        torch.where(peak.isnan(), peak, _row_sums(exps), out=rest)
         if entropy:
-            moment.copy_(row_sums(_product(exps, d)))
+            moment.copy_(_row_sums(_product(exps, d)))
     if scored is not None:
         idle = ~scored
         out.sums.masked_fill_(idle[:, None], 0)
@@ -50,7 +48,7 @@ def row_stats(
 
 def logit_grad(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     sparse: Tensor,
     coefficients: Tensor,
@@ -77,8 +75,8 @@ def logit_grad(
     dz = (p * -total).scatter_(1, columns, at_targets).addcmul_(p, a)
     if entropy:
         dz.addcmul_(_product(p, logp), b)
-    if dense.used:
-        dz.addcmul_(_dense_weights(logits, dense, dz), c)
+    if soft.used:
+        dz.addcmul_(_soft_targets(logits, soft, dz), c)
     live = torch.cat([coefficients[:, 2:], sparse], dim=1).any(1, keepdim=True)
     _write_gradient(logits, y, dz, live, out)
 
@@ -124,28 +122,17 @@ def _centred(logits: Logits, y: Tensor, peak: Tensor) -> Tensor:
     return d if logits.scale is None else d.mul_(logits.scale[:, None])
 
 
-def _dense_weights(logits: Logits, dense: Dense, like: Tensor) -> Tensor:
-    if dense.probs is None:
-        r = like.new_full((1, logits.width), dense.spread)
+def _soft_targets(logits: Logits, soft: SoftTargets, like: Tensor) -> Tensor:
+    if soft.probs is None:
+        r = like.new_full((1, logits.width), soft.uniform)
     else:
-        r = (dense.probs[:, : logits.width].to(like.dtype) * dense.keep).add_(dense.spread)
-    if dense.class_weight is not None:
-        r.mul_(dense.class_weight.narrow(0, logits.start, logits.width))
+        r = (soft.probs[:, : logits.width].to(like.dtype) * soft.confidence).add_(soft.uniform)
+    if soft.class_weight is not None:
+        r.mul_(soft.class_weight.narrow(0, logits.start, logits.width))
     return r.expand_as(like)
 
 
-def row_peaks(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """``rows.max(-1, keepdim=True)``. On a CPU, NumPy finds the columns ten times sooner."""
-    if rows.numel() < 2**14 or not _torch_private.is_on_host(rows):
-        return rows.max(-1, True)
-    import numpy as np
-
-    # Unlike `Tensor.numpy`, DLPack leaves the caller's storage resizable.
-    top = torch.from_numpy(np.from_dlpack(rows.detach().resolve_neg()).argmax(-1, keepdims=True))
-    return rows.gather(-1, top), top
-
-
-def row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
+def _row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
     # torch splits a lone row over threads, which would give it other bits than it gets in company.
     if rows.numel() == rows.shape[-1]:
         return torch.stack([rows, rows]).sum(-1, keepdim)[0]
@@ -154,10 +141,7 @@ def row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
 
 def _product(weights: Tensor, logs: Tensor) -> Tensor:
     """``weights * logs``, with ``0 * inf = 0``."""
-    product = weights * logs
-    if _torch_private.is_on_host(product) and not math.isnan(product.sum().item()):
-        return product  # on a CPU, a mask takes ten times as long as a sum
-    return product.masked_fill_(weights == 0, 0)
+    return (weights * logs).masked_fill_(weights == 0, 0)
 
 
 def _log_probabilities(
@@ -181,8 +165,7 @@ def _write_gradient(logits: Logits, y: Tensor, dz: Tensor, live: Tensor, out: Te
         dz.mul_(logits.scale[:, None])
     if logits.softcap is not None:
         dz.mul_(y.div_(logits.softcap).square_().neg_().add_(1))
-    if not (_torch_private.is_on_host(live) and live.all()):
-        dz.masked_fill_(~live, 0)
+    dz.masked_fill_(~live, 0)
     out[:, : logits.width] = dz
     if logits.width < out.shape[1]:
         out[:, logits.width :] = 0

@@ -1,1 +1,1 @@
-"""The public losses: argument checks, per-token maths and reductions."""
+"""The public losses, each a few lines on top of `per_token`."""

@@ -1,118 +1,224 @@
-"""Reads the arguments that several losses share into checked, local, per-token tensors."""
+"""`Call`, and the steps that read its arguments into checked, local tensors."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_floats, check_indices, check_integer, check_number, check_tensor
-from shardloss.sharding.classes import ClassShard
-from shardloss.softmax.source import Source, only_scored, wants_gradient
+from shardloss import _checks, _private
+from shardloss._checks import check_floats, check_integer, check_number, check_tensor
+from shardloss.kernels import memory
+from shardloss.linear.layer import Layer
+from shardloss.linear.logits import LinearLogits
+from shardloss.linear.opening import open_layer, open_teacher_layer
+from shardloss.means.step_mean import StepMean
+from shardloss.sharding.layout import Layout, plain_layout
+from shardloss.sharding.vocab import Vocab
+from shardloss.softmax.statistics import Stats, like_targets
 
-# The target of a token that has none.
+Normalizer = float | Tensor | StepMean | None
 NO_TARGET = -1
 
 
+class Call(NamedTuple):
+    """One call of `per_token`. From `weight` on, the fields are as in `cross_entropy`."""
+
+    input: Any
+    target: Any
+    maths: Callable[..., Tensor] | Mapping[str, float] | None
+    extras: tuple[Any, ...] = ()  # for `maths`, as in `token_loss`
+    needs: tuple[str, ...] = ()  # the `Stats` that `maths` reads, beside `logprob`
+    several_targets: bool = False  # whether a token may have K targets, or none
+    check_maths: bool = False  # whether it is the user's, and so may mix tokens
+    teacher: Any = None  # logits, for the statistic `divergence`
+    teacher_softcap: float | None = None
+    beta: float = 0.0
+    read_tokens: Callable[..., "Tokens"] | None = None  # in place of `class_indices`
+    read_stats: Callable[..., Stats] | None = None  # in place of the softmax
+
+    weight: Tensor | None = None
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    class_dim: int | None = None
+    token_weight: Tensor | None = None
+    softcap: float | None = None
+    temperature: float | Tensor = 1.0
+    vocab: Vocab | None = None
+    normalizer: Normalizer = None
+    inplace_backward: bool = False
+
+
 class Tokens(NamedTuple):
-    """Which local tokens count, and for how much."""
+    """What this rank's tokens are scored against, and for how much each counts."""
 
+    targets: Tensor  # [...] or [..., K] classes, or `NO_TARGET`
     scored: Tensor | None  # None if all are
-    weight: Tensor  # zero where not scored
+    probs: Tensor | None = None
+    extras: tuple[Tensor, ...] = ()  # for the maths, before the call's own
+    class_weight: Tensor | None = None
+    weight: Any = None  # zero where not scored
+    share: Any = None  # of the mean's denominator: `weight` times its target's class weight
 
 
-def read_token_weight(source: Source, token_weight: Tensor | None, scored: Tensor | None) -> Tokens:
-    """Combine `token_weight` with what the targets say is `scored`."""
-    layout = source.layout
-    if token_weight is None and scored is None:
-        return Tokens(
-            None, torch.ones(layout.local_tokens, dtype=source.dtype, device=layout.device)
+def check_reduction(reduction: str, normalizer: Normalizer) -> None:
+    _checks.check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if normalizer is None:
+        return
+    if reduction != "mean":
+        raise ValueError(
+            f"normalizer replaces the denominator of a mean, but reduction is {reduction!r}; "
+            "use reduction='mean' or drop normalizer"
         )
-    if token_weight is None:
-        return Tokens(scored, scored.to(source.dtype))  # type: ignore[union-attr]
-    check_tensor("token_weight", token_weight)
-    if token_weight.is_complex():
-        raise TypeError(f"token_weight must be real, got {token_weight.dtype}")
-    weight = layout.per_token("token_weight", token_weight).to(source.dtype)
-    scored = weight != 0 if scored is None else scored & (weight != 0)
-    return Tokens(scored, only_scored(weight, scored))
+    if not isinstance(normalizer, (Tensor, StepMean)):
+        check_number("normalizer", normalizer)
+    elif isinstance(normalizer, Tensor) and normalizer.numel() != 1:
+        raise ValueError(f"normalizer must have one element, got shape {tuple(normalizer.shape)}")
 
 
-def read_targets(
-    source: Source,
-    target: Tensor,
-    ignore_index: int,
-    token_weight: Tensor | None,
-) -> tuple[Tensor, Tokens]:
-    """Each local token's class, or `NO_TARGET` if it is not scored."""
-    check_targets(source, target)
-    check_integer("ignore_index", ignore_index)
-    if not source.layout.token_shape and tuple(target.shape) == (1,):
-        target = target.squeeze(0)  # torch takes this for unbatched input
-    indices = source.layout.per_token("target", target).long()
-    scored = indices != ignore_index
-    tokens = read_token_weight(source, token_weight, scored)
-    scored = scored if tokens.scored is None else tokens.scored
-    return checked_indices(source.layout.classes, indices, scored), tokens
+def check_options(call: Call) -> None:
+    check_reduction(call.reduction, call.normalizer)
+    check_integer("ignore_index", call.ignore_index)
+    for name, value in (("softcap", call.softcap), ("teacher_softcap", call.teacher_softcap)):
+        if value is not None:
+            check_number(name, value)
+    if call.vocab is not None and not isinstance(call.vocab, Vocab):
+        raise TypeError(
+            f"vocab must be a shardloss.Vocab, got {call.vocab!r}; write Vocab(size, group)"
+        )
 
 
-def check_targets(source: Source, target: Tensor) -> None:
-    """The wrong dtype changes no message, so the other ranks can be told."""
+def open_input(input: Any, class_dim: int | None, vocab: Vocab | None) -> tuple[Layer, Layout]:
+    """This rank's logits, with their classes last, and where they lie among all."""
+    if isinstance(input, LinearLogits):
+        if class_dim is not None and class_dim not in (-1, input.hidden.dim() - 1):
+            raise ValueError(
+                f"class_dim is {class_dim}, but the classes of LinearLogits come last; leave it out"
+            )
+        return open_layer(input, vocab)
+    check_floats("input", input)
+    ndim = input.dim()
+    if ndim == 0:
+        raise ValueError("input is a scalar; it needs a dimension of classes")
+    class_dim = min(1, ndim - 1) if class_dim is None else class_dim
+    check_integer("class_dim", class_dim)
+    if not -ndim <= class_dim < ndim:
+        raise ValueError(
+            f"class_dim must be from {-ndim} to {ndim - 1} for input of shape "
+            f"{tuple(input.shape)}, got {class_dim}"
+        )
+    class_dim %= ndim
+    layout: Layout
+    if _checks.is_dtensor(input):
+        from shardloss.sharding.mesh_layout import read_logits
+
+        input, layout = read_logits(input, class_dim, vocab)
+    else:
+        layout = plain_layout(input.shape, class_dim, input, vocab)
+    return Layer(input if class_dim == ndim - 1 else input.movedim(class_dim, -1)), layout
+
+
+def open_teacher(teacher: Any, layout: Layout) -> Layer:
+    if isinstance(teacher, LinearLogits):
+        return open_teacher_layer(teacher, layout)
+    return Layer(layout.per_logit("teacher", teacher.detach()))
+
+
+def claim_for_gradient(input: Any, local: Tensor) -> bool:
+    """Whether the gradient can take the logits' memory, with any later misuse sure to raise."""
+    unguarded = _private.is_traced(local) or _private.saved_tensors_are_hooked()
+    if unguarded or _private.is_simulated() or memory.may_overlap(local):
+        return False
+    if _checks.is_dtensor(input) and _checks.wants_gradient(local):
+        pending = [input]  # emptied by the hook, or a kept loss would keep the logits alive
+
+        def mark_overwritten(gradient: Tensor) -> None:
+            # A DTensor keeps a version counter apart from its local tensor's.
+            torch.autograd.graph.increment_version(pending)
+            pending.clear()
+
+        local.register_hook(mark_overwritten)
+    return True
+
+
+def read_tokens(call: Call, layout: Layout) -> Tokens:
+    weight = class_weight = None
+    if call.token_weight is not None:
+        check_tensor("token_weight", call.token_weight)
+        if call.token_weight.is_complex():
+            raise TypeError(f"token_weight must be real, got {call.token_weight.dtype}")
+        weight = layout.per_token("token_weight", call.token_weight).to(layout.dtype)
+    read = call.read_tokens or class_indices
+    tokens = read(call, layout, None if weight is None else weight != 0)
+    if weight is not None:
+        weight = only_scored(weight, tokens.scored)
+    elif tokens.scored is not None:
+        weight = tokens.scored.to(layout.dtype)
+    elif call.maths is not None:
+        weight = torch.ones(layout.local_tokens, dtype=layout.dtype, device=layout.device)
+    share = weight
+    if call.weight is not None:
+        check_floats("weight", call.weight)
+        if _checks.wants_gradient(call.weight):
+            raise ValueError("weight requires grad, but class weights get none; pass it detached")
+        class_weight = layout.per_class("weight", call.weight.detach()).to(layout.dtype)
+        if tokens.probs is None:  # with probabilities, torch divides by the number of tokens
+            share = only_scored(class_weight.take(tokens.targets), tokens.scored) * weight
+    return tokens._replace(class_weight=class_weight, weight=weight, share=share)
+
+
+def class_indices(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
+    """`scored` is what the token weights say. A token whose targets are all ignored is not."""
+    target = call.target
+    if target is None and call.several_targets:
+        return Tokens(no_targets(layout), scored)
     check_tensor("target", target)
     try:
-        check_indices("target", target)
-    except TypeError as error:
-        source.layout.reject(str(error), TypeError)
+        _checks.check_indices("target", target)
+    except TypeError as error:  # the wrong dtype changes no message, so the others can be told
+        layout.reject(str(error), TypeError)
+    several = call.several_targets and target.dim() > len(layout.token_shape)
+    if not (call.several_targets or layout.token_shape) and tuple(target.shape) == (1,):
+        target = target.squeeze(0)  # torch takes this for unbatched input
+    indices = layout.per_token("target", target, trailing=int(several)).long()
+    used = indices != call.ignore_index
+    used = used if scored is None else used & like_targets(scored, used)
+    if call.maths is not None:  # `token_stats` returns an ignored token's other statistics
+        scored = used.any(-1) if several else used
+    return Tokens(checked_indices(layout, indices, used, "target"), scored)
 
 
-def checked_indices(
-    classes: ClassShard, indices: Tensor, used: Tensor, kind: str = "target"
-) -> Tensor:
+def no_targets(layout: Layout) -> Tensor:
+    return torch.zeros((*layout.local_tokens, 0), dtype=torch.long, device=layout.device)
+
+
+def checked_indices(layout: Layout, indices: Tensor, used: Tensor, fault: str) -> Tensor:
     """`indices` where `used`, and `NO_TARGET` elsewhere. One out of range is a fault."""
-    inside = indices.clamp(0, classes.size - 1)
-    classes.faults.check(kind, used & (inside != indices), indices, classes.size)
+    inside = indices.clamp(0, layout.classes.size - 1)
+    layout.faults.check(fault, used & (inside != indices), indices, layout.classes.size)
     return torch.where(used, inside, NO_TARGET)
 
 
-def read_class_weight(source: Source, weight: Tensor | None) -> Tensor | None:
-    if weight is None:
-        return None
-    check_floats("weight", weight)
-    if wants_gradient(weight):
-        raise ValueError("weight requires grad, but class weights get none; pass weight.detach()")
-    return source.layout.per_class("weight", weight.detach()).to(source.dtype)
-
-
-def weight_of_targets(tokens: Tokens, class_weight: Tensor | None, targets: Tensor) -> Tensor:
-    """Each token's share of the mean's denominator."""
-    if class_weight is None:
-        return tokens.weight
-    return tokens.weight * only_scored(class_weight.take(targets), tokens.scored)
-
-
-def read_softcap(softcap: float | None, name: str = "softcap") -> float | None:
-    if softcap is None:
-        return None
-    check_number(name, softcap)
-    return float(softcap)
-
-
-def read_scale(source: Source, temperature: float | Tensor, scored: Tensor | None) -> Tensor | None:
+def read_scale(temperature: float | Tensor, layout: Layout, scored: Tensor | None) -> Tensor | None:
     """``1 / temperature`` for each local token, or None if it is 1."""
-    layout = source.layout
     if not isinstance(temperature, Tensor):
         check_number("temperature", temperature)
         if temperature == 1:
             return None
         shape = layout.local_tokens
-        return torch.full(shape, 1 / temperature, dtype=source.dtype, device=layout.device)
+        return torch.full(shape, 1 / temperature, dtype=layout.dtype, device=layout.device)
     if temperature.dim() == 0:
         local = layout.shared_by_tokens("temperature", temperature)
         local = local.to(layout.device, non_blocking=local.is_cpu).expand(layout.local_tokens)
     else:
         local = layout.per_token("temperature", temperature)
-    local = local.to(source.dtype)
-    if scored is not None:
-        local = torch.where(scored, local, 1)
+    local = only_scored(local.to(layout.dtype), scored, 1)
     layout.faults.check("temperature", ~((local > 0) & (local < math.inf)), local)
     return local.reciprocal()
+
+
+def only_scored(values: Tensor, scored: Tensor | None, otherwise: int = 0) -> Tensor:
+    """By selection, not by a product, since an ignored token may hold NaN."""
+    return values if scored is None else torch.where(scored, values, otherwise)

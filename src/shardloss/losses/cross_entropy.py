@@ -2,22 +2,14 @@
 
 from torch import Tensor
 
-from shardloss._checks import check_floats, check_integer, check_number, check_tensor
-from shardloss.kernels.contract import Dense
-from shardloss.losses import arguments, small
-from shardloss.losses.deferred import takes_deferred
-from shardloss.losses.reduction import Normalizer, check_reduction, reduce
-from shardloss.losses.step_mean import Counting
-from shardloss.losses.typecheck import typechecked
+from shardloss._checks import check_floats, check_number
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.arguments import Call, Normalizer, Tokens, no_targets
+from shardloss.losses.per_token import per_token
+from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.inputs import open_logits
-from shardloss.softmax.linear_logits import LinearLogits
-from shardloss.softmax.source import Quadratic, Source
-from shardloss.softmax.statistics import Query
 
 
-@takes_deferred
-@typechecked
 def cross_entropy(
     input: Tensor | LinearLogits,
     target: Tensor,
@@ -65,66 +57,43 @@ def cross_entropy(
     >>> shardloss.cross_entropy(logits, torch.tensor([0]), label_smoothing=0.1)
     tensor(0.7798)
     """
-    check_reduction(reduction, normalizer)
-    if (
-        (token_weight is None and softcap is None and vocab is None and normalizer is None)
-        and (small.is_neutral(label_smoothing, 0) and small.is_neutral(z_loss, 0))
-        and (small.is_neutral(temperature, 1) and not inplace_backward)
-        and small.serves(input, target, weight, ignore_index, class_dim)
-    ):
-        return small.loss(input, target, weight, ignore_index, reduction, softmax=True)
     check_number("label_smoothing", label_smoothing, zero=True, most=1)
     check_number("z_loss", z_loss, zero=True)
-    check_tensor("target", target)
-    softcap = arguments.read_softcap(softcap)
-    source = open_logits(input, class_dim, vocab, inplace_backward)
-    keep, spread = 1.0 - label_smoothing, label_smoothing / source.layout.classes.size
-
-    if target.is_floating_point():
-        probs = _read_probabilities(source, target, ignore_index)
-        tokens = arguments.read_token_weight(source, token_weight, None)
-        class_weight = arguments.read_class_weight(source, weight)
-        shares = tokens.weight  # torch divides by the number of tokens here, whatever the weights
-        on_logprob = shares.new_zeros((*shares.shape, 0))
-        targets = on_logprob.long()
-    else:
-        probs = None
-        indices, tokens = arguments.read_targets(source, target, ignore_index, token_weight)
-        class_weight = arguments.read_class_weight(source, weight)
-        shares = arguments.weight_of_targets(tokens, class_weight, indices)
-        on_logprob = (shares * -keep).unsqueeze(-1)
-        targets = indices.unsqueeze(-1)
-
-    dense = Dense(class_weight, probs, keep, spread)
-    scale = arguments.read_scale(source, temperature, tokens.scored)
-    query = Query(targets, tokens.scored, softcap, scale, dense, logsumexp=z_loss != 0)
-    objective = Quadratic(
-        on_logprob,
-        on_dense=-tokens.weight if dense.used else None,
-        on_square=shares * z_loss if z_loss else None,
-    )
-    return reduce(
-        source.layout,
-        reduction,
-        normalizer,
-        shares,
-        Counting(ignore_index if probs is None else None, class_weight, token_weight is not None),
-        lambda: source.losses(query, objective),
-        lambda: source.summed_losses(query, objective),
+    has_probs = isinstance(target, Tensor) and target.is_floating_point()
+    factors = {} if has_probs else {"logprob": label_smoothing - 1.0}
+    if has_probs or label_smoothing:
+        factors["soft_logprob"] = -1.0
+    if z_loss:
+        factors["squared_logsumexp"] = z_loss
+    return per_token(  # type: ignore[no-any-return]
+        input,
+        target,
+        factors,
+        read_tokens=_probabilities if has_probs else None,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        class_dim=class_dim,
+        token_weight=token_weight,
+        softcap=softcap,
+        temperature=temperature,
+        vocab=vocab,
+        normalizer=normalizer,
+        inplace_backward=inplace_backward,
     )
 
 
-def _read_probabilities(source: Source, target: Tensor, ignore_index: int) -> Tensor:
-    check_floats("target", target)
-    check_integer("ignore_index", ignore_index)
-    if tuple(target.shape) == source.layout.token_shape:
+def _probabilities(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
+    check_floats("target", call.target)
+    if tuple(call.target.shape) == layout.token_shape:
         raise TypeError(
             "target has one value a token, so it must hold int64 class indices, "
-            f"got {target.dtype}; convert it with .long()"
+            f"got {call.target.dtype}; convert it with .long()"
         )
-    if ignore_index >= 0:
+    if call.ignore_index >= 0:
         raise ValueError(
-            f"ignore_index is {ignore_index}, but target holds probabilities; "
+            f"ignore_index is {call.ignore_index}, but target holds probabilities; "
             "ignore tokens with a token_weight of zero"
         )
-    return source.layout.per_logit("target", target)
+    return Tokens(no_targets(layout), scored, layout.per_logit("target", call.target))

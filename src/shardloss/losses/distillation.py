@@ -1,26 +1,20 @@
 """Distillation from a teacher's logits, or from its cached top classes."""
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_choice, check_floats, check_number, check_tensor
-from shardloss.losses import arguments, small, small_kl
-from shardloss.losses.arguments import Tokens
-from shardloss.losses.deferred import takes_deferred
-from shardloss.losses.reduction import Normalizer, check_reduction, reduce
-from shardloss.losses.step_mean import Counting
-from shardloss.losses.typecheck import typechecked
+from shardloss._checks import check_choice, check_floats, check_number, check_tensor, wants_gradient
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.arguments import NO_TARGET, Call, Normalizer, Tokens, checked_indices
+from shardloss.losses.per_token import per_token
+from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax import divergence as dense
-from shardloss.softmax.comparison import Comparison
-from shardloss.softmax.differentiated import Differentiated
-from shardloss.softmax.inputs import open_beside, open_logits
-from shardloss.softmax.linear_logits import LinearLogits
-from shardloss.softmax.source import Source, Take, only_scored, wants_gradient
-from shardloss.softmax.statistics import Query, Summary, product
+from shardloss.softmax.merge import product
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,8 +55,6 @@ class TopK:
             )
 
 
-@takes_deferred
-@typechecked
 def distillation_loss(
     student: Tensor | LinearLogits,
     teacher: Tensor | LinearLogits | TopK,
@@ -93,7 +85,6 @@ def distillation_loss(
     >>> shardloss.distillation_loss(torch.zeros(1, 4), teacher)
     tensor(0.1733)
     """
-    check_reduction(reduction, normalizer)
     check_choice("divergence", divergence, ("forward_kl", "reverse_kl", "jsd"))
     check_number("beta", beta, zero=True, most=1)
     if divergence == "jsd" and not 0 < beta < 1:
@@ -108,78 +99,47 @@ def distillation_loss(
         )
     if isinstance(temperature, Tensor) and wants_gradient(temperature):
         raise ValueError("temperature requires grad, but gets none here; pass temperature.detach()")
-    softcap = arguments.read_softcap(softcap)
-    teacher_softcap = arguments.read_softcap(teacher_softcap, "teacher_softcap")
-    if (
-        (token_weight is None and vocab is None and normalizer is None)
-        and (softcap is None and teacher_softcap is None and divergence == "forward_kl")
-        and small.is_neutral(temperature, 1)
-        and (short := small_kl.loss(student, teacher, reduction)) is not None
-    ):
-        return short
-    source = open_logits(student, -1, vocab)
-    layout = source.layout
-    tokens = arguments.read_token_weight(source, token_weight, None)
-    scale = arguments.read_scale(source, temperature, tokens.scored)
-    no_targets = tokens.weight.new_zeros((*tokens.weight.shape, 0), dtype=torch.long)
-    query = Query(no_targets, tokens.scored, softcap, scale)
-    settings = (
-        reduction,
-        normalizer,
-        tokens.weight,
-        Counting(None, None, token_weight is not None),
+    loss = functools.partial(
+        per_token,
+        class_dim=-1,
+        reduction=reduction,
+        token_weight=token_weight,
+        softcap=softcap,
+        temperature=temperature,
+        vocab=vocab,
+        normalizer=normalizer,
     )
-
     if isinstance(teacher, TopK):
-        targets, objective = _read_top_k(source, teacher, tokens, scale)
-        sparse = query._replace(targets=targets)
-        return reduce(
-            layout,
-            *settings,
-            lambda: source.losses(sparse, objective),
-            lambda: source.summed_losses(sparse, objective),
-        )
-
-    mixture = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": float(beta)}[divergence]
-    comparison = Comparison(query, teacher_softcap, mixture, layout.classes, source.backend)
-    other = open_beside("teacher", teacher, layout)
-
-    def weighted(values: Tensor) -> Tensor:
-        return only_scored(values * tokens.weight, tokens.scored)
-
-    def summed() -> Tensor:
-        values, carrier = dense.summed_divergences(source, other, comparison, tokens.weight)
-        return weighted(values).sum() if carrier is None else weighted(values).sum() + carrier
-
-    return reduce(
-        layout, *settings, lambda: weighted(dense.divergences(source, other, comparison)), summed
-    )
+        maths = functools.partial(_top_k_divergence, teacher)
+        return loss(student, teacher, maths, temperature, read_tokens=_top_k)  # type: ignore[no-any-return]
+    if not isinstance(teacher, LinearLogits):
+        check_floats("teacher", teacher)
+    beta = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": float(beta)}[divergence]
+    other = {"teacher": teacher, "teacher_softcap": teacher_softcap, "beta": beta}
+    return loss(student, None, {"divergence": 1.0}, several_targets=True, **other)  # type: ignore[no-any-return]
 
 
-def _read_top_k(
-    source: Source, teacher: TopK, tokens: Tokens, scale: Tensor | None
-) -> tuple[Tensor, Differentiated]:
-    layout = source.layout
+def _top_k(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
+    teacher = call.target
     indices = layout.per_token("TopK indices", teacher.indices, trailing=1).long()
-    logq = layout.per_token("TopK logprobs", teacher.logprobs.detach(), trailing=1).to(source.dtype)
-    if tokens.scored is not None:
-        logq = torch.where(tokens.scored.unsqueeze(-1), logq, -math.inf)
-    used = logq != -math.inf
-    targets = arguments.checked_indices(source.layout.classes, indices, used, "top_k")
+    logq = layout.per_token("TopK logprobs", teacher.logprobs.detach(), trailing=1).to(layout.dtype)
+    used = logq != -math.inf if scored is None else (logq != -math.inf) & scored.unsqueeze(-1)
+    targets = checked_indices(layout, indices, used, "top_k")
     ordered = targets.sort(-1).values
     earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
-    layout.faults.check("repeat", (earlier == later) & (later != arguments.NO_TARGET), later)
+    layout.faults.check("repeat", (earlier == later) & (later != NO_TARGET), later)
+    return Tokens(targets, scored, extras=(logq, used))
+
+
+def _top_k_divergence(
+    teacher: TopK, stats: Any, logq: Tensor, used: Tensor, temperature: float | Tensor
+) -> Tensor:
     if teacher.renormalize_teacher:
-        logq = _renormalized(logq if scale is None else logq * scale.unsqueeze(-1), used)
-    q = logq.exp().where(used, 0)
-
-    def losses(summary: Summary, take: Take) -> Tensor:
-        logp = summary.stats.logprob
-        if teacher.renormalize_student:
-            logp = _renormalized(logp, take(used))
-        return product(take(q), take(logq) - logp).sum(-1) * take(tokens.weight)
-
-    return targets, Differentiated(losses)
+        if isinstance(temperature, Tensor):
+            temperature = (temperature.unsqueeze(-1) if temperature.dim() else temperature).detach()
+        logq = _renormalized((logq / temperature).to(logq.dtype), used)
+    logp = _renormalized(stats.logprob, used) if teacher.renormalize_student else stats.logprob
+    return product(logq.exp().where(used, 0), logq - logp).sum(-1)
 
 
 def _renormalized(logits: Tensor, used: Tensor) -> Tensor:

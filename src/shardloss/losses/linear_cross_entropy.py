@@ -1,20 +1,13 @@
 """Cross entropy from hidden states, with torch's signature."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from shardloss._torch_private import is_on_host
-from shardloss.kernels.backends import NUMBA_MIN_ELEMENTS, is_small
+from shardloss.linear.logits import LinearLogits, SpatialLinearLogits
+from shardloss.losses.arguments import Normalizer
 from shardloss.losses.cross_entropy import cross_entropy
-from shardloss.losses.reduction import Normalizer
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.linear_logits import LinearLogits, SpatialLinearLogits, precision_of
-
-# Up to here, the matmuls take less time than the steps that put them in chunks.
-_FEW_MULTIPLICATIONS = 2**24
 
 
 def linear_cross_entropy(
@@ -58,13 +51,8 @@ def linear_cross_entropy(
         workspace_bytes=workspace_bytes,
         skip_ignored=skip_ignored,
     )
-    stored = None
-    if vocab is None and class_dim in (None, -1) and _is_quicker_stored(logits):
-        # Copies, since a fused mean lets the caller change these before backward.
-        stored = torch.nn.functional.linear(input.clone(), linear_weight.clone(), linear_bias)
-        class_dim, inplace_backward = -1, False
     return cross_entropy(
-        logits if stored is None else stored,
+        logits,
         target,
         weight,
         ignore_index=-100 if ignore_index is None else ignore_index,
@@ -78,18 +66,4 @@ def linear_cross_entropy(
         vocab=vocab,
         normalizer=normalizer,
         inplace_backward=inplace_backward,
-    )
-
-
-def _is_quicker_stored(logits: LinearLogits) -> bool:
-    hidden, weight, bias = logits.hidden, logits.weight, logits.bias
-    return (
-        (logits.workspace_bytes is None and logits.skip_ignored is None)
-        and (is_small(hidden) and is_small(weight) and weight.dim() == 2)
-        and hidden.numel() * len(weight) <= _FEW_MULTIPLICATIONS
-        and hidden.numel() // hidden.shape[-1] * len(weight) < NUMBA_MIN_ELEMENTS
-        and (bias is None or (is_on_host(bias) and bias.shape == weight.shape[:1]))
-        # `F.linear` would round half-precision logits, and spread an ignored token's NaN.
-        and precision_of(logits).itemsize >= 4
-        and math.isfinite(hidden.detach().sum().item())
     )

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.arguments import Normalizer, check_reduction
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.nll_loss import nll_loss
-from shardloss.losses.reduction import Normalizer, check_reduction
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.linear_logits import LinearLogits
 
 
 class _ClassLoss(nn.Module):

@@ -5,18 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss._checks import check_tensor, refuse_double_backward
 from shardloss.kernels import pick
-from shardloss.losses import arguments, small
-from shardloss.losses.reduction import Normalizer, check_reduction, reduce
-from shardloss.losses.step_mean import Counting
-from shardloss.losses.typecheck import typechecked
-from shardloss.sharding.collectives import as_sum_of
+from shardloss.losses.arguments import Normalizer
+from shardloss.losses.per_token import per_token
+from shardloss.sharding.faults import Faults
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.inputs import open_stored
-from shardloss.softmax.source import only_scored, refuse_double_backward
+from shardloss.softmax.statistics import Request, Stats
 
 
-@typechecked
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -38,25 +35,25 @@ def nll_loss(
     >>> shardloss.nll_loss(logprobs, torch.tensor([0, 1]), torch.tensor([1.0, 3.0]))
     tensor(3.2500)
     """
-    check_reduction(reduction, normalizer)
-    basic = token_weight is None and vocab is None and normalizer is None
-    if basic and small.serves(input, target, weight, ignore_index, class_dim):
-        return small.loss(input, target, weight, ignore_index, reduction, softmax=False)
-    source = open_stored(input, class_dim, vocab)
-    indices, tokens = arguments.read_targets(source, target, ignore_index, token_weight)
-    class_weight = arguments.read_class_weight(source, weight)
-    shares = arguments.weight_of_targets(tokens, class_weight, indices)
-    counting = Counting(ignore_index, class_weight, token_weight is not None)
-
-    classes = source.layout.classes
-    picked = _Pick.apply(source.values, indices, classes.start)
-    if classes.axes:
-        (shards,) = classes.exchange([picked.detach()], indices)
-        picked = as_sum_of(picked, shards.sum(0))
-    losses = only_scored(-picked * shares, tokens.scored)
-    return reduce(
-        source.layout, reduction, normalizer, shares, counting, lambda: losses, lambda: losses.sum()
+    check_tensor("input", input)
+    return per_token(  # type: ignore[no-any-return]
+        input,
+        target,
+        {"logprob": -1.0},
+        read_stats=_at_targets,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        class_dim=class_dim,
+        token_weight=token_weight,
+        vocab=vocab,
+        normalizer=normalizer,
     )
+
+
+def _at_targets(logprobs: Tensor, request: Request, faults: Faults) -> Stats:
+    picked = _Pick.apply(logprobs, request.targets, request.classes.start)
+    return Stats(request.classes.total(picked, request.targets, faults))
 
 
 class _Pick(torch.autograd.Function):

@@ -1,83 +1,90 @@
-"""Checks on the function that a caller gives to `token_loss`."""
+"""Per-token maths that is given as a function: for all tokens, or for one chunk's gradient."""
 
-import functools
-import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss import _torch_private
-from shardloss.losses.pointwise import PointwiseWatch
-from shardloss.softmax.differentiated import Differentiated, all_tokens
-from shardloss.softmax.source import Source, Take
-from shardloss.softmax.statistics import Stats, Summary
-from shardloss.softmax.stored import StoredLogits
+from shardloss.linear.loop import Take
+from shardloss.losses.arguments import NO_TARGET, Call, Tokens, only_scored
+from shardloss.sharding.layout import Layout
+from shardloss.softmax.statistics import DIFFERENTIABLE, Stats
 
 
-class PerTokenFunction(Differentiated):
-    """Refuses a function whose result would depend on how the tokens are chunked or sharded."""
+def visible(stats: Any, targets: Tensor, scored: Tensor | None) -> Stats:
+    """What a caller sees. Selection keeps whatever ignored tokens hold out of the gradients."""
+    others = Stats(None, *stats[1 : len(DIFFERENTIABLE)], argmax=stats.argmax)
+    logprob = None if stats.logprob is None else stats.logprob.where(targets != NO_TARGET, 0)
+    return others.map(lambda x: only_scored(x, scored))._replace(logprob=logprob)
 
-    def __init__(
-        self, fn: Callable[..., Tensor], losses: Callable[..., Tensor], source: Source
-    ) -> None:
-        """``losses(fn, summary, take)`` calls `fn`, which is the caller's, once."""
-        super().__init__(functools.partial(losses, fn))
-        self._fn, self._losses, self._layout = fn, losses, source.layout
-        # Chunks call `fn` again, and watching one call cannot show that the next is the same.
-        self._watch = isinstance(source, StoredLogits) and _torch_private.is_eager()
 
-    def losses(self, summary: Summary) -> Tensor:
-        if self._layout.token_axes and torch.is_grad_enabled():
-            self._check_for_own_parameters(summary)
-        watch = PointwiseWatch(self._fn) if self._watch else None
-        losses = self._losses(self._fn if watch is None else watch, summary, all_tokens)
-        if not ((watch is not None and watch.proven) or _torch_private.is_simulated()):
-            self._check_tokens_are_separate(summary)
-        return losses
+def _all_tokens(tensor: Tensor) -> Tensor:
+    return tensor
 
-    def _check_tokens_are_separate(self, summary: Summary) -> None:
-        """Two unequal runs of tokens must give the same losses and gradients as all at once.
 
-        Each run gets a decoy token, since this rank's own might all look alike.
-        """
-        dims, count = summary.peak.dim(), math.prod(summary.peak.shape)
-        whole, cut = self._probe(summary, _detach), (count + 2) // 3
-        for start, stop in ((0, cut), (cut, count)):
+class TokenFunction:
+    """A `Take` cuts its inputs to match the statistics. Only the default one keeps their graph."""
 
-            def take(tensor: Tensor, start: int = start, stop: int = stop) -> Tensor:
-                run = tensor.detach().reshape(count, *tensor.shape[dims:])[start:stop]
-                # Halving keeps a probability or its log in range.
-                return torch.cat([run, run[:1] / 2 if run.is_floating_point() else run[:1]])
+    def __init__(self, call: Call, tokens: Tokens, layout: Layout) -> None:
+        self.maths: Callable[..., Tensor] = call.maths  # type: ignore[assignment]
+        self._tokens = tokens
+        # Each with whether it has a value for each token.
+        self._extras = [(extra, True) for extra in tokens.extras]
+        self._extras += [_read(layout, f"extra {i}", x) for i, x in enumerate(call.extras)]
 
-            if stop > start:
-                part = self._probe(_map(summary, take), take)
-                for mine, theirs in zip(part, whole, strict=True):
-                    self._compare(mine[:-1], take(theirs)[:-1])
-
-    def _probe(self, summary: Summary, take: Take) -> list[Tensor]:
-        if _torch_private.is_traced(summary.peak) or not torch.is_grad_enabled():
-            return [self._function(_map(summary, _detach), take).detach()]
-        losses, upstream = self.evaluate(summary, take)
-        return [losses, *(gradient for gradient in upstream if gradient is not None)]
-
-    def _compare(self, mine: Tensor, theirs: Tensor) -> None:
-        size = theirs.nan_to_num(0, 0, 0).abs()
-        differs = (mine - theirs).abs() > 1e-5 * (size + size.mean())
-        self._layout.faults.check("mixing", differs, mine, theirs)
-
-    def _check_for_own_parameters(self, summary: Summary) -> None:
-        if self._function(_map(summary, _detach), _detach).requires_grad:
+    def losses(self, stats: Stats, take: Take = _all_tokens, maths: Any = None) -> Tensor:
+        """Each token's weighted loss. The maths gets copies, since it may write to them."""
+        share, scored = take(self._tokens.share), self._tokens.scored
+        scored = None if scored is None else take(scored)
+        stats = visible(stats, take(self._tokens.targets), scored)
+        stats = stats.map(Tensor.clone) if scored is None else stats
+        result = (maths or self.maths)(stats, *[_cut(*x, take, scored) for x in self._extras])
+        if not isinstance(result, Tensor) or result.shape != share.shape:
+            got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(
-                "fn uses a tensor that requires grad, and input is sharded by token, so it would "
-                "get only this rank's part of its gradient; pass it to token_loss as an extra"
+                f"fn must return one loss for each token, shape {tuple(share.shape)}, "
+                f"got {got}; leave the reduction to token_loss"
             )
+        return only_scored(result.to(share.dtype), scored) * share
+
+    def upstream(self, stats: Stats, take: Take) -> Stats:
+        return self.losses_and_upstream(stats, take)[1]
+
+    def losses_and_upstream(self, stats: Stats, take: Take) -> tuple[Tensor, Stats]:
+        """The losses and their sum's gradient for `stats`, with no link to the caller's graph."""
+        # Under activation checkpointing, this small graph must not join the checkpointed one.
+        own_graph = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with own_graph, torch.enable_grad():
+            leaves = Stats(*stats[: len(DIFFERENTIABLE)]).map(lambda x: x.detach().requires_grad_())
+            losses = self.losses(leaves._replace(argmax=stats.argmax), take)
+            if not losses.requires_grad:
+                return losses, leaves.map(torch.zeros_like)
+            inputs = [x for x in leaves if x is not None]
+            found = iter(torch.autograd.grad(losses.sum(), inputs, materialize_grads=True))
+        return losses.detach(), leaves.map(lambda _: next(found))
 
 
-def _map(summary: Summary, function: Take) -> Summary:
-    stats = Stats(*[None if x is None else function(x) for x in summary.stats])  # type: ignore[arg-type]
-    return Summary(stats, *[None if x is None else function(x) for x in summary[1:]])  # type: ignore[arg-type]
+def _read(layout: Layout, name: str, extra: Any) -> tuple[Any, bool]:
+    if not isinstance(extra, Tensor):
+        return extra, False
+    if extra.dim() == 0:
+        return layout.shared_by_tokens(name, extra), False
+    tokens = layout.token_shape
+    leading, trailing = tuple(extra.shape[: len(tokens)]), tuple(extra.shape[len(tokens) :])
+    broadcasts = all(size in (1, full) for size, full in zip(leading, tokens, strict=False))
+    if len(leading) == len(tokens) and broadcasts and leading != tokens:
+        extra = layout.whole(name, extra).expand(*tokens, *trailing)
+    return layout.per_token(name, extra, trailing=len(trailing)), True
 
 
-def _detach(tensor: Tensor) -> Tensor:
-    return tensor.detach()
+def _cut(extra: Any, per_token: bool, take: Take, scored: Tensor | None) -> Any:
+    if not isinstance(extra, Tensor):
+        return extra
+    if not per_token:
+        return (extra if take is _all_tokens else extra.detach()).clone()
+    part = take(extra)
+    if scored is None or not extra.is_floating_point():
+        return part.clone()
+    # An ignored token's NaN must not reach the gradients of the extras or of fn's parameters.
+    return only_scored(part, scored.reshape(*scored.shape, *[1] * (part.dim() - scored.dim())), 1)

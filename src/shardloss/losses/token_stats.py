@@ -1,20 +1,12 @@
 """Per-token statistics of the softmax."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from shardloss._checks import check_integer
-from shardloss.kernels.backends import for_any_rows
-from shardloss.losses import arguments
-from shardloss.losses.deferred import takes_deferred
-from shardloss.losses.typecheck import typechecked
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.per_token import per_token
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.inputs import open_logits
-from shardloss.softmax.linear_logits import LinearLogits
-from shardloss.softmax.source import Source, only_scored, wants_gradient
-from shardloss.softmax.statistics import Query, Summary
 
 
 class TokenStats(NamedTuple):
@@ -26,8 +18,6 @@ class TokenStats(NamedTuple):
     argmax: Tensor | None  # the lowest class among equals
 
 
-@takes_deferred
-@typechecked
 def token_stats(
     input: Tensor | LinearLogits,
     target: Tensor | None = None,
@@ -50,60 +40,26 @@ def token_stats(
     >>> stats.logprob, stats.entropy
     (tensor([-0.6931]), tensor([0.6931]))
     """
-    softcap = arguments.read_softcap(softcap)
-    source = open_logits(input, -1, vocab)
-    source.backend = for_any_rows(source.backend, source.layout.device, source.layout.classes.size)
-    picks = Picks.read(source, target, ignore_index)
-    targets = arguments.checked_indices(source.layout.classes, picks.indices, picks.used)
-    scale = read_scale(source, temperature, None, entropy)
-    query = Query(targets, None, softcap, scale, entropy=entropy, argmax=argmax)
-    stats = picks.present(source.summary(query), targets, entropy)
-    fields = [None if field is None else source.layout.token_result(field) for field in stats]
-    return TokenStats(*fields)  # type: ignore[arg-type]
+    stats = per_token(
+        input,
+        target,
+        None,
+        **reading(entropy, argmax),
+        ignore_index=ignore_index,
+        reduction="none",
+        softcap=softcap,
+        temperature=temperature,
+        vocab=vocab,
+    )
+    return as_token_stats(stats, target)
 
 
-class Picks(NamedTuple):
-    """The classes whose log-probabilities are wanted."""
-
-    indices: Tensor  # [..., K], local and not yet checked
-    used: Tensor
-    dims: int | None  # how many the caller's target has beyond the tokens; None without one
-
-    @staticmethod
-    def read(source: Source, target: Tensor | None, ignore_index: int) -> "Picks":
-        check_integer("ignore_index", ignore_index)
-        layout = source.layout
-        if target is None:
-            dims = None
-            indices = torch.zeros((*layout.local_tokens, 0), dtype=torch.long, device=layout.device)
-        else:
-            arguments.check_targets(source, target)
-            dims = int(target.dim() > len(layout.token_shape))
-            indices = layout.per_token("target", target, trailing=dims).long()
-            indices = indices if dims else indices.unsqueeze(-1)
-        return Picks(indices, indices != ignore_index, dims)
-
-    def present(
-        self, summary: Summary, targets: Tensor, entropy: bool, scored: Tensor | None = None
-    ) -> TokenStats:
-        """What the caller sees. Selection keeps whatever ignored tokens hold out of gradients."""
-        stats = summary.stats
-        logprob = torch.where(targets != arguments.NO_TARGET, stats.logprob, 0)
-        return TokenStats(
-            None if self.dims is None else logprob if self.dims else logprob.squeeze(-1),
-            only_scored(stats.logsumexp, scored),  # type: ignore[arg-type]
-            only_scored(stats.entropy, scored) if entropy else None,  # type: ignore[arg-type]
-            summary.argmax,
-        )
+def reading(entropy: bool, argmax: bool) -> dict[str, Any]:
+    """The options of `per_token` that give the fields of a `TokenStats`."""
+    needs = ("logsumexp", *["entropy"] * bool(entropy), *["argmax"] * bool(argmax))
+    return {"needs": needs, "several_targets": True, "class_dim": -1}
 
 
-def read_scale(
-    source: Source, temperature: float | Tensor, scored: Tensor | None, entropy: bool
-) -> Tensor | None:
-    scale = arguments.read_scale(source, temperature, scored)
-    if entropy and wants_gradient(scale):
-        raise ValueError(
-            "temperature requires grad, but entropy has no gradient for it; "
-            "pass temperature.detach(), or divide the logits by it yourself"
-        )
-    return scale
+def as_token_stats(stats: Any, target: Tensor | None) -> TokenStats:
+    logprob = None if target is None else stats.logprob
+    return TokenStats(logprob, stats.logsumexp, stats.entropy, stats.argmax)

@@ -1,4 +1,4 @@
-"""Describes a loss's arguments to the spmd_types rule, by their names."""
+"""Describes a `Call` to the spmd_types rule."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,78 +6,63 @@ from typing import Any
 from torch import Tensor
 
 from shardloss._checks import is_dtensor
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.arguments import Call
 from shardloss.sharding import spmd
 from shardloss.sharding.collectives import process_group
-from shardloss.softmax.linear_logits import LinearLogits
-
-_LOGITS = ("input", "logits", "student", "teacher")
-_PER_TOKEN = ("target", "labels", "token_weight", "temperature")
-_SHARED = ("weight", "normalizer")
 
 
-def _operands(arguments: dict[str, Any]) -> Iterator[Any]:
-    from shardloss.sharding.spmd_rule import CLASSES, Operand
+def _described(call: Call, ndim: int) -> Iterator[Any]:
+    from shardloss.sharding.spmd_rule import CLASSES, Argument
 
-    logits = [(name, arguments[name]) for name in _LOGITS if name in arguments]
-    first = logits[0][1]
-    ndim = (first.hidden if isinstance(first, LinearLogits) else first).dim()
-    tokens = tuple(range(ndim - 1))
-    class_dim = ndim - 1
-    if "class_dim" in arguments and not isinstance(first, LinearLogits):
-        given = arguments["class_dim"]
-        class_dim = min(1, ndim - 1) if given is None else given % ndim
-    dims: tuple[Any, ...]
+    tokens, class_dim = tuple(range(ndim - 1)), ndim - 1
+    if not isinstance(call.input, LinearLogits):
+        class_dim = min(1, ndim - 1) if call.class_dim is None else call.class_dim % ndim
     like_logits: tuple[Any, ...] = (*tokens[:class_dim], CLASSES, *tokens[class_dim:])
-
-    per_token = [(name, arguments.get(name)) for name in _PER_TOKEN]
-    per_token += [(f"extra {i}", extra) for i, extra in enumerate(arguments.get("extras", ()))]
-    for name, value in logits:
+    has_probs = isinstance(call.target, Tensor) and call.target.is_floating_point()
+    per_token = {name: getattr(call, name) for name in ("target", "token_weight", "temperature")}
+    per_token |= {f"extra {i}": extra for i, extra in enumerate(call.extras)}
+    for part in () if isinstance(call.target, Tensor) else ("indices", "logprobs"):
+        per_token[f"teacher.{part}"] = getattr(call.target, part, None)  # of a `TopK`
+    probs = per_token.pop("target") if has_probs else None
+    for name, value in (("input", call.input), ("teacher", call.teacher), ("target", probs)):
         if isinstance(value, LinearLogits):
             partial = value.hidden_grad == "partial"
-            yield Operand("hidden", value.hidden, (*tokens, None), True, partial)
+            yield Argument("hidden", value.hidden, (*tokens, None), True, partial)
             for part, tensor in (("weight", value.weight), ("bias", value.bias)):
                 if tensor is not None:
-                    dims = (CLASSES, *[None] * (tensor.dim() - 1))
-                    yield Operand(f"the linear {part}", tensor, dims, False)
-        elif isinstance(value, Tensor):
-            yield Operand(name, value, like_logits, True)
-        else:
-            per_token += [
-                (f"{name}.{part}", getattr(value, part)) for part in ("indices", "logprobs")
-            ]
-    for name, value in per_token:
-        if isinstance(value, Tensor) and name == "target" and value.is_floating_point():
-            yield Operand(name, value, like_logits, True)
-        elif isinstance(value, Tensor):
+                    dims: tuple[Any, ...] = (CLASSES, *[None] * (tensor.dim() - 1))
+                    yield Argument(f"the linear {part}", tensor, dims, False)
+        elif value is not None:
+            yield Argument(name, value, like_logits, True)
+    for name, value in per_token.items():
+        if isinstance(value, Tensor):
             dims = (*tokens, *[None] * (value.dim() - len(tokens)))
-            yield Operand(name, value, dims, value.dim() > 0 or not tokens)
-    for name in _SHARED:
-        if isinstance(value := arguments.get(name), Tensor):
-            yield Operand(name, value, (None,) * value.dim(), False)
+            yield Argument(name, value, dims, value.dim() > 0 or not tokens)
+    for name, value in (("weight", call.weight), ("normalizer", call.normalizer)):
+        if isinstance(value, Tensor):
+            yield Argument(name, value, (None,) * value.dim(), False)
 
 
 def _rule(arguments: dict[str, Any]) -> Callable[[Any], None]:
     from shardloss.sharding.spmd_rule import judge
 
-    first = next(arguments[name] for name in _LOGITS if name in arguments)
-    first = first.hidden if isinstance(first, LinearLogits) else first
+    call = arguments["call"]
+    first = call.input.hidden if isinstance(call.input, LinearLogits) else call.input
     if not isinstance(first, Tensor) or is_dtensor(first):
         return lambda result: None  # bad input gets its own error; a DTensor has placements
-    group = arguments.get("group") or getattr(arguments.get("vocab"), "group", None)
-    verdict = judge(list(_operands(arguments)), group and process_group("group", group))
-    reduction = arguments.get("reduction", "none")
-    if reduction == "mean" and arguments.get("normalizer") is None:
+    group = getattr(call.vocab, "group", None)
+    verdict = judge(list(_described(call, first.dim())), group and process_group("group", group))
+    if call.reduction == "mean" and call.normalizer is None:
         verdict.refuse_local_mean()
         return verdict.give_mean
-    if reduction != "none":
+    if call.reduction != "none":
         return verdict.give_sum
-
-    def give_each(result: Any) -> None:
-        for field in result if isinstance(result, tuple) else (result,):
-            if field is not None:
-                verdict.give_per_token(field)
-
-    return give_each
+    if call.maths is None:
+        return lambda stats: stats.map(verdict.give_per_token)  # type: ignore[no-any-return]
+    return verdict.give_per_token
 
 
-typechecked = spmd.checked(_rule)
+@spmd.checked(_rule)
+def typechecked(run: Callable[[Call], Any], call: Call) -> Any:
+    return run(call)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss import _torch_private
 from shardloss._ops import define
-from shardloss.kernels.columns import class_columns
+from shardloss.kernels.contract import class_columns
 from shardloss.sharding import collectives
-from shardloss.sharding.collectives import Axis
+from shardloss.sharding.collectives import Axes
 from shardloss.sharding.faults import RECORD_SIZE, Faults, note
 
 _HEADER_SIZE = RECORD_SIZE + 4
@@ -23,37 +22,29 @@ class ClassShard(NamedTuple):
     start: int
     columns: int  # padding included
     size: int
-    axes: tuple[Axis, ...]
-    faults: Faults
-    capacity: int | None = None  # if set, messages are padded to this many tokens
+    axes: Axes
 
     @property
     def width(self) -> int:
         return class_columns(self.start, self.columns, self.size)
 
-    def exchange(self, values: Sequence[Tensor], targets: Tensor) -> list[Tensor]:
+    def exchange(
+        self, values: Sequence[Tensor], targets: Tensor, faults: Faults, capacity: int | None = None
+    ) -> list[Tensor]:
         """Each of `values` from every shard, as ``[shards, ...]``, by one all-gather an axis.
 
         The shard's bounds, a checksum of `targets` and any fault ride along, so checking them
-        costs no message. Everything travels as float64, which holds a class index exactly.
+        costs no message. Everything travels as float64, which holds a class index exactly. With a
+        `capacity`, the message is padded to that many tokens.
         """
-        on_host = self.faults.record is None and _torch_private.is_on_host(targets)
-        if on_host:  # the same header, in a fraction of the ops
-            checksum = _checksum(targets).item() + sum(targets.shape)
-            fields = [*[0] * RECORD_SIZE, self.start, self.width, self.size, checksum]
-            header = torch.tensor(fields, dtype=torch.float64)
-        else:
-            header = _header(self.faults.to_send(targets.device), targets, *self[:3])
+        record = faults.to_send(targets.device)
+        header = _header(record, targets, self.start, self.columns, self.size)
         message = torch.cat([header, *(value.flatten().double() for value in values)])
-        if self.capacity is not None:
-            spare = sum(
-                (self.capacity - len(value)) * math.prod(value.shape[1:]) for value in values
-            )
+        if capacity is not None:
+            spare = sum((capacity - len(value)) * math.prod(value.shape[1:]) for value in values)
             message = torch.nn.functional.pad(message, (0, spare))
         rows = collectives.all_gather(message, self.axes)
-        headers = rows.narrow(1, 0, _HEADER_SIZE)
-        if not (on_host and _are_sound(headers.tolist())):
-            self.faults.hear(_read_headers(headers))
+        faults.receive(_read_headers(rows.narrow(1, 0, _HEADER_SIZE)))
         gathered, offset = [], _HEADER_SIZE
         for value in values:
             count = math.prod(value.shape)
@@ -62,6 +53,13 @@ class ClassShard(NamedTuple):
             offset = offset + count
         return gathered
 
+    def total(self, local: Tensor, targets: Tensor, faults: Faults) -> Tensor:
+        """The sum of `local` over the shards. Its backward sends nothing."""
+        if not self.axes:
+            return local
+        (shards,) = self.exchange([local.detach()], targets, faults)
+        return collectives.as_sum_of(local, shards.sum(0))
+
 
 def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, size: int) -> Tensor:
     header = record.new_empty(_HEADER_SIZE)
@@ -69,46 +67,23 @@ def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, siz
     width = class_columns(start, columns, size)
     for slot, value in enumerate((start, width, size), RECORD_SIZE):
         header[slot].fill_(value)  # a copy from the host would wait for the device
-    header[-1] = _checksum(targets) + sum(targets.shape)
-    return header
-
-
-def _checksum(targets: Tensor) -> Tensor:
     positions = torch.arange(1, targets.numel() + 1, device=targets.device)
-    return torch.addcmul(positions, positions, targets.flatten()).sum()
-
-
-def _are_sound(headers: list[list[float]]) -> bool:
-    """True only if `_first_fault` would find nothing."""
-    end = 0.0
-    for fault, *_, start, width, size, checksum in headers:
-        if fault or (width and start != end) or [size, checksum] != headers[0][-2:]:
-            return False
-        end += width
-    return end == size
+    header[-1] = torch.addcmul(positions, positions, targets.flatten()).sum() + sum(targets.shape)
+    return header
 
 
 def _first_fault(headers: Tensor) -> Tensor:
     records = headers[:, :RECORD_SIZE]
     record = records.index_select(0, records[:, 0].argmax(0, keepdim=True)).squeeze(0)
     start, width, size, checksum = headers[:, RECORD_SIZE:].unbind(1)
-    record = note(record, "size", size != size[0], size, size[0])
+    record = note(record, "size", size != size[0], size, size[0], 0)
     start, order = start.sort(stable=True)
     width = width.index_select(0, order)
     end = width.cumsum(0)
-    record = note(record, "tiling", (width > 0) & (start != end - width), start, end - width)
-    record = note(record, "coverage", end[-1] != size[0], end[-1], size[0])
-    return note(record, "batch", checksum != checksum[0], checksum, checksum[0])
+    record = note(record, "tiling", (width > 0) & (start != end - width), start, end - width, 0)
+    record = note(record, "coverage", end[-1] != size[0], end[-1], size[0], 0)
+    return note(record, "batch", checksum != checksum[0], checksum, checksum[0], 0)
 
 
-_header = define(
-    "shard_header(Tensor record, Tensor targets, SymInt start, SymInt columns, SymInt size)"
-    " -> Tensor",
-    _write_header,
-    lambda record, *_: record.new_empty(_HEADER_SIZE),
-)
-_read_headers = define(
-    "read_shard_headers(Tensor headers) -> Tensor",
-    _first_fault,
-    lambda headers: headers.new_empty(RECORD_SIZE),
-)
+_header = define("shard_header", _write_header, lambda record, *_: record.new_empty(_HEADER_SIZE))
+_read_headers = define("read_shard_headers", _first_fault, lambda rows: rows.new_empty(RECORD_SIZE))

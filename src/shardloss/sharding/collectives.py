@@ -8,18 +8,30 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss import _torch_private
+from shardloss import _private
 
 
 class Axis(NamedTuple):
-    """A process group of more than one rank, in a form that can cross into an op."""
+    """A process group of more than one rank, by name, so that torch.compile can hold it."""
 
     group_name: str
     ranks: int
     members: tuple[int, ...] = ()  # their global ranks; not known inside an op
 
 
-def axes_of_group(group: dist.ProcessGroup) -> tuple[Axis, ...]:
+Axes = tuple[Axis, ...]
+
+
+def axes_to_text(axes: Axes) -> str:
+    return "".join([f"{axis.ranks} {axis.group_name}\n" for axis in axes])
+
+
+def axes_from_text(text: str) -> Axes:
+    lines = [line.split(" ", 1) for line in text.splitlines()]
+    return tuple(Axis(name, int(ranks)) for ranks, name in lines)
+
+
+def axes_of_group(group: dist.ProcessGroup) -> Axes:
     if group.size() == 1:
         return ()
     return (Axis(group.group_name, group.size(), tuple(dist.get_process_group_ranks(group))),)
@@ -47,10 +59,10 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
     for axis in axes:
         # gloo's functional all-gather would read a GPU's memory from the host, and crash.
         if not rows.is_cpu and _backend_of(axis, rows.device) == "gloo":
-            rows = _torch_private.all_gather(rows.cpu(), axis.ranks, axis.group_name)
+            rows = _private.all_gather(rows.cpu(), axis.ranks, axis.group_name)
             rows = rows.to(message.device)
         else:
-            rows = _torch_private.all_gather(rows, axis.ranks, axis.group_name)
+            rows = _private.all_gather(rows, axis.ranks, axis.group_name)
     return rows
 
 
@@ -64,12 +76,12 @@ def usable_device(axes: Sequence[Axis], device: torch.device) -> torch.device:
 
 
 def _backend_of(axis: Axis, device: torch.device) -> str | None:
-    return _torch_private.backend_of(axis.group_name, device.type)
+    return _private.backend_of(axis.group_name, device.type)
 
 
 def all_reduce(tensor: Tensor, axes: Sequence[Axis], op: str = "sum") -> Tensor:
     for axis in axes:
-        tensor = _torch_private.all_reduce(tensor, op, axis.group_name)
+        tensor = _private.all_reduce(tensor, op, axis.group_name)
     return tensor
 
 
@@ -77,13 +89,13 @@ def start_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
     """Begin to sum `tensor` in place. Other work may run until `finish_sum_`."""
     for i, axis in enumerate(axes):
         if i:
-            _torch_private.wait(tensor)
-        _torch_private.start_all_reduce_(tensor, "sum", axis.group_name)
+            _private.wait(tensor)
+        _private.start_all_reduce_(tensor, "sum", axis.group_name)
 
 
 def finish_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
     if axes:
-        _torch_private.wait(tensor)
+        _private.wait(tensor)
 
 
 class _Substitute(torch.autograd.Function):

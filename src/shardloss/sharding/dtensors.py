@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from shardloss import _torch_private
-from shardloss.sharding.collectives import Axis, axes_of_group
+from shardloss import _private
+from shardloss.sharding.collectives import Axes, axes_of_group
 from shardloss.sharding.sizes import larger, smaller
 
 Placements = tuple[Placement, ...]
@@ -27,13 +27,13 @@ def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
     cached = functools.lru_cache(256)(lambda identity, *args: function(*args))
 
     def call(mesh: DeviceMesh, *args: Any) -> _Result:
-        return cached(id(mesh), mesh, *args) if _torch_private.is_eager() else function(mesh, *args)
+        return cached(id(mesh), mesh, *args) if _private.is_eager() else function(mesh, *args)
 
     return call
 
 
 def sharded_dim(placement: Placement, ndim: int) -> int | None:
-    if isinstance(placement, Shard) or _torch_private.is_strided_shard(placement):
+    if isinstance(placement, Shard) or _private.is_strided_shard(placement):
         dim: int = placement.dim  # type: ignore[attr-defined]
         return dim % ndim
     return None
@@ -48,7 +48,7 @@ def summed(placements: Placements) -> Placements:
     return tuple(Replicate() if p.is_replicate() else Partial() for p in placements)
 
 
-def axes_of(mesh: DeviceMesh, chosen: Sequence[bool]) -> tuple[Axis, ...]:
+def axes_of(mesh: DeviceMesh, chosen: Sequence[bool]) -> Axes:
     groups = [mesh.get_group(i) for i in range(mesh.ndim) if chosen[i]]
     return tuple(axis for group in groups for axis in axes_of_group(group))
 
@@ -74,7 +74,7 @@ def check_mesh(name: str, tensor: DTensor, mesh: DeviceMesh) -> None:
             f"{name} is on the mesh {tensor.device_mesh}, but input is on {mesh}; "
             f"put both on one mesh, or pass {name} whole, as a plain tensor"
         )
-    if not _torch_private.shards_in_mesh_order(tensor):
+    if not _private.shards_in_mesh_order(tensor):
         raise ValueError(
             f"{name} splits a dimension over mesh axes in a custom shard order; "
             "redistribute it to ordinary placements first"
@@ -118,10 +118,10 @@ def local_part(
     """
     if isinstance(tensor, DTensor):
         check_mesh(name, tensor, mesh)
-    elif tensor.requires_grad or any(map(_torch_private.is_strided_shard, placements)):
+    elif tensor.requires_grad or any(map(_private.is_strided_shard, placements)):
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     else:
-        tensor = _torch_private.one_for_each_rank(tensor)
+        tensor = _private.one_for_each_rank(tensor)
         for dim in range(tensor.dim()):
             if any(placement.is_shard(dim) for placement in placements):
                 tensor = tensor.narrow(dim, *span(mesh, placements, dim, tensor.shape[dim]))
@@ -129,70 +129,31 @@ def local_part(
     grad_placements = grad_placements if grad_placements and tensor.requires_grad else placements
     if tuple(tensor.placements) != placements or grad_placements != placements:
         tensor = redistributed(tensor, placements)  # its backward restores the placements
-    on_host = is_on_host(tensor)
-    if on_host and not (tensor.requires_grad and torch.is_grad_enabled()):
-        return _torch_private.local_tensor(tensor).detach()
     old = _OLD_TORCH and not torch.compiler.is_dynamo_compiling()
-    if _torch_private.is_simulated() or ((old or on_host) and tensor.is_contiguous()):
+    if _private.is_simulated() or (old and tensor.is_contiguous()):
         local: Tensor = _ToLocal.apply(tensor, grad_placements)
         return local
     return tensor.to_local(grad_placements=grad_placements)
-
-
-def is_on_host(tensor: DTensor) -> bool:
-    return not torch.compiler.is_compiling() and _torch_private.is_on_host(
-        _torch_private.local_tensor(tensor)
-    )
 
 
 def from_local(
     local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]
 ) -> DTensor:
     """A contiguous DTensor. Without its shape, torch would assume even shards."""
-    local, shape = local.contiguous(), torch.Size(shape)
-    if not _torch_private.is_on_host(local):
-        return DTensor.from_local(
-            local, mesh, placements, run_check=False, shape=shape, stride=_strides(shape)
-        )
-    if local.requires_grad:
-        return _FromLocal.apply(local, mesh, placements, shape)  # type: ignore[no-any-return]
-    spec = _spec(mesh, placements, shape, local.dtype)
-    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
-
-
-@remembered
-def _spec(mesh: DeviceMesh, placements: Placements, shape: torch.Size, dtype: torch.dtype) -> Any:
-    return _torch_private.dtensor_spec(mesh, placements, shape, _strides(shape), dtype)
-
-
-def _strides(shape: Sequence[int]) -> tuple[int, ...]:
-    stride, step = [], 1
-    for size in reversed(shape):
-        stride.append(step)
-        step = step * larger(size, 1)
-    return tuple(reversed(stride))
-
-
-class _FromLocal(torch.autograd.Function):
-    """`DTensor.from_local`, in half the time."""
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, mesh: Any, placements: Placements, shape: Any) -> DTensor:
-        ctx.layout = (mesh, settled(placements))
-        return from_local(local.detach(), mesh, placements, shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: DTensor) -> tuple[Tensor, None, None, None]:
-        return local_part("the gradient", grad, *ctx.layout), None, None, None
+    stride = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        stride[dim - 1] = stride[dim] * larger(shape[dim], 1)
+    layout = {"shape": torch.Size(shape), "stride": tuple(stride)}
+    return DTensor.from_local(local.contiguous(), mesh, placements, run_check=False, **layout)  # type: ignore[arg-type]
 
 
 class _ToLocal(torch.autograd.Function):
-    """`DTensor.to_local`, whose own backward is slower, and fails on uneven simulated shards."""
+    """`DTensor.to_local`, whose own backward mishandles uneven shards in the two cases above."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, grad_placements: Placements) -> Tensor:
         ctx.layout = (tensor.device_mesh, grad_placements, tensor.shape)
-        return _torch_private.local_tensor(tensor).detach()
+        return _private.local_tensor(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:

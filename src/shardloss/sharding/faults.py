@@ -2,7 +2,7 @@
 
 A rank that raised at once would leave its peers waiting in a collective. So it notes the fault in
 a small record, goes on with harmless values, and sends the record inside the collectives that the
-call makes anyway. Everyone who has heard of it raises at the end.
+call makes anyway. Every rank that receives it raises at the end.
 
 A record is float64 ``[count, kind, seen, expected]``, all zero for no fault. Records may be summed.
 """
@@ -10,7 +10,7 @@ A record is float64 ``[count, kind, seen, expected]``, all zero for no fault. Re
 import torch
 from torch import Tensor
 
-from shardloss import _torch_private
+from shardloss import _private
 from shardloss._ops import define
 
 RECORD_SIZE = 4
@@ -46,30 +46,35 @@ _MESSAGES = {
 _KINDS = tuple(_MESSAGES)
 
 
-def note(record: Tensor | None, kind: str, bad: Tensor, seen: Tensor, expected: Tensor) -> Tensor:
-    """`record` if it holds a fault, and otherwise one for the first place where `bad` is set."""
-    if bad.device.type != "cpu":  # the assert on the device can show no values
+def note(
+    record: Tensor | None, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | None, limit: int
+) -> Tensor:
+    """`record` if it holds a fault, and otherwise one for the first place where `bad` is set.
+
+    Without an `expected` tensor, the message shows `limit`.
+    """
+    if not bad.is_cpu:  # the assert on the device can show no values
         found = torch.nn.functional.pad(bad.any().view(1).double(), (0, RECORD_SIZE - 1))
         return found if record is None else found + record
     if record is not None and record[0]:
         return record.clone()
     if not bad.any():
         return torch.zeros(RECORD_SIZE, dtype=torch.float64, device="cpu")
-    values = [float(value.expand_as(bad)[bad][0]) for value in (seen, expected)]
+    values = [limit if x is None else float(x.expand_as(bad)[bad][0]) for x in (seen, expected)]
     return torch.tensor([1, _KINDS.index(kind), *values], dtype=torch.float64, device="cpu")
 
 
 def _raise_any(record: Tensor) -> Tensor:
-    if record.device.type != "cpu":
-        _torch_private.assert_on_device(
+    if not record.is_cpu:
+        _private.assert_on_device(
             record[0] == 0,
             # torch allows 254 characters.
             "shardloss: bad input on this or another rank: a target, TopK index or temperature, "
             "vocab shards that do not tile, a fn that mixes tokens, or a GlobalMean that counted "
             "other targets; run the step on the CPU for the details",
         )
-    elif record[0]:
-        count, kind, *values = record.tolist()
+    elif (fields := record.tolist())[0]:
+        count, kind, *values = fields
         if count > 1:  # summed, so the details are lost
             raise ValueError(_MESSAGES["elsewhere"])
         seen, expected = (int(value) if value.is_integer() else value for value in values)
@@ -78,34 +83,24 @@ def _raise_any(record: Tensor) -> Tensor:
 
 
 _note = define(
-    "note_fault(Tensor? record, str kind, Tensor bad, Tensor seen, Tensor expected) -> Tensor",
-    note,
-    lambda record, kind, bad, *_: bad.new_empty(RECORD_SIZE, dtype=torch.float64),
+    "note_fault", note, lambda _, kind, bad, *rest: bad.new_empty(RECORD_SIZE, dtype=torch.float64)
 )
-_raise = define(
-    "raise_fault(Tensor record) -> Tensor",
-    _raise_any,
-    lambda record: record.new_empty((), dtype=torch.float32),
-)
+_raise = define("raise_fault", _raise_any, lambda record: record.new_empty((), dtype=torch.float32))
 
 
 class Faults:
     """What one call knows to be wrong."""
 
-    def __init__(self) -> None:
-        self.record: Tensor | None = None
+    def __init__(self, record: Tensor | None = None) -> None:
+        self.record = record
         self._own_error: Exception | None = None
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
         """Note a fault if `bad` is set anywhere. The values broadcast against it."""
-        if _torch_private.is_on_host(bad) and not bad.any():
-            return
-        if not isinstance(expected, Tensor):
-            # Only the CPU shows values, and a CPU tensor would split a compiled CUDA graph.
-            expected = bad.new_full((), expected, dtype=torch.int64) if bad.is_cpu else seen
-        self.record = _note(self.record, kind, bad, seen.detach(), expected.detach())
+        other, limit = (expected.detach(), 0) if isinstance(expected, Tensor) else (None, expected)
+        self.record = _note(self.record, kind, bad, seen.detach(), other, limit)
 
-    def defer(self, error: Exception, device: torch.device) -> None:
+    def raise_later(self, error: Exception, device: torch.device) -> None:
         """Raise `error` once the other ranks have been told."""
         self._own_error = self._own_error or error
         bad = torch.ones((), dtype=torch.bool, device=device)
@@ -116,7 +111,7 @@ class Faults:
             return torch.zeros(RECORD_SIZE, dtype=torch.float64, device=device)
         return self.record
 
-    def hear(self, record: Tensor) -> None:
+    def receive(self, record: Tensor) -> None:
         """Take in what came back from a collective. A fault already known stays."""
         known = self.record
         self.record = (
@@ -131,4 +126,4 @@ class Faults:
             return result
         zero = _raise(self.record)
         # A compiler would drop the check if nothing used its output.
-        return result + zero.to(result.dtype) if _torch_private.is_traced(result) else result
+        return result + zero.to(result.dtype) if _private.is_traced(result) else result

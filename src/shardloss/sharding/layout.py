@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss import _torch_private
 from shardloss._checks import check_tensor, is_dtensor
+from shardloss.kernels.contract import compute_dtype
 from shardloss.sharding import collectives
 from shardloss.sharding.classes import ClassShard
-from shardloss.sharding.collectives import Axis
+from shardloss.sharding.collectives import Axes
 from shardloss.sharding.faults import RECORD_SIZE, Faults
 from shardloss.sharding.vocab import Vocab, place
+
+Shape = tuple[int, ...]
 
 
 class Layout:
@@ -25,19 +27,20 @@ class Layout:
         self,
         shape: Sequence[int],
         class_dim: int,
-        device: torch.device,
+        like: Tensor,
         classes: ClassShard,
-        local_tokens: Sequence[int],
-        token_axes: tuple[Axis, ...] = (),
+        local_tokens: Sequence[int] | None = None,
+        token_axes: Axes = (),
     ) -> None:
         self.shape = tuple(shape)  # of the logits, as the caller sees them
         self.class_dim = class_dim
         self.token_shape = without(shape, class_dim)
-        self.local_tokens = tuple(local_tokens)
-        self.device = device
+        self.local_tokens = self.token_shape if local_tokens is None else tuple(local_tokens)
+        self.device = like.device
+        self.dtype = compute_dtype(like.dtype)  # of the statistics and the loss
         self.classes = classes
-        self.faults = classes.faults
         self.token_axes = token_axes
+        self.faults = Faults()
 
     # Arguments
 
@@ -57,27 +60,18 @@ class Layout:
                         f"shape {self.shape} with its classes in dimension {self.class_dim}; "
                         f"if they are in dimension {dim}, pass class_dim={dim}"
                     )
-        if not self._fits(name, tensor, expected, "one value for each token of input"):
-            return self._stand_in(tensor, local)
-        part = self._token_part(name, tensor)
-        fits = self._fits(f"this rank's shard of {name}", part, local, "to match input's shard")
-        return part if fits else self._stand_in(tensor, local)
+        reason = "one value for each token of input"
+        return self._fitted(name, tensor, expected, reason, self._token_part, local)
 
     def per_logit(self, name: str, tensor: Tensor) -> Tensor:
         """This rank's part of an argument shaped like the logits."""
         local = (*self.local_tokens, self.classes.columns)
-        if not self._fits(name, tensor, self.shape, "the shape of input"):
-            return self._stand_in(tensor, local)
-        part = self._logit_part(name, tensor).movedim(self.class_dim, -1)
-        fits = self._fits(f"this rank's shard of {name}", part, local, "to match input's shard")
-        return part if fits else self._stand_in(tensor, local)
+        return self._fitted(name, tensor, self.shape, "the shape of input", self._logit_part, local)
 
     def per_class(self, name: str, tensor: Tensor) -> Tensor:
         """All of an argument that has one value for each class of the vocabulary."""
-        expected = (self.classes.size,)
-        if not self._fits(name, tensor, expected, "one value for each class of the vocabulary"):
-            return self._stand_in(tensor, expected)
-        return self.whole(name, tensor)
+        shape, reason = (self.classes.size,), "one value for each class of the vocabulary"
+        return self._fitted(name, tensor, shape, reason, self.whole, shape)
 
     def shared_by_tokens(self, name: str, tensor: Tensor) -> Tensor:
         """All of an argument that every token uses, so that its gradient sums over the tokens."""
@@ -92,100 +86,62 @@ class Layout:
             )
         return tensor
 
-    def linear_parts(self, name: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        """This rank's operands of a constant output layer that gives logits of this layout."""
-        return self.whole(name, hidden), weight, bias, ()
-
-    def _token_part(self, name: str, tensor: Tensor) -> Tensor:
-        return self.whole(name, tensor)
+    _token_part = whole
 
     def _logit_part(self, name: str, tensor: Tensor) -> Tensor:
-        return self.whole(name, tensor)
+        return self.whole(name, tensor).movedim(self.class_dim, -1)
 
-    def _fits(self, name: str, tensor: Tensor, shape: tuple[int, ...], reason: str) -> bool:
+    def _fitted(
+        self, name: str, tensor: Tensor, shape: Shape, reason: str, part_of: Any, local: Shape
+    ) -> Tensor:
+        """`part_of` a tensor of this `shape`. One that does not fit is rejected, and replaced."""
         if tuple(tensor.shape) != shape:
             self.reject(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}, {reason}")
         elif tensor.device != self.device:
             self.reject(f"{name} is on {tensor.device}; move it to input's device, {self.device}")
+        elif tuple((part := part_of(name, tensor)).shape) != local:
+            self.reject(
+                f"this rank's shard of {name} has shape {tuple(part.shape)}; "
+                f"it must be {local}, to match input's shard"
+            )
         else:
-            return True
-        return False
-
-    def _stand_in(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return torch.ones((), dtype=tensor.dtype, device=self.device).expand(shape)
+            return part  # type: ignore[no-any-return]
+        return torch.ones((), dtype=tensor.dtype, device=self.device).expand(local)
 
     def reject(self, message: str, error: type[Exception] = ValueError) -> None:
         """Fail this call, but first let it make the collectives that other ranks wait in."""
         if torch.compiler.is_compiling() or not (self.classes.axes or self.token_axes):
             raise error(message)
-        self.faults.defer(error(message), self.device)
+        self.faults.raise_later(error(message), self.device)
 
     # Results
 
-    def sum_over_tokens(self, sums: Sequence[Tensor]) -> list[Tensor]:
-        return self.sum_over(self.token_axes, sums)
-
-    def sum_over(self, axes: Sequence[Axis], sums: Sequence[Tensor]) -> list[Tensor]:
+    def sum_over(self, axes: Axes, sums: Sequence[Tensor]) -> list[Tensor]:
         """The totals of local `sums` of one shape, by one all-reduce an axis."""
         if not axes:
             return list(sums)
-        if not sums[0].dim() and _torch_private.is_on_host(sums[0]):
-            numbers = self.sum_numbers(axes, [x.item() for x in sums])
-            return [_with_value(x, total) for x, total in zip(sums, numbers, strict=True)]
         local = torch.stack(list(sums))
         message = torch.cat([self.faults.to_send(self.device), local.detach().flatten().double()])
         message = collectives.all_reduce(message, axes)
-        self.faults.hear(message.narrow(0, 0, RECORD_SIZE))
+        self.faults.receive(message.narrow(0, 0, RECORD_SIZE))
         totals = message.narrow(0, RECORD_SIZE, local.numel()).view(local.shape)
         return list(collectives.as_sum_of(local, totals).unbind())
-
-    def sum_numbers(self, axes: Sequence[Axis], numbers: Sequence[float]) -> list[float]:
-        """`sum_over` for Python numbers. Other ranks get the same message."""
-        record = [0.0] * RECORD_SIZE if self.faults.record is None else self.faults.record.tolist()
-        message = torch.tensor([*record, *numbers], dtype=torch.float64)
-        message = collectives.all_reduce(message, axes)
-        totals: list[float] = message.tolist()
-        if totals[0]:
-            self.faults.hear(message[:RECORD_SIZE])
-        return totals[RECORD_SIZE:]
 
     def token_result(self, local: Tensor) -> Tensor:
         """For a value a token. Like the two below, it raises any fault, so it comes last."""
         return self.faults.settle(local)
 
-    def partial_result(self, local: Tensor) -> Tensor:
-        """For a sum over this rank's tokens."""
-        return self.faults.settle(local)
-
-    def replicated_result(self, local: Tensor) -> Tensor:
-        """For a value that all ranks share."""
-        return self.faults.settle(local)
-
-    def like_logits(self, local: Tensor) -> Tensor:
-        """For the gradient of the local logits."""
-        return local
+    partial_result = token_result  # for a sum over this rank's tokens
+    replicated_result = token_result  # for a value that all ranks share
 
 
-def _with_value(local: Tensor, total: float) -> Tensor:
-    """`collectives.as_sum_of`, with a native autograd node, which costs far less than ours."""
-    value = torch.tensor(total, dtype=local.dtype)
-    if not local.requires_grad:
-        return value
-    result = local.clone()
-    result.detach().copy_(value)
-    return result
-
-
-def plain_layout(
-    shape: Sequence[int], class_dim: int, device: torch.device, vocab: Vocab | None
-) -> Layout:
+def plain_layout(shape: Sequence[int], class_dim: int, like: Tensor, vocab: Vocab | None) -> Layout:
     columns = shape[class_dim]
     start, axes = (0, ()) if vocab is None else place(vocab)
     if not axes and start:
         raise ValueError(f"Vocab start is {start}, but its group has no other rank; pass start=0")
     size = vocab.size if vocab is not None and axes else true_size(columns, vocab)
-    classes = ClassShard(start, columns, size, axes, Faults())
-    return Layout(shape, class_dim, device, classes, without(shape, class_dim))
+    return Layout(shape, class_dim, like, ClassShard(start, columns, size, axes))
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -212,10 +168,5 @@ def true_size(columns: int, vocab: Vocab | None) -> int:
     return columns if vocab is None else vocab.size
 
 
-def check_vocab(vocab: Any) -> None:
-    if vocab is not None and not isinstance(vocab, Vocab):
-        raise TypeError(f"vocab must be a shardloss.Vocab, got {vocab!r}; write Vocab(size, group)")
-
-
-def without(shape: Sequence[int], dim: int) -> tuple[int, ...]:
+def without(shape: Sequence[int], dim: int) -> Shape:
     return (*shape[:dim], *shape[dim + 1 :])

@@ -1,18 +1,16 @@
 """`Layout` for DTensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from shardloss import _torch_private
+from shardloss import _private
 from shardloss.sharding import dtensors
 from shardloss.sharding.classes import ClassShard
-from shardloss.sharding.collectives import Axis
+from shardloss.sharding.collectives import Axes
 from shardloss.sharding.dtensors import Placements, sharded_dim
-from shardloss.sharding.faults import Faults
 from shardloss.sharding.layout import Layout, true_size, without
 from shardloss.sharding.vocab import Vocab
 
@@ -39,9 +37,9 @@ class MeshLayout(Layout):
             mesh, placements, len(shape), class_dim, shape[class_dim]
         )
         size = true_size(shape[class_dim], vocab)
-        classes = ClassShard(start, local_shape[class_dim], size, class_axes, Faults())
+        classes = ClassShard(start, local_shape[class_dim], size, class_axes)
         tokens = without(local_shape, class_dim)
-        super().__init__(shape, class_dim, like.device, classes, tokens, token_axes)
+        super().__init__(shape, class_dim, like, classes, tokens, token_axes)
         self.mesh = mesh
         self.placements = placements
 
@@ -56,12 +54,9 @@ class MeshLayout(Layout):
         return dtensors.local_part(name, tensor, self.mesh, self.token_placements)
 
     def _logit_part(self, name: str, tensor: Tensor) -> Tensor:
-        return dtensors.local_part(name, tensor, self.mesh, self.placements)
-
-    def linear_parts(self, name: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        from shardloss.sharding.linear_layout import local_operands
-
-        return local_operands(hidden, weight, bias, self.mesh, self.placements)
+        return dtensors.local_part(name, tensor, self.mesh, self.placements).movedim(
+            self.class_dim, -1
+        )
 
     def token_result(self, local: Tensor) -> Tensor:
         shape = (*self.token_shape, *local.shape[len(self.token_shape) :])
@@ -76,14 +71,11 @@ class MeshLayout(Layout):
         local = self.faults.settle(local)
         return dtensors.from_local(local, self.mesh, self.replicated, local.shape)
 
-    def like_logits(self, local: Tensor) -> Tensor:
-        return dtensors.from_local(local, self.mesh, self.placements, self.shape)
-
 
 @dtensors.remembered
 def _split(
     mesh: DeviceMesh, placements: Placements, ndim: int, class_dim: int, columns: int
-) -> tuple[int, tuple[Axis, ...], tuple[Axis, ...], Placements, Placements]:
+) -> tuple[int, Axes, Axes, Placements, Placements]:
     """The first class, the class and token axes, and the placements of tokens and of a scalar."""
     dims = [sharded_dim(placement, ndim) for placement in placements]
     start, _ = dtensors.span(mesh, placements, class_dim, columns)
@@ -92,7 +84,7 @@ def _split(
     token_placements = tuple(
         Replicate()
         if dim is None or dim == class_dim
-        else _torch_private.moved_shard(placement, dim - (dim > class_dim))
+        else _private.moved_shard(placement, dim - (dim > class_dim))
         for placement, dim in zip(placements, dims, strict=True)
     )
     return start, class_axes, token_axes, token_placements, (Replicate(),) * mesh.ndim
@@ -115,4 +107,4 @@ def usable(placement: Placement, ndim: int, class_dim: int) -> Placement:
         return placement
     if dim is None:
         return Replicate()
-    return Shard(dim) if dim == class_dim else _torch_private.moved_shard(placement, dim)
+    return Shard(dim) if dim == class_dim else _private.moved_shard(placement, dim)

@@ -2,24 +2,16 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import torch
+from shardloss import _private
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 # From a call's arguments by name, to a function that gives the call's result its types.
 Rule = Callable[[dict[str, Any]], Callable[[Any], None]]
-
-
-def _checker() -> Any:
-    if torch.compiler.is_compiling():
-        return None
-    module = sys.modules.get("spmd_types")
-    return module if module is not None and module.is_type_checking() else None
 
 
 def checked(
@@ -30,7 +22,7 @@ def checked(
     def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         @functools.wraps(function)
         def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-            checker = _checker()
+            checker = _private.spmd_checker()
             if checker is None:
                 return function(*args, **kwargs)
             bound = inspect.signature(function).bind(*args, **kwargs)

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import spmd_types as spmd
-from spmd_types import _state, runtime
+from spmd_types import runtime
 from torch import Tensor
+
+from shardloss import _private
 
 CLASSES = "classes"
 
 
-class Operand(NamedTuple):
+class Argument(NamedTuple):
     name: str
     tensor: Tensor
     dims: tuple[int | str | None, ...]  # each a token dimension's number, CLASSES, or neither
@@ -40,83 +42,83 @@ class Verdict(NamedTuple):
         spmd.assert_type(result, self.types)
 
     def refuse_local_mean(self) -> None:
-        if _state._is_global() and spmd.V in self.types.values():
+        if _private.spmd_checks_globally() and spmd.V in self.types.values():
             raise spmd.SpmdTypeError(
                 "the tokens are sharded, so reduction='mean' would be each rank's own mean; "
                 "pass normalizer=GlobalMean(...), or use reduction='sum'"
             )
 
 
-def judge(operands: Sequence[Operand], vocab_group: Any) -> Verdict:
+def judge(arguments: Sequence[Argument], vocab_group: Any) -> Verdict:
     """The types of the result, or a `SpmdTypeError`."""
-    axes = dict.fromkeys(axis for o in operands for axis in spmd.get_local_type(o.tensor))
+    axes = dict.fromkeys(axis for x in arguments for axis in spmd.get_local_type(x.tensor))
     vocab_axis = None
     if vocab_group is not None and vocab_group.size() > 1:
         vocab_axis = spmd.normalize_axis(vocab_group)
         axes[vocab_axis] = None
     types = {}
     for axis in axes:
-        typed = [(o, spmd.get_local_type(o.tensor).get(axis)) for o in operands]
-        for operand, type_ in typed:
+        typed = [(x, spmd.get_local_type(x.tensor).get(axis)) for x in arguments]
+        for argument, type_ in typed:
             if type_ is spmd.P:
-                _refuse(operand, axis, "is partial; reduce it first")
+                _refuse(argument, axis, "is partial; reduce it first")
             if (
                 type_ is None
-                and _state.is_strict()
-                and (operand.per_token or CLASSES in operand.dims)
+                and _private.spmd_is_strict()
+                and (argument.per_token or CLASSES in argument.dims)
             ):
-                _refuse(operand, axis, "has no type; give it one with assert_type")
-        typed = [(operand, type_) for operand, type_ in typed if type_ is not None]
+                _refuse(argument, axis, "has no type; give it one with assert_type")
+        typed = [(argument, type_) for argument, type_ in typed if type_ is not None]
         types[axis] = (_on_vocab_axis if axis == vocab_axis else _on_other_axis)(typed, axis)
-    return Verdict(types, _token_dims(operands))
+    return Verdict(types, _token_dims(arguments))
 
 
-def _on_vocab_axis(typed: Sequence[tuple[Operand, Any]], axis: Any) -> Any:
-    for operand, type_ in typed:
-        if CLASSES in operand.dims:
-            if type_ is not spmd.V or _split(operand, axis) not in (CLASSES, _UNKNOWN):
+def _on_vocab_axis(typed: Sequence[tuple[Argument, Any]], axis: Any) -> Any:
+    for argument, type_ in typed:
+        if CLASSES in argument.dims:
+            if type_ is not spmd.V or _split(argument, axis) not in (CLASSES, _UNKNOWN):
                 _refuse(
-                    operand, axis, "must be sharded on its class dimension: this is the vocab's"
+                    argument, axis, "must be sharded on its class dimension: this is the vocab's"
                 )
         elif type_ is spmd.V:
-            _refuse(operand, axis, "must be invariant or replicated: this is the vocab's")
-        elif operand.tensor.requires_grad and (type_ is spmd.R) != operand.partial_gradient:
-            gets, need = ("a partial", "R") if operand.partial_gradient else ("the whole", "I")
-            _refuse(operand, axis, f"gets {gets} gradient on each rank, so it must be {need}")
+            _refuse(argument, axis, "must be invariant or replicated: this is the vocab's")
+        elif argument.tensor.requires_grad and (type_ is spmd.R) != argument.partial_gradient:
+            gets, need = ("a partial", "R") if argument.partial_gradient else ("the whole", "I")
+            _refuse(argument, axis, f"gets {gets} gradient on each rank, so it must be {need}")
     return spmd.I
 
 
-def _on_other_axis(typed: Sequence[tuple[Operand, Any]], axis: Any) -> Any:
-    varying = [operand for operand, type_ in typed if type_ is spmd.V]
-    for operand in varying:
-        split = _split(operand, axis)
+def _on_other_axis(typed: Sequence[tuple[Argument, Any]], axis: Any) -> Any:
+    varying = [argument for argument, type_ in typed if type_ is spmd.V]
+    for argument in varying:
+        split = _split(argument, axis)
         if split == CLASSES:
-            _refuse(operand, axis, "has its classes sharded, but this is not the vocab's group")
-        if not operand.per_token or split is None:
-            _refuse(operand, axis, "is sharded, but not by token; gather it first")
+            _refuse(argument, axis, "has its classes sharded, but this is not the vocab's group")
+        if not argument.per_token or split is None:
+            _refuse(argument, axis, "is sharded, but not by token; gather it first")
     # As for any op, a result that varies, or is replicated, sends back partial gradients.
-    learned = [type_ for operand, type_ in typed if operand.tensor.requires_grad]
+    learned = [type_ for argument, type_ in typed if argument.tensor.requires_grad]
     result = spmd.V if varying else spmd.R if spmd.R in (learned or [typed[0][1]]) else spmd.I
-    for operand, type_ in typed:
-        if varying and operand.per_token and type_ is not spmd.V:
-            _refuse(operand, axis, f"is not sharded, but {varying[0].name} is")
-        if type_ is spmd.I and result is not spmd.I and operand.tensor.requires_grad:
-            _refuse(operand, axis, "gets a partial gradient on each rank, so it must be R")
+    for argument, type_ in typed:
+        if varying and argument.per_token and type_ is not spmd.V:
+            _refuse(argument, axis, f"is not sharded, but {varying[0].name} is")
+        if type_ is spmd.I and result is not spmd.I and argument.tensor.requires_grad:
+            _refuse(argument, axis, "gets a partial gradient on each rank, so it must be R")
     return result
 
 
-def _token_dims(operands: Sequence[Operand]) -> dict[int, tuple[Any, ...]]:
+def _token_dims(arguments: Sequence[Argument]) -> dict[int, tuple[Any, ...]]:
     """Per-token arguments must split each token dimension over the same axes, in the same order."""
     agreed: dict[int, tuple[Any, ...]] = {}
     first = None
-    for operand in operands:
-        entries = _entries(operand)
+    for argument in arguments:
+        entries = _entries(argument)
         mine = {dim: axes for dim, axes in entries if isinstance(dim, int)}
         if mine and first is None:
-            agreed, first = mine, operand
+            agreed, first = mine, argument
         elif mine and first is not None and mine != agreed:
             raise spmd.SpmdTypeError(
-                f"{operand.name} shards its token dimensions as {mine}, but {first.name} as "
+                f"{argument.name} shards its token dimensions as {mine}, but {first.name} as "
                 f"{agreed}; shard them alike"
             )
     return agreed
@@ -125,19 +127,19 @@ def _token_dims(operands: Sequence[Operand]) -> dict[int, tuple[Any, ...]]:
 _UNKNOWN = "unknown"
 
 
-def _entries(operand: Operand) -> list[tuple[Any, tuple[Any, ...]]]:
-    spec = runtime.get_partition_spec(operand.tensor) or ()
+def _entries(argument: Argument) -> list[tuple[Any, tuple[Any, ...]]]:
+    spec = runtime.get_partition_spec(argument.tensor) or ()
     return [
         (dim, entry if isinstance(entry, tuple) else (entry,))
-        for dim, entry in zip(operand.dims, spec, strict=False)
+        for dim, entry in zip(argument.dims, spec, strict=False)
         if entry is not None
     ]
 
 
-def _split(operand: Operand, axis: Any) -> Any:
+def _split(argument: Argument, axis: Any) -> Any:
     """Which dimension `axis` shards. Local checking may only know that the tensor varies."""
-    return next((dim for dim, axes in _entries(operand) if axis in axes), _UNKNOWN)
+    return next((dim for dim, axes in _entries(argument) if axis in axes), _UNKNOWN)
 
 
-def _refuse(operand: Operand, axis: Any, reason: str) -> None:
-    raise spmd.SpmdTypeError(f"on mesh axis {axis}, {operand.name} {reason}")
+def _refuse(argument: Argument, axis: Any, reason: str) -> None:
+    raise spmd.SpmdTypeError(f"on mesh axis {axis}, {argument.name} {reason}")

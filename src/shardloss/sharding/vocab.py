@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss import _torch_private
+from shardloss import _private
 from shardloss._checks import check_integer
 from shardloss.sharding.collectives import Axis, axes_of_group, process_group
 
@@ -56,4 +56,4 @@ def place(vocab: Vocab) -> tuple[int, tuple[Axis, ...]]:
     axes = axes_of_group(group)
     if vocab.start is not None:
         return vocab.start, axes
-    return _torch_private.rank_in(group) * -(-vocab.size // group.size()), axes
+    return _private.rank_in(group) * -(-vocab.size // group.size()), axes

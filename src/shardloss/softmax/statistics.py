@@ -1,201 +1,139 @@
-"""From a class shard to per-token statistics of the whole softmax, and back."""
+"""From a tile of logits to the per-token statistics of the whole softmax."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardloss.kernels import ops
-from shardloss.kernels.contract import Dense, Logits
+from shardloss.kernels.contract import Logits, SoftTargets, compute_dtype
 from shardloss.sharding.classes import ClassShard
+from shardloss.sharding.faults import Faults
+from shardloss.softmax.merge import Sums, add_shards, merge_shards
 
 
-class Query(NamedTuple):
-    """What to read from the logits. Per-token tensors are local."""
+class Request(NamedTuple):
+    """What to read from the logits. Its tensors are local, and only `soft.probs` has a graph."""
 
-    targets: Tensor  # [..., K] classes, -1 for none
-    scored: Tensor | None = None  # rows that are not scored are never read
-    softcap: float | None = None
-    scale: Tensor | None = None  # 1 / temperature
-    dense: Dense = Dense()
-    entropy: bool = False
-    argmax: bool = False
-    logsumexp: bool = True
+    classes: ClassShard
+    backend: str
+    targets: Tensor  # [...] or [..., K] classes, -1 for none
+    scored: Tensor | None  # rows that are not scored are never read
+    softcap: float | None
+    scale: Tensor | None  # 1 / temperature
+    soft: SoftTargets
+    teacher_softcap: float | None
+    beta: float  # picks the divergence, as in `shardloss.kernels.contract`
+    logsumexp: bool
+    squared_logsumexp: bool
+    entropy: bool
+    argmax: bool
 
-    def logits(self, values: Tensor | None, start: int, size: int) -> Logits:
-        scale = None if self.scale is None else self.scale.detach()
-        return Logits(values, start, size, self.softcap, scale)  # type: ignore[arg-type]
+    def logits(self, values: Tensor) -> Logits:
+        classes = self.classes
+        return Logits(values.detach(), classes.start, classes.size, self.softcap, self.scale)
 
 
 class Stats(NamedTuple):
-    """The differentiable statistics, or the gradients that arrive for them."""
+    """A value for each token, or the gradient that arrives for it. None if it was not asked for.
 
-    logprob: Tensor  # [..., K]; of a target of -1, finite or -inf but meaningless
+    Every class shard holds the same bits.
+    """
+
+    logprob: Tensor | None = None  # like the targets; meaningless at a target of -1
     logsumexp: Tensor | None = None
+    squared_logsumexp: Tensor | None = None  # a statistic, so that a z-loss is linear in one
     entropy: Tensor | None = None
-    dense: Tensor | None = None  # the sum of r * log p, with the r of `Dense`
+    soft_logprob: Tensor | None = None  # the sum of r * log p, with the r of `SoftTargets`
+    divergence: Tensor | None = None  # from a teacher, which rules out all of the above
+    argmax: Tensor | None = None
+    # The rest are for the gradient alone.
+    peak: Tensor | None = None  # log p = (y - peak) * scale - log_sum
+    log_sum: Tensor | None = None
+    soft_mass: Tensor | None = None  # the sum of r
+    comparison: Tensor | None = None  # [..., 6]: each side's peak and log_sum, and the two KLs
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Stats":
+        return Stats(*[None if field is None else function(field) for field in self])
 
 
-class Summary(NamedTuple):
-    """All that is known of each token. Every shard holds the same bits."""
-
-    stats: Stats
-    peak: Tensor  # log p = (y - peak) * scale - log_sum
-    log_sum: Tensor
-    mass: Tensor | None  # the sum of r
-    argmax: Tensor | None
+DIFFERENTIABLE = Stats._fields[: Stats._fields.index("argmax")]
 
 
-class _Sums(NamedTuple):
-    """`RowStats`, with None for what was not asked."""
+def read(
+    logits: Tensor,
+    teacher: Tensor | None,
+    request: Request,
+    faults: Faults,
+    capacity: int | None = None,
+) -> Stats:
+    """One pass over this rank's ``[..., columns]``, and one exchange. Nothing here has a graph.
 
-    peak: Tensor
-    rest: Tensor
-    picked: Tensor
-    moment: Tensor | None
-    dense: Tensor | None
-    mass: Tensor | None
-    argmax: Tensor | None
-
-
-def summarize(values: Tensor, query: Query, classes: ClassShard, backend: str) -> Summary:
-    """One pass over the local shard and one exchange. Nothing here is differentiable."""
-    sums = read_shard(values, query, classes, backend)
+    `capacity` is as in `ClassShard.exchange`.
+    """
+    classes, scale = request.classes, request.scale
+    sides = [_shard_sums(logits, request)]
+    if teacher is not None:
+        teacher = as_precise_as(logits, teacher)
+        sides.append(_shard_sums(teacher, request._replace(softcap=request.teacher_softcap)))
     if classes.axes:
-        (sums,) = merge_shards([sums], query, classes)
-    return normalize(sums, query)
+        sent = [field for sums in sides for field in sums.values()]
+        received = classes.exchange(sent, request.targets, faults, capacity)
+        sides = [merge_shards({name: received.pop(0) for name in sums}, scale) for sums in sides]
+    if teacher is None:
+        return _normalize(sides[0], request)
+
+    # Two softmaxes can be compared only once both are normalised: a second pass and exchange.
+    norms = torch.stack([x for sums in sides for x in (sums["peak"], sums["rest"].log1p())], -1)
+    pair, beta = (request.logits(logits), teacher, request.teacher_softcap), request.beta
+    terms = ops.divergence_terms(*pair, norms, request.scored, beta, request.backend)
+    if classes.axes:
+        terms = add_shards(classes.exchange([terms], request.targets, faults, capacity)[0])
+    forward, reverse = terms.unbind(-1)
+    mixed = beta * forward + (1 - beta) * reverse if 0 < beta < 1 else reverse if beta else forward
+    return Stats(divergence=mixed, comparison=torch.cat([norms, terms], -1))
 
 
-def read_shard(values: Tensor, query: Query, classes: ClassShard, backend: str) -> _Sums:
-    probs = query.dense.probs
-    sums, picked, argmax = ops.row_stats(
-        *query.logits(values.detach(), classes.start, classes.size),
-        *query.dense._replace(probs=None if probs is None else probs.detach()),
-        query.targets,
-        query.scored,
-        query.entropy,
-        query.argmax,
-        backend,
-    )
-    peak, rest, moment, dense, mass = sums.unbind(-1)
-    return _Sums(
-        peak,
-        rest,
-        picked,
-        moment if query.entropy else None,
-        dense if query.dense.used else None,
-        mass if query.dense.used else None,
-        argmax if query.argmax else None,
-    )
+def as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:
+    """A teacher normalised in one precision and compared in another would not sum to one."""
+    dtype = compute_dtype(student.dtype)
+    return teacher if compute_dtype(teacher.dtype) == dtype else teacher.to(dtype)
 
 
-def merge_shards(local: list[_Sums], query: Query, classes: ClassShard) -> list[_Sums]:
-    """The sums of whole rows, for one or more sets of logits in a single exchange."""
-    sent = [field for sums in local for field in sums if field is not None]
-    received = classes.exchange(sent, query.targets)
-    merged = []
-    for sums in local:
-        fields = [None if field is None else received.pop(0) for field in sums]
-        merged.append(_merge(_Sums(*fields), query))  # type: ignore[arg-type]
-    return merged
+def _shard_sums(logits: Tensor, request: Request) -> Sums:
+    soft = request.soft
+    soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
+    asked = (request.targets, request.scored, request.entropy, request.argmax, request.backend)
+    rows, picked, argmax = ops.row_stats(request.logits(logits), soft, *asked)
+    peak, rest, moment, soft_sum, soft_mass = rows.unbind(-1)
+    sums = {"peak": peak, "rest": rest, "picked": picked}
+    if request.entropy:
+        sums["moment"] = moment
+    if soft.used:
+        sums["soft_sum"], sums["soft_mass"] = soft_sum, soft_mass
+    if request.argmax:
+        sums["argmax"] = argmax
+    return sums
 
 
-def _merge(shards: _Sums, query: Query) -> _Sums:
-    peak = shards.peak.amax(0)
-    at_peak = shards.peak == peak
-    holds_top = at_peak & (at_peak.cumsum(0) == 1)
-    shift = _scaled(shards.peak - peak, query)
-    factor = shift.exp()
-    exps = (shards.rest + 1) * factor
-    rest = add_shards(torch.where(holds_top, shards.rest, exps))
-    moment = dense = mass = argmax = None
-    if shards.moment is not None:
-        moment = add_shards(shards.moment * factor + product(exps, shift))
-    if shards.dense is not None and shards.mass is not None:
-        centre = shards.peak.masked_fill(shards.peak == -math.inf, 0)
-        dense = add_shards(shards.dense + shards.mass * _scaled(centre - peak, query))
-        mass = add_shards(shards.mass)
-    if shards.argmax is not None:
-        argmax = shards.argmax.masked_fill(~at_peak, 2**62).amin(0)
-        argmax = argmax.masked_fill(argmax == 2**62, 0)  # a row with a NaN
-    return _Sums(peak, rest, shards.picked.sum(0), moment, dense, mass, argmax)
-
-
-def add_shards(parts: Tensor) -> Tensor:
-    # sum(0) picks its order by the number of tokens, so a token's bits would depend on the others.
-    while parts.shape[0] > 1:
-        half = parts.shape[0] // 2
-        pairs = parts.narrow(0, 0, half) + parts.narrow(0, half, half)
-        parts = torch.cat([pairs, parts.narrow(0, -1, 1)]) if parts.shape[0] % 2 else pairs
-    return parts.squeeze(0)
-
-
-def normalize(sums: _Sums, query: Query) -> Summary:
+def _normalize(sums: Sums, request: Request) -> Stats:
     # The peak and the sum stay apart: their total would round away a small loss at large logits.
-    log_sum = sums.rest.log1p()
-    centred = sums.picked - sums.peak.unsqueeze(-1)
-    if query.scale is not None:
-        centred = centred * query.scale.detach().unsqueeze(-1)
-    entropy = dense = None
-    if sums.moment is not None:
-        entropy = log_sum - sums.moment / (sums.rest + 1)
-    if sums.dense is not None and sums.mass is not None:
-        dense = sums.dense - sums.mass * log_sum
-    logsumexp = _scaled(sums.peak, query) + log_sum if query.logsumexp else None
-    stats = Stats(centred - log_sum.unsqueeze(-1), logsumexp, entropy, dense)
-    return Summary(stats, sums.peak, log_sum, sums.mass, sums.argmax)
+    peak, log_sum, picked, scale = sums["peak"], sums["rest"].log1p(), sums["picked"], request.scale
+    centred = picked - like_targets(peak, picked)
+    centred = centred if scale is None else centred * like_targets(scale, picked)
+    found = {"logprob": centred - like_targets(log_sum, picked), "peak": peak, "log_sum": log_sum}
+    if request.logsumexp or request.squared_logsumexp:
+        found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
+    if request.squared_logsumexp:
+        found["squared_logsumexp"] = found["logsumexp"].square()
+    if request.entropy:
+        found["entropy"] = log_sum - sums["moment"] / (sums["rest"] + 1)
+    if "soft_sum" in sums:
+        found["soft_logprob"] = sums["soft_sum"] - sums["soft_mass"] * log_sum
+    return Stats(**found, argmax=sums.get("argmax"), soft_mass=sums.get("soft_mass"))
 
 
-def coefficients(
-    peak: Tensor, log_sum: Tensor, mass: Tensor | None, entropy: Tensor | None, upstream: Stats
-) -> Tensor:
-    """The gradient kernel's five numbers a token, for the gradients in `upstream`."""
-    zero = torch.zeros_like(peak)
-    a = zero if upstream.logsumexp is None else upstream.logsumexp
-    b = c = zero
-    if upstream.entropy is not None and entropy is not None:
-        a, b = a - product(upstream.entropy, entropy), -upstream.entropy
-    if upstream.dense is not None and mass is not None:
-        a, c = a - product(upstream.dense, mass), upstream.dense
-    return torch.stack([peak, log_sum, a, b, c], -1)
-
-
-def probs_gradient(logits: Logits, dense: Dense, numbers: Tensor) -> Tensor:
-    """The gradient for probability targets, which few callers want, so it has no kernel."""
-    peak, log_sum, _, _, factor = numbers.unsqueeze(-2).unbind(-1)
-    y = logits.values.to(numbers.dtype)
-    if logits.softcap is not None:
-        y = (y / logits.softcap).tanh() * logits.softcap
-    logp = (y - peak) * (1 if logits.scale is None else logits.scale.unsqueeze(-1)) - log_sum
-    classes = torch.arange(logits.start, logits.start + y.shape[-1], device=y.device)
-    factor = factor * (classes < logits.size) * dense.keep
-    if dense.class_weight is not None:
-        factor = factor * dense.class_weight[classes.clamp(max=logits.size - 1)]
-    return product(factor, logp)
-
-
-def with_temperature_gradient(summary: Summary, scale: Tensor) -> Stats:
-    """The statistics but entropy, made differentiable in `scale`. Needs their entropy."""
-    logprob, logsumexp, entropy, dense = summary.stats
-    if logsumexp is None or entropy is None:
-        raise RuntimeError("the temperature's gradient needs the entropy")
-    change = scale / scale.detach() - 1  # zero, with the derivative of log(scale)
-
-    def moved(value: Tensor, extra: Tensor, change: Tensor) -> Tensor:
-        slope = (value + extra).detach()
-        return value + change * slope.nan_to_num(0, 0, 0)
-
-    logprob = moved(logprob, entropy.unsqueeze(-1), change.unsqueeze(-1))
-    if dense is not None and summary.mass is not None:
-        dense = moved(dense, summary.mass * entropy, change)
-    return Stats(logprob, moved(logsumexp, -entropy, change), None, dense)
-
-
-def product(weight: Tensor, value: Tensor) -> Tensor:
-    """``weight * value``, but zero wherever `weight` is, even against NaN or infinity."""
-    return weight * torch.where(weight == 0, 0, value)
-
-
-def _scaled(value: Tensor, query: Query) -> Tensor:
-    return value if query.scale is None else value * query.scale.detach()
+def like_targets(per_token: Tensor, targets: Any) -> Tensor:
+    """`per_token`, so that it broadcasts against one target a token or against K."""
+    return per_token.unsqueeze(-1) if targets.dim() > per_token.dim() else per_token

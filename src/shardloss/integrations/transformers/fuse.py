@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardloss.integrations.deferred.forward import Plan, report_unfused, set_plan
+from shardloss.fusion.forward import Plan, report_unfused, set_plan
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -8,9 +8,9 @@ import transformers
 from torch import Tensor, nn
 
 from shardloss._checks import check_floats
-from shardloss._torch_private import assert_on_device
-from shardloss.integrations.deferred.forward import is_fused
-from shardloss.integrations.deferred.tensor import DeferredTensor
+from shardloss._private import assert_on_device, let_accelerate_prepare_again
+from shardloss.fusion.forward import is_fused
+from shardloss.fusion.tensor import LazyTensor
 from shardloss.integrations.transformers.fuse import fuse_loss
 from shardloss.kernels.contract import compute_dtype
 from shardloss.losses.cross_entropy import cross_entropy
@@ -78,7 +78,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # After an evaluation, accelerate takes the model for prepared and leaves out DDP, so that
         # each rank would silently train alone.
         if self.accelerator.distributed_type.name.startswith("MULTI_"):
-            self.model.__dict__.pop("_is_accelerate_prepared", None)
+            let_accelerate_prepare_again(self.model)
         return super().train(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
@@ -194,8 +194,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 def _check_count(outputs: Any, count: Tensor) -> None:
     """A fused head has seen which targets the model's own loss scored."""
     logits = outputs.get("logits") if isinstance(outputs, dict) else None
-    if isinstance(logits, DeferredTensor) and len(logits.value.scope.targets) == 1:
-        target, ignored = logits.value.scope.targets[0]
+    if isinstance(logits, LazyTensor) and len(logits.recipe.scope.targets) == 1:
+        target, ignored = logits.recipe.scope.targets[0]
         scored = (target != ignored).sum()
         fix = "pass next_token=False if it scores the first label of a row, and True if not"
         if not scored.is_cpu:  # reading the counts would wait for the device

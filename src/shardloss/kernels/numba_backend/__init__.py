@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import Dense, Logits, RowStats
+from shardloss.kernels.contract import Logits, RowStats, SoftTargets
 from shardloss.kernels.numba_backend import divergence, lanes, softmax, threads
 from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
 
@@ -19,14 +19,14 @@ _STORAGE = {
 
 def row_stats(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
     entropy: bool,
     argmax: bool,
     out: RowStats,
 ) -> None:
-    inputs = (_shard(logits), _weights(logits, dense), _array(targets), _array(scored, bool))
+    inputs = (_shard(logits), _weights(logits, soft), _array(targets), _array(scored, bool))
     outputs = (
         _array(out.sums),
         _array(out.picked),
@@ -37,7 +37,7 @@ def row_stats(
 
 def logit_grad(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     sparse: Tensor,
     coefficients: Tensor,
@@ -46,7 +46,7 @@ def logit_grad(
 ) -> None:
     inputs = (
         _shard(logits),
-        _weights(logits, dense),
+        _weights(logits, soft),
         *map(_array, (targets, sparse, coefficients)),
     )
     threads.run(softmax.logit_grad, logits.values, *inputs, entropy, _matrix(out))
@@ -87,6 +87,8 @@ def _shard(logits: Logits) -> Shard:
     return Shard(_matrix(logits.values), logits.start, logits.width, softcap, _array(logits.scale))
 
 
-def _weights(logits: Logits, dense: Dense) -> Weights:
-    weight = 0 if dense.class_weight is None else dense.class_weight[logits.start :].data_ptr()
-    return Weights(dense.used, weight, _matrix(dense.probs), float(dense.keep), float(dense.spread))
+def _weights(logits: Logits, soft: SoftTargets) -> Weights:
+    weight = 0 if soft.class_weight is None else soft.class_weight[logits.start :].data_ptr()
+    return Weights(
+        soft.used, weight, _matrix(soft.probs), float(soft.confidence), float(soft.uniform)
+    )

@@ -43,13 +43,13 @@ class Shard(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """`Dense`."""
+    """`SoftTargets`."""
 
     used: bool
     class_weight: int  # the address of column 0's weight, or 0
     probs: Matrix
-    keep: float
-    spread: float
+    confidence: float
+    uniform: float
 
 
 @inlined
@@ -82,10 +82,10 @@ def through_cap(dz: Any, unit: Any, softcap: float) -> Any:
 
 
 @inlined
-def dense_weights(weights: Weights, i: int, column: int, count: int) -> Any:
-    r = splat(weights.spread)
+def soft_targets(weights: Weights, i: int, column: int, count: int) -> Any:
+    r = splat(weights.uniform)
     if weights.probs.address:
-        r = fma(load(row_of(weights.probs, i), column, count), weights.keep, r)
+        r = fma(load(row_of(weights.probs, i), column, count), weights.confidence, r)
     if weights.class_weight:
         r = r * load((weights.class_weight, FLOAT32), column, count)
     return r

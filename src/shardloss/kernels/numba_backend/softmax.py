@@ -32,12 +32,12 @@ from shardloss.kernels.numba_backend.rows import (
     Shard,
     Weights,
     capped,
-    dense_weights,
     fill_zero,
     item_bytes_of,
     prefetch,
     row_of,
     scale_of,
+    soft_targets,
     through_cap,
 )
 
@@ -126,20 +126,20 @@ def _scan(row: Any, width: int, ahead: int, scale: Any, softcap: float, entropy:
 
 
 @inlined
-def _dense_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
+def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
     row, width = row_of(shard.values, i), shard.width
-    dense = mass = 0.0
+    soft = mass = 0.0
     for tile in range(0, width, TILE):
-        denses = masses = splat(0.0)
+        soft_sums = masses = splat(0.0)
         for column in range(tile, min(tile + TILE, width), LANES):
             count = width - column
-            r = keep_first(dense_weights(weights, i, column, count), min(count, LANES), 0.0)
+            r = keep_first(soft_targets(weights, i, column, count), min(count, LANES), 0.0)
             y = capped(load(row, column, count), shard.softcap)[1]
-            denses = denses + zero_with(r, r * (y - centre))
+            soft_sums = soft_sums + zero_with(r, r * (y - centre))
             masses = masses + r
-        dense += total(denses)
+        soft += total(soft_sums)
         mass += total(masses)
-    return dense * scale_of(shard, i), mass
+    return soft * scale_of(shard, i), mass
 
 
 @kernel
@@ -169,7 +169,7 @@ def row_stats(
         if entropy:
             sums[i, 2] = moment
         if weights.used:
-            sums[i, 3], sums[i, 4] = _dense_sums(shard, weights, i, centre)
+            sums[i, 3], sums[i, 4] = _soft_sums(shard, weights, i, centre)
         if len(argmax) and width:
             argmax[i] = shard.start + top
         for k in range(targets.shape[1]):
@@ -180,7 +180,7 @@ def row_stats(
 
 @inlined
 def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor: Any) -> None:
-    """The whole gradient, targets aside, when there is no softcap, entropy or dense term."""
+    """The whole gradient, targets aside, when there is no softcap, entropy or soft term."""
     whole = width - width % LANES
     item_bytes = item_bytes_of(row)
     offset, times, in_pairs = centring(peak, slope)
@@ -203,10 +203,10 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
 @inlined
 def _write_any(
     row: Any, out: Any, weights: Weights, i: int, terms: Any, softcap: float, entropy: bool,
-    dense: bool,
+    soft: bool,
 ) -> None:  # fmt: skip
     """The whole gradient, targets aside."""
-    width, peak, slope, constant, linear, on_dense = terms
+    width, peak, slope, constant, linear, on_soft = terms
     item_bytes = item_bytes_of(row)
     for column in range(0, width, LANES):
         prefetch(row[0] + column * item_bytes + 4096, 4 * LANES)
@@ -214,8 +214,8 @@ def _write_any(
         unit, y = capped(load(row, column, count), softcap)
         e = exp2(y - peak, slope, 1.0)
         dx = zero_with(e, e * fma(y - peak, linear, constant)) if entropy else e * constant
-        if dense:
-            dx = fma(dense_weights(weights, i, column, count), on_dense, dx)
+        if soft:
+            dx = fma(soft_targets(weights, i, column, count), on_soft, dx)
         store(out, column, count, through_cap(dx, unit, softcap))
 
 
@@ -238,7 +238,7 @@ def _target_gradient(
     if p != 0:
         dz += p * b * logp
     if weights.used:
-        dz += c * first(dense_weights(weights, i, column, 1))
+        dz += c * first(soft_targets(weights, i, column, 1))
     return first(through_cap(splat(dz * scale), unit, shard.softcap))
 
 

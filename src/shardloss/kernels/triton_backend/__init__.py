@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardloss.kernels.contract import Dense, Logits, RowStats
+from shardloss.kernels.contract import Logits, RowStats, SoftTargets
 from shardloss.kernels.triton_backend import divergence, gradient, stats
 from shardloss.kernels.triton_backend.launch import aligned_with, launch
 from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT
@@ -13,7 +13,7 @@ from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT
 
 def row_stats(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
     entropy: bool,
@@ -23,17 +23,17 @@ def row_stats(
     rows, segments = len(logits.values), _segments(logits.width, SUM_SEGMENT)
     states = out.sums.new_empty((rows, segments, stats.STATE_SIZE.value))
     source = _logits_arguments(logits)
-    arguments = (*source, *_dense_arguments(dense, logits), scored, states)
-    options = (aligned_with(dense.probs, logits.values), entropy, argmax)
+    arguments = (*source, *_soft_arguments(soft, logits), scored, states)
+    options = (aligned_with(soft.probs, logits.values), entropy, argmax)
     launch(stats.segment_stats, rows * segments, *arguments, *options)
     arguments = (*source, logits.start, targets, targets.shape[1], scored, states, *out)
-    merging = (_merge_lanes(segments), dense.used, entropy, argmax)
+    merging = (_merge_lanes(segments), soft.used, entropy, argmax)
     launch(stats.merge_stats, rows, *arguments, *merging, one_warp=True)
 
 
 def logit_grad(
     logits: Logits,
-    dense: Dense,
+    soft: SoftTargets,
     targets: Tensor,
     sparse: Tensor,
     coefficients: Tensor,
@@ -42,12 +42,12 @@ def logit_grad(
 ) -> None:
     rows, picks = targets.shape
     notes = coefficients.new_empty((rows, gradient.ROW_NOTES.value + picks))
-    source = (*_logits_arguments(logits), *_dense_arguments(dense, logits))
+    source = (*_logits_arguments(logits), *_soft_arguments(soft, logits))
     shared = (*source, logits.start, targets, picks, coefficients, notes)
     launch(gradient.target_grad, rows, *shared, sparse, entropy, one_warp=True)
     programs, destination = _writing(out)
-    options = (aligned_with(logits.values, out), aligned_with(dense.probs, out), entropy)
-    launch(gradient.segment_grad, programs, *shared, *destination, *options, heavy=dense.used)
+    options = (aligned_with(logits.values, out), aligned_with(soft.probs, out), entropy)
+    launch(gradient.segment_grad, programs, *shared, *destination, *options, heavy=soft.used)
 
 
 def divergence_terms(
@@ -96,12 +96,12 @@ def _logits_arguments(logits: Logits) -> tuple[Any, ...]:
     return logits.values, logits.values.stride(0), logits.width, logits.softcap, logits.scale
 
 
-def _dense_arguments(dense: Dense, logits: Logits) -> tuple[Any, ...]:
-    if not dense.used:
+def _soft_arguments(soft: SoftTargets, logits: Logits) -> tuple[Any, ...]:
+    if not soft.used:
         return None, None, 0, None, None
-    class_weight = None if dense.class_weight is None else dense.class_weight[logits.start :]
-    stride = 0 if dense.probs is None else dense.probs.stride(0)
-    return class_weight, dense.probs, stride, float(dense.keep), float(dense.spread)
+    class_weight = None if soft.class_weight is None else soft.class_weight[logits.start :]
+    stride = 0 if soft.probs is None else soft.probs.stride(0)
+    return class_weight, soft.probs, stride, float(soft.confidence), float(soft.uniform)
 
 
 def _pair_arguments(student: Logits, teacher: Logits, beta: float) -> tuple[Any, ...]:

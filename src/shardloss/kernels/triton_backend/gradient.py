@@ -16,8 +16,8 @@ from shardloss.kernels.triton_backend.tiles import (
     WRITE_TILE,
     edges,
     load,
-    load_dense,
     load_scale,
+    load_soft_targets,
     load_targets,
     locate,
     split,
@@ -38,8 +38,8 @@ def target_grad(
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
-    keep: tl.tensor,
-    spread: tl.tensor,
+    confidence: tl.tensor,
+    uniform: tl.tensor,
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
@@ -56,7 +56,7 @@ def target_grad(
     logits += row * stride
     if probs is not None:
         probs += row * probs_stride
-    dense = (class_weight, probs, keep, spread)
+    soft = (class_weight, probs, confidence, uniform)
     numbers = _load_numbers(coefficients, scales, row)
     steps = (pick_count + (PICKS - 1)) // PICKS
 
@@ -82,7 +82,7 @@ def target_grad(
             terms = tl.load(sparse + others, others < pick_count, 0.0)
             own += tl.sum(tl.where(other_columns[:, None] == columns, terms[:, None], 0.0), 0)
         x = load(logits, columns, held, 0.0, False)
-        dx = _gradient(x, columns, held, softcap, numbers, total, own, dense, False, ENTROPY)
+        dx = _gradient(x, columns, held, softcap, numbers, total, own, soft, False, ENTROPY)
         tl.store(notes + ROW_NOTES + picks, dx, held)
 
 
@@ -96,8 +96,8 @@ def segment_grad(
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
-    keep: tl.tensor,
-    spread: tl.tensor,
+    confidence: tl.tensor,
+    uniform: tl.tensor,
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
@@ -120,7 +120,7 @@ def segment_grad(
         probs += row * probs_stride + first
     if class_weight is not None:
         class_weight += first
-    dense = (class_weight, probs, keep, spread)
+    soft = (class_weight, probs, confidence, uniform)
     numbers, total = _load_numbers(coefficients, scales, row), tl.load(notes + 1)
     classes = tl.minimum(tl.maximum(width - first, 0), WRITE_SEGMENT)
     count = tl.where(tl.load(notes) == 0, 0, classes)
@@ -133,13 +133,13 @@ def segment_grad(
             tile, inside = head + offsets, offsets < body
             x = load(logits, tile, inside, 0.0, LOGITS_ALIGNED)
             dx = _gradient(
-                x, tile, inside, softcap, numbers, total, None, dense, PROBS_ALIGNED, ENTROPY
+                x, tile, inside, softcap, numbers, total, None, soft, PROBS_ALIGNED, ENTROPY
             )
             store(out, tile, inside, dx, True)
         if body < count:
             columns, mask = edges(head, body, count)
             x = load(logits, columns, mask, 0.0, False)
-            dx = _gradient(x, columns, mask, softcap, numbers, total, None, dense, False, ENTROPY)
+            dx = _gradient(x, columns, mask, softcap, numbers, total, None, soft, False, ENTROPY)
             store(out, columns, mask, dx, False)
         tl.debug_barrier()  # other threads have just written the targets' columns
         for step in range((pick_count + (PICKS - 1)) // PICKS):
@@ -165,7 +165,7 @@ def _gradient(
     numbers: tl.tuple,
     total: tl.tensor,
     own: tl.tensor,
-    dense: tl.tuple,
+    soft: tl.tuple,
     PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
 ) -> tl.tensor:
@@ -179,6 +179,6 @@ def _gradient(
     dz = exp(logp) * factor
     if own is not None:
         dz -= own * expm1(logp)
-    if dense[3] is not None:
-        dz = tl.fma(load_dense(dense, columns, mask, PROBS_ALIGNED), c, dz)
+    if soft[3] is not None:
+        dz = tl.fma(load_soft_targets(soft, columns, mask, PROBS_ALIGNED), c, dz)
     return dz * (slope * scale)

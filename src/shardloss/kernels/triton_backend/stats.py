@@ -1,8 +1,8 @@
 """The statistics: one kernel reads each segment once, and a small one merges a row's segments.
 
 A *state* describes a set of columns, be it a lane, a segment or a row. It is ``peak, rest, moment,
-dense, mass`` as in `RowStats`, and ``top``, the first column at the peak. In a state ``moment`` is
-in bits and ``dense`` is not yet scaled. A set with no probability has the lowest finite peak and a
+soft, mass`` as in `RowStats`, and ``top``, the first column at the peak. In a state ``moment`` is
+in bits and ``soft`` is not yet scaled. A set with no probability has the lowest finite peak and a
 rest of -1, so that ``rest + 1`` is always its sum and no infinity is subtracted from another.
 """
 
@@ -26,8 +26,8 @@ from shardloss.kernels.triton_backend.tiles import (
     SUM_SEGMENT,
     lanes_from,
     load,
-    load_dense,
     load_scale,
+    load_soft_targets,
     load_targets,
     locate,
     masked,
@@ -50,15 +50,15 @@ def segment_stats(
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
-    keep: tl.tensor,
-    spread: tl.tensor,
+    confidence: tl.tensor,
+    uniform: tl.tensor,
     scored: tl.tensor,
     states: tl.tensor,
     PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> None:
-    """A program for each segment. `spread` is None if there is no dense term."""
+    """A program for each segment. `uniform` is None if there is no soft term."""
     row, first = locate(width, SUM_SEGMENT)
     if scored is not None:  # noqa: SIM102 (the first test is made by the compiler)
         if tl.load(scored + row) == 0:
@@ -74,7 +74,7 @@ def segment_stats(
 
     zero = tl.full([LANES], 0, tl.float32)
     state = (zero + _LOWEST, zero - 1, zero, zero, zero, zero.to(tl.int32))
-    source = (logits, softcap, rate, (class_weight, probs, keep, spread))
+    source = (logits, softcap, rate, (class_weight, probs, confidence, uniform))
     if head > 0:
         columns, mask = lanes_from(head - LANES, count)
         state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
@@ -86,7 +86,7 @@ def segment_stats(
         columns, mask = lanes_from(tail, count)
         state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
 
-    merged = _merge(state, rate, spread is not None, ENTROPY, ARGMAX)
+    merged = _merge(state, rate, uniform is not None, ENTROPY, ARGMAX)
     states += tl.program_id(0).to(tl.int64) * STATE_SIZE
     for field in tl.static_range(STATE_SIZE):
         tl.store(states + field, merged[field])  # a column of one segment is exact in float32
@@ -108,7 +108,7 @@ def merge_stats(
     picked: tl.tensor,
     argmax: tl.tensor,
     SEGMENTS: tl.constexpr,
-    DENSE: tl.constexpr,
+    SOFT: tl.constexpr,
     ENTROPY: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> None:
@@ -129,15 +129,15 @@ def merge_stats(
         tl.load(fields + 5, mask, 0.0).to(tl.int32) + segments * SUM_SEGMENT,
     )
     scale = load_scale(scales, row)
-    peak, rest, moment, dense, mass, top = _merge(state, scale * LOG2_E, DENSE, ENTROPY, ARGMAX)
+    peak, rest, moment, soft, mass, top = _merge(state, scale * LOG2_E, SOFT, ENTROPY, ARGMAX)
     empty = rest == -1
     sums += row * 5
     tl.store(sums, tl.where(empty, MINUS_INFINITY, peak))
     tl.store(sums + 1, tl.where(empty, 0.0, rest))
     if ENTROPY:
         tl.store(sums + 2, moment * LN_2)
-    if DENSE:
-        tl.store(sums + 3, dense * scale)
+    if SOFT:
+        tl.store(sums + 3, soft * scale)
         tl.store(sums + 4, mass)
     if ARGMAX:
         tl.store(argmax + row, tl.where(empty, 0, top).to(tl.int64) + start, width > 0)
@@ -163,8 +163,8 @@ def _absorb(
 
     One exponential serves both cases: it is the new term, or it rescales the old ones.
     """
-    peak, rest, moment, dense, mass, top = state
-    logits, softcap, rate, dense_term = source
+    peak, rest, moment, soft, mass, top = state
+    logits, softcap, rate, soft_targets = source
     x = load(logits, columns, mask, 0.0, True)
     y = masked(capped(x, softcap)[0], mask, MINUS_INFINITY)
     rises = y > peak
@@ -177,23 +177,23 @@ def _absorb(
     if ENTROPY:
         kept = tl.where(rises, moment * power, moment)
         moment = tl.fma(tl.where(rises, rest, power), tl.maximum(exponent, UNDERFLOW), kept)
-    if dense_term[3] is not None:
-        weights = load_dense(dense_term, columns, mask, PROBS_ALIGNED)
-        dense -= product(tl.where(rises, mass, weights), gap)
+    if soft_targets[3] is not None:
+        weights = load_soft_targets(soft_targets, columns, mask, PROBS_ALIGNED)
+        soft -= product(tl.where(rises, mass, weights), gap)
         mass += weights
-    return tl.where(rises, y, peak), rest, moment, dense, mass, top
+    return tl.where(rises, y, peak), rest, moment, soft, mass, top
 
 
 @triton.jit
 def _merge(
     state: tl.tuple,
     rate: tl.tensor,
-    DENSE: tl.constexpr,
+    SOFT: tl.constexpr,
     ENTROPY: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
     """The state of the union of a vector of states."""
-    peaks, rests, moments, denses, masses, tops = state
+    peaks, rests, moments, soft_sums, masses, tops = state
     peak = tl.max(peaks)
     at_peak = (peaks == peak) & (rests != -1)
     exponents = tl.maximum((peaks - peak) * rate, UNDERFLOW)
@@ -201,12 +201,12 @@ def _merge(
     sums = tl.fma(rests, powers, powers)
     ties = tl.sum(at_peak.to(tl.int32)) - 1
     rest = sum_lanes(tl.where(at_peak, rests, sums)) + ties.to(tl.float32)
-    moment, dense, mass, top = 0.0, 0.0, 0.0, 0
+    moment, soft, mass, top = 0.0, 0.0, 0.0, 0
     if ENTROPY:
         moment = sum_lanes(tl.fma(sums, exponents, moments * powers))
-    if DENSE:
-        dense = sum_lanes(denses + product(masses, peaks - peak))
+    if SOFT:
+        soft = sum_lanes(soft_sums + product(masses, peaks - peak))
         mass = sum_lanes(masses)
     if ARGMAX:
         top = tl.min(tl.where(at_peak, tops, _NO_COLUMN))
-    return peak, rest, moment, dense, mass, top
+    return peak, rest, moment, soft, mass, top

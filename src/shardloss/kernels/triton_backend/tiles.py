@@ -135,14 +135,14 @@ def load_targets(
 
 
 @triton.jit
-def load_dense(
-    dense: tl.tuple, columns: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
+def load_soft_targets(
+    soft: tl.tuple, columns: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    """The ``r`` of `Dense`, and zero outside `mask`. `ALIGNED` is about the probabilities."""
-    class_weight, probs, keep, spread = dense
-    weights = masked(tl.full(columns.shape, spread, tl.float32), mask, 0.0)
+    """The ``r`` of `SoftTargets`, and zero outside `mask`. `ALIGNED` is about the probabilities."""
+    class_weight, probs, confidence, uniform = soft
+    weights = masked(tl.full(columns.shape, uniform, tl.float32), mask, 0.0)
     if probs is not None:
-        weights = tl.fma(load(probs, columns, mask, 0.0, ALIGNED), keep, weights)
+        weights = tl.fma(load(probs, columns, mask, 0.0, ALIGNED), confidence, weights)
     if class_weight is not None:
         weights *= load(class_weight, columns, mask, 0.0, False)
     return weights

@@ -1,0 +1,364 @@
+"""Every private name of another package that shardloss uses. tests/test_private.py pins each one.
+
+Imports are local, since most of these modules take longer to load than all of shardloss.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Collectives. The functional ones are what torch.compile and LocalTensorMode understand.
+
+
+@runs_while_tracing
+def backend_of(group_name: str, device_type: str) -> str | None:
+    """The backend that this group has for tensors on such a device."""
+    group = torch._C._distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    device = torch.device(device_type)
+    return group._get_backend(device).name() if device in group._device_types else None
+
+
+def all_gather(tensor: Tensor, ranks: int, group_name: str) -> Tensor:
+    import torch.distributed._functional_collectives  # registers the fake kernels
+
+    return wait(torch.ops._c10d_functional.all_gather_into_tensor(tensor, ranks, group_name))
+
+
+def start_all_reduce_(tensor: Tensor, op: str, group_name: str) -> Tensor:
+    """Begin to reduce the contiguous `tensor` in place. Pass the result to `wait`."""
+    result: Tensor = torch.ops._c10d_functional.all_reduce_(tensor, op, group_name)
+    return result
+
+
+def all_reduce(tensor: Tensor, op: str, group_name: str) -> Tensor:
+    import torch.distributed._functional_collectives  # registers the fake kernels
+
+    return wait(torch.ops._c10d_functional.all_reduce(tensor, op, group_name))
+
+
+def wait(tensor: Tensor) -> Tensor:
+    result: Tensor = torch.ops._c10d_functional.wait_tensor(tensor)
+    return result
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+# Autograd
+
+
+def is_batched(gradient: Tensor | None) -> bool:
+    """Whether autograd is running several upstream gradients at once, as for a Jacobian."""
+    if gradient is None or torch.compiler.is_compiling():
+        return False
+    kinds = torch._C._functorch
+    return kinds.is_legacy_batchedtensor(gradient) or kinds.is_batchedtensor(gradient)
+
+
+def in_backward() -> bool:
+    """Whether autograd is running, as it is when a checkpointed forward runs again."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes, in order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose backward is running in this thread."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether checkpointing or offloading is on. Autograd then checks no version counter."""
+    return saved_tensor_hooks() is not None
+
+
+def ctc_losses_and_gradient(
+    log_probs: Tensor, targets: Tensor, frames: list[int], labels: list[int], *options: Any
+) -> tuple[Tensor, Tensor]:
+    """`ctc_loss` and its gradient, for use inside an op, where autograd is off."""
+    blank, zero_infinity = options
+    call = (log_probs, targets, frames, labels)
+    losses, alpha = torch._ctc_loss(*call, blank, zero_infinity)
+    backward = torch.ops.aten._ctc_loss_backward
+    gradient = backward(torch.ones_like(losses), *call, losses, alpha, blank, zero_infinity)
+    return losses.masked_fill(losses == torch.inf, 0) if zero_infinity else losses, gradient
+
+
+# Tracing and simulated ranks
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether `tensor` has no values yet, under torch.compile or another tracer."""
+    if torch.compiler.is_compiling():
+        return True
+    return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_transforming() -> bool:
+    """Whether torch.compile, export, `torch.jit.trace` or `torch.func` is running this code."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_eager() -> bool:
+    """Whether ops simply run: nothing transforms them, and no mode is watching."""
+    return not (
+        is_transforming()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+    )
+
+
+def _simulation() -> Any:
+    module = sys.modules.get("torch.distributed._local_tensor")
+    return module and module.enabled_local_tensor_mode()
+
+
+def is_simulated() -> bool:
+    """Whether LocalTensorMode is on, so that a size or a rank may differ by simulated rank."""
+    return not torch.compiler.is_compiling() and _simulation() is not None
+
+
+def one_for_each_rank(tensor: Tensor) -> Tensor:
+    """`tensor`, in a form that can be cut differently for each simulated rank."""
+    if not is_simulated():
+        return tensor
+    from torch.distributed._local_tensor import LocalTensor
+
+    if isinstance(tensor, LocalTensor):
+        return tensor
+    return LocalTensor(dict.fromkeys(_simulation().ranks, tensor))
+
+
+def rank_in(group: dist.ProcessGroup) -> int:
+    """``group.rank()``, which under LocalTensorMode would be rank 0's answer for everyone."""
+    if not is_simulated():
+        return group.rank()
+    from torch.distributed._local_tensor import LocalIntNode
+    from torch.distributed._local_tensor._c10d import _prepare_collective_groups
+
+    members, offsets = _prepare_collective_groups(group)[:2]  # torch 2.16 returns no more
+    ranks = {offset + member: i for offset in offsets for i, member in enumerate(members)}
+    return torch.SymInt(LocalIntNode(ranks))  # type: ignore[return-value]
+
+
+# DTensor
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """`to_local()`, with no autograd node."""
+    local: Tensor = dtensor._local_tensor
+    return local
+
+
+def is_dtensor_slot(name: str) -> bool:
+    """Whether DTensor keeps a part of its state in the attribute `name`."""
+    from torch.distributed.tensor import DTensor
+
+    return name in DTensor.__slots__
+
+
+def is_strided_shard(placement: Any) -> bool:
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return isinstance(placement, _StridedShard)
+
+
+def moved_shard(placement: Any, dim: int) -> Any:
+    """A `Shard` or strided shard, on another tensor dimension."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    if is_strided_shard(placement):
+        return _StridedShard(dim, split_factor=placement.split_factor)
+    return Shard(dim)
+
+
+def shards_in_mesh_order(tensor: Any) -> bool:
+    """False if a DTensor splits one dimension over mesh axes in an order its placements hide."""
+    if torch.compiler.is_compiling():
+        return True
+    order = tensor._spec.shard_order or ()
+    return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
+
+
+# Data parallelism
+
+
+def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
+    """The mesh and the gradient divisor of each FSDP2 parameter group that `module` owns."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    # torch 2.11 has one group a module.
+    groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
+    return [
+        (group.mesh_info.mesh, group.gradient_divide_factor or group.mesh_info.mesh.size())
+        for group in groups
+        if group is not None
+    ]
+
+
+def flattened_group(mesh: Any) -> dist.ProcessGroup:
+    """One group of all the ranks of `mesh`. The first call makes it, so every rank must call."""
+    group: dist.ProcessGroup = mesh._flatten().get_group()
+    return group
+
+
+# Patching
+
+# What a loss in `torch.nn.functional` calls first: the test for an override, then the hand-over.
+OVERRIDE_STEPS = ("has_torch_function_variadic", "handle_torch_function")
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """The reduction that the deprecated arguments stand for, with torch's warning."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+def dynamo_is_capturing() -> bool:
+    """Whether Dynamo is at work in this thread, if only to run a function on fake tensors."""
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    return module is not None and getattr(module.tls, "current_tx", None) is not None
+
+
+def after_each_compilation(callback: Callable[[Any], None]) -> None:
+    """Register `callback`, unless it still is. `torch.compiler.reset` forgets it."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(callback)
+
+
+# Watching collectives
+
+_COLLECTIVES = ("allgather", "allreduce", "reducescatter", "alltoall", "broadcast", "scatter")
+
+
+def watch_collectives(observer: Callable[[str, Tensor], None]) -> AbstractContextManager[Any]:
+    """A block in which `observer` gets each collective's kind and what this rank puts into it."""
+    from torch.distributed.tensor import DTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if DTensor in types:
+                return NotImplemented  # DTensor goes first, and comes back with local ops
+            if op.namespace in ("c10d", "_c10d_functional", "_dtensor"):
+                name = op.name().replace("_", "")
+                if kind := next((kind for kind in _COLLECTIVES if kind in name), None):
+                    observer(kind, [x for x in tree_leaves(args) if isinstance(x, Tensor)][-1])
+            return op(*args, **(kwargs or {}))
+
+    return Watcher()
+
+
+def import_compiler() -> None:
+    """Load now what `watch_collectives` and DTensor would load on first use."""
+    import torch._dynamo  # noqa: F401
+
+
+# Lazy logits
+
+
+def saved_tensor_hooks() -> Any:
+    """The pack and unpack hooks in force, or None. Each checkpointed region has its own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_function_forward() -> bool:
+    """Whether the forward of a `torch.autograd.Function` is running, as against mere `no_grad`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_without_values(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
+
+
+def without_subclass_overrides() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def map_instances(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, with `function` applied to each `cls` in its tuples, dicts and model outputs."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(cls, function, tree)
+
+
+def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+    """Whether this is the tensor hook by which FSDP learns that a module's backward begins."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None)  # FSDP1's is a partial
+    return str(module).startswith("torch.distributed.fsdp.")
+
+
+# spmd_types
+
+
+def spmd_checker() -> Any:
+    """The `spmd_types` module if its checker is on, and otherwise None. It is never imported."""
+    module = None if torch.compiler.is_compiling() else sys.modules.get("spmd_types")
+    return module if module is not None and module.is_type_checking() else None
+
+
+def spmd_checks_globally() -> bool:
+    from spmd_types import _state
+
+    return bool(_state._is_global())
+
+
+def spmd_is_strict() -> bool:
+    from spmd_types import _state
+
+    return bool(_state.is_strict())
+
+
+# torchtitan and accelerate
+
+
+def torchtitan_matmul_method(head: Any) -> str | None:
+    """If `head` is torchtitan's own plain layer, the name of its method that is just `F.linear`."""
+    # Importing the models takes packages that the losses do not need.
+    module = sys.modules.get("torchtitan.models.common.linear")
+    if module is None or type(head).forward is not module.Linear.forward:
+        return None
+    plain = type(head)._linear is module.Linear._linear and "_linear" not in vars(head)
+    return "_linear" if plain and head.num_linears == 1 else None
+
+
+def let_accelerate_prepare_again(model: torch.nn.Module) -> None:
+    vars(model).pop("_is_accelerate_prepared", None)

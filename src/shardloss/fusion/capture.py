@@ -1,0 +1,129 @@
+"""Runs one forward of a model with `F.linear` put off inside its head."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+
+from shardloss import _private
+from shardloss._checks import FLOATS
+from shardloss.fusion.folding import detached, of_layer
+from shardloss.fusion.recipe import Recipe, Scope
+from shardloss.fusion.tensor import LazyTensor, alias, computed, hand_out
+from shardloss.linear.layer import Layer
+
+
+def run_with_lazy_head(
+    model: nn.Module, head: nn.Module, scope: Scope, run: Callable[[], Any]
+) -> Any:
+    """What `run` returns. Logits that no loss used are computed while their weights are there."""
+    try:
+        with _inside(head, _PutOffLinear(scope, _resharded_early(model, head))):
+            output = run()
+        alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
+        if not alive or (scope.fused and torch.is_grad_enabled()):
+            for logits in alive:
+                logits.recipe.sample_operands()
+            return output
+        if any(logits.recipe.tensor is None for logits in alive):
+            scope.obstacle = "its logits left the forward, and no cross entropy had used them"
+        for logits in alive:
+            logits.recipe.compute()
+        return _private.map_instances(LazyTensor, computed, output)
+    finally:
+        scope.closed = True
+
+
+@contextlib.contextmanager
+def _inside(head: nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
+    """Turn `mode` on for the head's own forward, between its other hooks, in this thread."""
+    thread = threading.get_ident()
+    calls = contextlib.ExitStack()
+
+    def enter(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            calls.enter_context(mode)
+
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            calls.close()
+
+    with calls, head.register_forward_pre_hook(enter):  # noqa: SIM117
+        with head.register_forward_hook(leave, prepend=True, always_call=True):
+            yield
+
+
+def _resharded_early(model: nn.Module, head: nn.Module) -> bool:
+    """Whether FSDP may free the head's weights before the model's forward returns."""
+    path = next((name for name, module in model.named_modules() if module is head), "")
+    parts = path.split(".")
+    above = [model.get_submodule(".".join(parts[:i])) for i in range(1, len(parts))]
+    return any(hasattr(module, "reshard") for module in (*above, *head.modules()))
+
+
+class _PutOffLinear(TorchFunctionMode):
+    def __init__(self, scope: Scope, copy_weights: bool) -> None:
+        super().__init__()
+        self._scope = scope
+        self._copy_weights = copy_weights
+
+    def __enter__(self) -> Any:
+        self._scope.obstacle = "the head does not end in F.linear on ordinary tensors"
+        self._computed = self._scope.computed
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._scope.computed = self._computed  # a head may have inner layers
+        super().__exit__(*error)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is F.linear and not torch.compiler.is_compiling():
+            logits = self._linear(*args, **kwargs)
+            if logits is not None:
+                return logits
+        return function(*args, **kwargs)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if not self._scope.can_put_off:
+            self._scope.obstacle = "the head is checkpointed, offloaded or in a custom function"
+            return None
+        if (
+            type(weight) not in (Tensor, nn.Parameter, DTensor)
+            or weight.dim() != 2
+            or weight.is_meta
+        ):
+            return None
+        hidden = computed(input) if isinstance(input, LazyTensor) else input
+        given = [hidden, weight] if bias is None else [hidden, weight, bias]
+        dtypes = {_autocast_dtype(tensor) for tensor in given}
+        dtype = dtypes.pop()
+        fits = hidden.shape[-1:] == weight.shape[1:] and not hidden.is_nested
+        if dtypes or dtype not in FLOATS or not fits:
+            return None
+        if bias is not None and bias.shape != weight.shape[:1]:
+            return None
+        # The copy lives only as long as the logits, and spares a second all-gather.
+        kept = [x.to(dtype, copy=self._copy_weights) for x in given[1:]]
+        layer = Layer(*map(alias, [hidden.to(dtype), *kept, None][:3]))
+        folded = of_layer(layer)
+        if folded is None:
+            self._scope.obstacle = "the head's DTensors are not sharded by class or by token"
+            return None
+        folded = folded if torch.is_grad_enabled() else detached(folded)
+        return hand_out(Recipe(self._scope, folded, (F.linear, layer.tensors, {})))
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    casts = narrow and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casts else tensor.dtype

@@ -1,0 +1,328 @@
+"""Folds the operations that follow an output layer into that layer and a softcap."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Shard
+
+from shardloss.linear.layer import Layer
+
+_BY_CLASS = Shard(-1)
+
+
+def _times(layer: Layer, factor: float | Tensor) -> Layer:
+    if not isinstance(factor, Tensor) and math.isclose(factor, 1, rel_tol=1e-15):
+        return layer
+    bias = None if layer.bias is None else layer.bias * factor
+    return Layer(layer.hidden * factor, layer.weight, bias)
+
+
+class FoldedLogits(NamedTuple):
+    """``scale * F.linear(*layer().tensors)``, or ``cap * tanh`` of that.
+
+    `layer` is a function so that nothing is copied for logits that end up being computed.
+    """
+
+    layer: Callable[[], Any]
+    meta: Tensor  # has the shape, strides and dtype that the logits would have
+    device: torch.device
+    class_dim: int
+    scale: float = 1.0
+    cap: float | None = None
+    mesh: DeviceMesh | None = None  # if the layer holds DTensors
+    placements: tuple[Placement, ...] | None = None  # if the logits are a DTensor too
+
+    def then(self, change: Callable[[Any], Layer], **fields: Any) -> "FoldedLogits":
+        layer = self.layer
+        return self._replace(layer=lambda: change(layer()), **fields)
+
+    def scaled_layer(self) -> Any:
+        """The layer whose logits, under a softcap of ``abs(cap)``, are these."""
+        return _times(self.layer(), self.scale * (self.cap or 1))
+
+    def shown_placements(self) -> tuple[Placement, ...]:
+        return tuple(Shard(self.class_dim) if p == _BY_CLASS else p for p in self.placements or ())
+
+    @property
+    def splits_tokens(self) -> bool:
+        return any(p.is_shard() and p != _BY_CLASS for p in self.placements or ())
+
+    @property
+    def classes_last(self) -> bool:
+        return self.class_dim == self.meta.dim() - 1
+
+
+def of_layer(layer: Any) -> FoldedLogits | None:
+    """`layer` as logits, unless its classes or tokens would need a reduction."""
+    hidden, weight, bias = layer.tensors
+    meta = torch.empty((*hidden.shape[:-1], weight.shape[0]), dtype=hidden.dtype, device="meta")
+    folded = FoldedLogits(lambda: layer, meta, hidden.device, hidden.dim() - 1)
+    distributed = [isinstance(tensor, DTensor) for tensor in layer.tensors if tensor is not None]
+    if not any(distributed):
+        return folded
+    if not all(distributed) or hidden.device_mesh != weight.device_mesh:
+        return None
+    if bias is not None and bias.placements != weight.placements:
+        return None
+    placements: list[Placement] = []
+    for tokens, classes in zip(hidden.placements, weight.placements, strict=True):
+        by_token = type(tokens) is Shard and tokens.dim < hidden.dim() - 1
+        if tokens.is_replicate() and classes == Shard(0):
+            placements.append(_BY_CLASS)
+        elif classes.is_replicate() and (by_token or tokens.is_replicate()):
+            placements.append(tokens)
+        else:
+            return None
+    return folded._replace(mesh=hidden.device_mesh, placements=tuple(placements))
+
+
+def after(
+    name: str, folded: FoldedLogits, args: Sequence[Any], kwargs: dict[str, Any]
+) -> FoldedLogits | None:
+    """``logits.<name>(*args, **kwargs)``, or None if it cannot be folded."""
+    rule = _RULES.get(name)
+    return None if rule is None or "out" in kwargs else rule(folded, name, *args, **kwargs)
+
+
+# Arithmetic
+
+
+def _multiply(
+    folded: FoldedLogits, name: str, factor: Any = None, **options: Any
+) -> FoldedLogits | None:
+    divides = "div" in name
+    if options:
+        return None
+    if isinstance(factor, (int, float)) and factor != 0 and math.isfinite(factor):
+        factor = 1 / factor if divides else factor
+        if folded.cap is None:
+            return folded._replace(scale=folded.scale * factor)
+        return folded._replace(cap=folded.cap * factor)
+    if isinstance(factor, Tensor) and factor.dim() == 0 and _takes_tensors(folded, factor):
+        return folded.then(lambda layer: _times(layer, 1 / factor if divides else factor))
+    return None
+
+
+def _tanh(folded: FoldedLogits, name: str) -> FoldedLogits | None:
+    return folded._replace(cap=1.0) if folded.cap is None else None
+
+
+def _add(folded: FoldedLogits, name: str, other: Any = None, **options: Any) -> FoldedLogits | None:
+    if options or folded.cap is not None or not folded.classes_last:
+        return None
+    if isinstance(other, FoldedLogits):
+        return _add_layers(folded, other)
+    if not isinstance(other, Tensor) or not _takes_tensors(folded, other):
+        return None
+    classes = folded.meta.shape[-1]
+    if not 0 < other.dim() <= folded.meta.dim() or not other.numel() == other.shape[-1] == classes:
+        return None
+    if other.dtype != folded.meta.dtype:
+        return None
+
+    def with_bias() -> Layer:
+        hidden, weight, bias = folded.scaled_layer().tensors
+        shift = other.flatten().to(weight.dtype)
+        return Layer(hidden, weight, shift if bias is None else bias + shift)
+
+    return folded._replace(layer=with_bias, scale=1.0)
+
+
+def _add_layers(first: FoldedLogits, second: FoldedLogits) -> FoldedLogits | None:
+    """A sum of layers, as LoRA makes, is one layer with the features of both."""
+    dtype = torch.promote_types(first.meta.dtype, second.meta.dtype)
+    alike = ("device", "class_dim", "cap", "mesh", "placements")
+    if any(getattr(first, field) != getattr(second, field) for field in alike):
+        return None
+    if first.meta.shape != second.meta.shape or not _same_precision(first, second.meta.dtype):
+        return None
+
+    def joined() -> Layer:
+        layers = first.scaled_layer(), second.scaled_layer()
+        narrow = max(layers, key=lambda layer: layer.weight.shape[1]).weight.dtype
+        biases = [layer.bias.to(narrow) for layer in layers if layer.bias is not None]
+        return Layer(
+            torch.cat([layer.hidden.to(narrow) for layer in layers], -1),
+            torch.cat([layer.weight.to(narrow) for layer in layers], 1),
+            sum(biases[1:], biases[0]) if biases else None,
+        )
+
+    return first._replace(layer=joined, meta=first.meta.to(dtype), scale=1.0)
+
+
+def _takes_tensors(folded: FoldedLogits, tensor: Tensor) -> bool:
+    plain = folded.mesh is None and not isinstance(tensor, DTensor)
+    return plain and folded.cap is None and tensor.is_floating_point()
+
+
+def _convert(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> FoldedLogits | None:
+    """A fused loss keeps its logits in float32, so a cast changes only what the model sees."""
+    if any(isinstance(value, (FoldedLogits, DTensor)) for value in (*args, *kwargs.values())):
+        return None
+    probe = torch.empty(0, dtype=folded.meta.dtype, device=folded.device)
+    probe = getattr(probe, name)(*args, **kwargs)
+    if probe.device != folded.device or not _same_precision(folded, probe.dtype):
+        return None
+    return folded._replace(meta=folded.meta.to(probe.dtype))
+
+
+def _same_precision(folded: FoldedLogits, dtype: torch.dtype) -> bool:
+    narrow = (torch.float32, torch.bfloat16, torch.float16)
+    return dtype == folded.meta.dtype or (dtype in narrow and folded.meta.dtype in narrow)
+
+
+def _copy(folded: FoldedLogits, name: str, **options: Any) -> FoldedLogits:
+    return folded._replace(meta=getattr(folded.meta, name)(**options))
+
+
+def detached(folded: FoldedLogits, name: str = "detach") -> FoldedLogits:
+    return folded.then(
+        lambda layer: Layer(*[x if x is None else x.detach() for x in layer.tensors])
+    )
+
+
+# Views
+
+
+def _reshape(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> FoldedLogits | None:
+    if folded.splits_tokens or not folded.classes_last:
+        return None
+    meta = getattr(folded.meta, name)(*args, **kwargs)
+    if meta.shape[-1:] != folded.meta.shape[-1:] or meta.dtype != folded.meta.dtype:
+        return None
+    return _with_hidden(folded, meta, lambda x: x.reshape(*meta.shape[:-1], x.shape[-1]))
+
+
+def _permute(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> FoldedLogits | None:
+    if folded.splits_tokens:
+        return None
+    # Dimensions of distinct sizes show where each one went.
+    labelled = torch.empty(tuple(range(folded.meta.dim())), device="meta")
+    order = list(getattr(labelled, name)(*args, **kwargs).shape)
+    tokens = [dim - (dim > folded.class_dim) for dim in order if dim != folded.class_dim]
+    moved = _with_hidden(
+        folded, folded.meta.permute(order), lambda x: x.permute(*tokens, len(tokens))
+    )
+    return moved._replace(class_dim=order.index(folded.class_dim))
+
+
+def _index(folded: FoldedLogits, name: str, index: Any) -> FoldedLogits | None:
+    parts = list(index) if isinstance(index, tuple) else [index]
+    simple = (slice, type(None), type(...), Tensor)
+    if not all(type(part) is int or isinstance(part, simple) for part in parts):
+        return None
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if folded.splits_tokens or not folded.classes_last or (tensors and folded.mesh is not None):
+        return None
+    classes = slice(None)
+    if any(part is ... for part in parts) or sum(map(_dims_indexed, parts)) >= folded.meta.dim():
+        if isinstance(parts[-1], slice):
+            classes = parts.pop()
+        elif parts[-1] is not ...:
+            return None
+    tokens = (*parts, slice(None))
+    if tensors:  # a mask's values decide the shape
+        column = torch.empty((*folded.meta.shape[:-1], 1), dtype=torch.bool, device=folded.device)
+        meta = folded.meta.new_empty((*column[tokens].shape[:-1], folded.meta.shape[-1]))[
+            ..., classes
+        ]
+    else:
+        meta = folded.meta[index]
+    picked = _with_hidden(folded, meta, lambda x: x[tokens])
+    if meta.shape[-1] == folded.meta.shape[-1]:
+        return picked
+    if folded.mesh is not None:
+        return None
+    return picked.then(
+        lambda x: Layer(x.hidden, x.weight[classes], None if x.bias is None else x.bias[classes])
+    )
+
+
+def _dims_indexed(part: Any) -> int:
+    if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.dim()
+    return part is not None
+
+
+def _with_hidden(
+    folded: FoldedLogits, meta: Tensor, change: Callable[[Tensor], Tensor]
+) -> FoldedLogits:
+    return folded.then(
+        lambda layer: layer._replace(hidden=change(layer.hidden)),
+        meta=meta,
+        class_dim=meta.dim() - 1,
+    )
+
+
+# What tensor parallelism does to a head's output
+
+
+def _redistribute(
+    folded: FoldedLogits,
+    name: str,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    async_op: bool = False,
+    **options: Any,
+) -> FoldedLogits | None:
+    """Gathering the classes changes no value, so a loss can do without it."""
+    if options or placements is None or device_mesh not in (None, folded.mesh):
+        return None
+    by_class = (Shard(folded.class_dim), Shard(folded.class_dim - folded.meta.dim()))
+    wanted = tuple(_BY_CLASS if placement in by_class else placement for placement in placements)
+    for new, old in zip(wanted, folded.placements or (), strict=True):
+        if new != old and not (old == _BY_CLASS and new.is_replicate()):
+            return None
+    return folded._replace(placements=wanted)
+
+
+def _full_tensor(
+    folded: FoldedLogits, name: str, *, grad_placements: Any = None
+) -> FoldedLogits | None:
+    return None if grad_placements or folded.splits_tokens else folded._replace(placements=None)
+
+
+def _to_local(
+    folded: FoldedLogits, name: str, *, grad_placements: Any = None
+) -> FoldedLogits | None:
+    placements = folded.placements or ()
+    if all(placement.is_replicate() for placement in placements):
+        return _full_tensor(folded, name, grad_placements=grad_placements)
+    hidden, weight, bias = folded.layer().tensors
+    if grad_placements or [p.is_shard() for p in weight.placements] != [
+        p == _BY_CLASS for p in placements
+    ]:
+        return None
+
+    def local(tensor: DTensor, other: DTensor) -> Tensor:
+        """Where one operand is split, each rank has only a part of the other's gradient."""
+        pairs = zip(tensor.placements, other.placements, strict=True)
+        return tensor.to_local(grad_placements=[Partial() if b.is_shard() else a for a, b in pairs])
+
+    bias = None if bias is None else local(bias, hidden)
+    shard: Any = of_layer(Layer(local(hidden, weight), local(weight, hidden), bias))
+    meta = shard.meta.to(folded.meta.dtype).movedim(-1, folded.class_dim)
+    return folded._replace(layer=shard.layer, meta=meta, mesh=None, placements=None)
+
+
+_RULES: dict[str, Callable[..., FoldedLogits | None]] = {
+    **dict.fromkeys(("mul", "multiply", "__mul__", "__rmul__"), _multiply),
+    **dict.fromkeys(("div", "divide", "true_divide", "__truediv__"), _multiply),
+    **dict.fromkeys(("add", "__add__", "__radd__"), _add),
+    **dict.fromkeys(("to", "float", "bfloat16", "half", "double", "type_as"), _convert),
+    **dict.fromkeys(("contiguous", "clone"), _copy),
+    **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"), _reshape),
+    **dict.fromkeys(("permute", "transpose", "movedim", "swapaxes"), _permute),
+    "mT": lambda folded, name: _permute(folded, "transpose", -2, -1),
+    "tanh": _tanh,
+    "detach": detached,
+    "__getitem__": _index,
+    "redistribute": _redistribute,
+    "full_tensor": _full_tensor,
+    "to_local": _to_local,
+}

@@ -1,0 +1,137 @@
+"""`Recipe`: what stands behind lazy logits, and how they are computed if they must be."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardloss import _private
+from shardloss.fusion.folding import FoldedLogits
+
+_SAMPLES = 4096
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """One forward of a model with a fused head."""
+
+    options: dict[str, Any] | None  # for `LinearLogits`; None if no loss is to be fused
+    fused: bool = False  # whether a loss was
+    computed: bool = False  # whether the head's output was needed after all
+    obstacle: str = "the head was not called, or is compiled"
+    closed: bool = False
+    saved_tensor_hooks: Any = dataclasses.field(default_factory=_private.saved_tensor_hooks)
+    handed_out: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
+    # Some values of each operand, as they were when the forward returned.
+    samples: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
+    # The target and the ignored index of each `F.cross_entropy` on the logits.
+    targets: list[tuple[Tensor, int]] = dataclasses.field(default_factory=list)
+
+    @property
+    def over(self) -> bool:
+        """Checkpointing may run a part of the forward again, during backward."""
+        return self.closed and not _private.in_backward()
+
+    @property
+    def can_put_off(self) -> bool:
+        """A loss would skip a custom function's backward, and a checkpoint must repeat itself."""
+        hooked = _private.saved_tensor_hooks() != self.saved_tensor_hooks
+        return not (hooked or _private.in_function_forward())
+
+    @contextlib.contextmanager
+    def as_at_the_head(self, device: torch.device) -> Iterator[None]:
+        """For the work that was put off."""
+        with contextlib.ExitStack() as stack:
+            if torch.is_autocast_enabled(device.type):  # the operands have been cast
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            # A checkpointed region must save the same tensors twice, but a result is kept.
+            if _private.saved_tensor_hooks() != self.saved_tensor_hooks:
+                hooks = None if self.closed else self.saved_tensor_hooks
+                hooks = hooks or (Tensor.detach, Tensor.detach)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            yield
+
+
+class Recipe:
+    """The result of ``function(*args, **kwargs)``, whose arguments may be other recipes."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        folded: FoldedLogits,
+        call: tuple[Callable[..., Tensor], Sequence[Any], dict[str, Any]],
+    ) -> None:
+        self.scope = scope
+        self.folded = folded
+        self.tensor: Tensor | None = None  # once computed
+        self.has_graph = False
+        self._call = call
+        self._grad_enabled = torch.is_grad_enabled()
+        self._derived: weakref.WeakSet[Recipe] = weakref.WeakSet()
+        self._versions: dict[Tensor, int] = {}
+        indices = [x for argument in call[1] if isinstance(argument, tuple) for x in argument]
+        for argument in (*call[1], *indices):
+            if isinstance(argument, Recipe):
+                argument._derived.add(self)
+                self._versions |= argument._versions
+            elif isinstance(argument, Tensor):
+                self._versions[argument] = _private.version_of(argument)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """The real tensors that it depends on."""
+        return list(self._versions)
+
+    def compute(self) -> Tensor:
+        """The tensor that the model would have had without fusing."""
+        if self.tensor is not None:
+            return self.tensor
+        self.check_operands()
+        function, args, kwargs = self._call
+        args = [x.compute() if isinstance(x, Recipe) else x for x in args]
+        if self.tensor is None:  # else an argument has just computed it, in the loop below
+            self.has_graph = not self.scope.over
+            grad = torch.set_grad_enabled(self._grad_enabled and self.has_graph)
+            with grad, self.scope.as_at_the_head(self.folded.device):
+                self.tensor = function(*args, **kwargs)
+            # Or a later write to this tensor would reach what was derived from it earlier.
+            for derived in list(self._derived):
+                derived.compute()
+        return self.tensor
+
+    def sample_operands(self) -> None:
+        """Fused optimizers and FSDP write to weights without changing their version."""
+        for operand in self._versions:
+            if operand.is_floating_point() and operand not in self.scope.samples:
+                self.scope.samples[operand] = _sample(operand).clone()
+
+    def check_operands(self) -> None:
+        for operand, version in self._versions.items():
+            local = _local(operand)
+            if local.numel() and not local.untyped_storage().size():
+                raise RuntimeError(
+                    "the logits of a fused head were never computed, and FSDP has released its "
+                    "weights; read the logits inside forward or loss_fn=, or under torch.no_grad()"
+                )
+            before = self.scope.samples.get(operand)
+            alike = before is None or before.allclose(_sample(operand), 0, 0, equal_nan=True)
+            if not alike or _private.version_of(operand) != version:
+                raise RuntimeError(
+                    "the logits of a fused head were never computed, and its input or weights have "
+                    "since been changed in place; use the logits before that"
+                )
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    values = _local(tensor).flatten()
+    return values[:: len(values) // _SAMPLES | 1]

@@ -1,0 +1,98 @@
+"""How logits lie in memory: making room for them, and cutting any layout into matrices."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss import _private
+
+# glibc serves anything larger from fresh pages on every call; smaller blocks it recycles.
+_FRESH_PAGES_BYTES = 32 * 2**20
+_ALIGNMENT = 64
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Like `torch.empty`, but on huge pages when the tensor is large and on the CPU.
+
+    Faulting in a fresh gradient 4 KiB at a time costs more than computing it. NumPy asks the
+    kernel for huge pages, and torch by default does not.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or _private.is_simulated() or size < _FRESH_PAGES_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    import numpy as np
+
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    skip = -raw.ctypes.data % _ALIGNMENT
+    # Autograd adds to a gradient in place only if no view or storage object shares its memory.
+    return torch.frombuffer(raw[skip : skip + size], dtype=dtype).resize_(shape)
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    """`empty`, with the strides that `torch.empty_like` gives."""
+    if tensor.is_contiguous():
+        return empty(tensor.shape, tensor.dtype, tensor.device)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return empty((tensor.numel(),), tensor.dtype, tensor.device).as_strided_(tensor.shape, strides)
+
+
+def blocks(
+    inputs: Sequence[Tensor | None],
+    out: Tensor | None,
+    per_token: Sequence[Tensor | None],
+    *,
+    bounded: bool,
+) -> Iterator[list[Any]]:
+    """For each run of tokens, its rows of `inputs`, of `out` and of `per_token`, in one list.
+
+    `inputs` and `out` are ``[..., columns]``, and become matrices with unit column stride. Where
+    no view has that, they are copied, and `out` is copied back. A block that needs a copy has a
+    bounded size; with `bounded`, every block has. `per_token` tensors become contiguous, so one
+    that is written to must be so already.
+    """
+    matrices: list[Any] = [*inputs, out]
+    *tokens, columns = matrices[0].shape
+    rows = math.prod(tokens)
+    # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
+    most_rows = max(1, (2**20 if matrices[0].is_cpu else 2**25) // max(1, columns))
+    if rows > most_rows and (bounded or not all(map(_is_matrix, matrices))):
+        step = most_rows // (rows // tokens[0])
+        for i in range(0, tokens[0], step or 1):
+            key = slice(i, i + step) if step else i
+            parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
+            cut = len(inputs)
+            yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], bounded=bounded)
+    elif rows:
+        block: list[Any] = []
+        for x in matrices:
+            block.append(x if x is None or _is_matrix(x) else x.contiguous())
+        for x in per_token:
+            block.append(x if x is None else x.contiguous())
+        written = block[len(inputs)]
+        if len(tokens) != 1:
+            block = [x if x is None else x.view(rows, *x.shape[len(tokens) :]) for x in block]
+        yield block
+        if out is not None and written is not out:
+            out.copy_(written)
+
+
+def _is_matrix(tensor: Tensor | None) -> bool:
+    if tensor is None or tensor.is_contiguous():
+        return True
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+        return False
+    dims = [(n, s) for n, s in zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True) if n > 1]
+    return all(dims[i][1] == math.prod(dims[i + 1]) for i in range(len(dims) - 1))
+
+
+def may_overlap(tensor: Tensor) -> bool:
+    """Whether two elements could share memory, as after `expand` or `unfold`."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,62 @@
+"""`LinearLogits`: logits described by the output layer that would make them."""
+
+import dataclasses
+from typing import ClassVar
+
+from torch import Tensor
+
+from shardloss._checks import check_choice, check_floats, check_integer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearLogits:
+    """Stands for ``F.linear(hidden, weight, bias)``. A loss makes it a chunk of tokens at a time.
+
+    Args:
+        hidden: ``[..., features]``.
+        weight: ``[classes, features]``, or this rank's shard of the classes.
+        bias: ``[classes]``, sharded like `weight`.
+        hidden_grad: For plain class shards. ``"reduce"`` sums the gradient of `hidden` over the
+            vocab group; ``"partial"`` leaves that to the caller.
+        workspace_bytes: Memory for one chunk: by default 128 MiB on a CPU and 3.25 GiB on a GPU.
+            It must be the same on all ranks of a vocab group.
+        skip_ignored: Whether ignored tokens skip the matmuls. On by default on a CPU; on a GPU it
+            costs one host sync.
+
+    >>> logits = shardloss.LinearLogits(torch.ones(3, 8), torch.zeros(4, 8))
+    >>> shardloss.cross_entropy(logits, torch.tensor([0, 1, 2]))
+    tensor(1.3863)
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    _: dataclasses.KW_ONLY
+    hidden_grad: str = "reduce"
+    workspace_bytes: int | None = None
+    skip_ignored: bool | None = None
+
+    _spatial: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_floats("hidden", self.hidden)
+        check_floats("the linear weight", self.weight)
+        if self.bias is not None:
+            check_floats("the linear bias", self.bias)
+        check_choice("hidden_grad", self.hidden_grad, ("reduce", "partial"))
+        if self.workspace_bytes is not None:
+            check_integer("workspace_bytes", self.workspace_bytes, least=1)
+        if self.skip_ignored is not None and not isinstance(self.skip_ignored, bool):
+            raise TypeError(f"skip_ignored must be a bool or None, got {self.skip_ignored!r}")
+        hidden, weight = tuple(self.hidden.shape), tuple(self.weight.shape)
+        if not hidden or (len(weight) != 2 and not self._spatial) or weight[-1] != hidden[-1]:
+            raise ValueError(
+                f"the linear weight has shape {weight} and hidden {hidden}; "
+                "they must be [classes, features] and [..., features]"
+            )
+
+
+class SpatialLinearLogits(LinearLogits):
+    """With the weight ``[classes, d1, ..., features]`` of `F.linear_cross_entropy`."""
+
+    _spatial = True

@@ -1,0 +1,145 @@
+"""The one loop over an output layer. Each chunk takes the same steps as stored logits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss import _private
+from shardloss._ops import define
+from shardloss.kernels.contract import compute_dtype
+from shardloss.linear.layer import Layer
+from shardloss.linear.matmuls import Matmuls, StoredRows
+from shardloss.linear.schedule import Schedule
+from shardloss.sharding.collectives import Axes, axes_from_text, axes_to_text
+from shardloss.sharding.faults import Faults
+from shardloss.softmax import gradient, statistics
+from shardloss.softmax.statistics import Request, Stats
+
+# Picks one chunk's rows from a tensor shaped like the tokens.
+Take = Callable[[Tensor], Tensor]
+# The gradients that arrive for the statistics: known ahead, or a function of one chunk's.
+Upstream = Stats | Callable[[Stats, Take], Stats]
+_Results = tuple[Stats, list[Tensor | None]]
+
+
+def run(
+    student: Layer,
+    teacher: Layer,
+    request: Request,
+    faults: Faults,
+    known: Stats,
+    upstream: Any,
+    wanted: Sequence[bool],
+) -> _Results:
+    """The statistics, unless they are `known`; and from an `Upstream`, the `wanted` gradients.
+
+    Those are of the student's hidden states, weight and bias, and of the probability targets.
+    """
+    # A traced loop would be unrolled for one token count, so it runs as an op. Otherwise it does
+    # not, so that profilers and dispatch modes see its matmuls and collectives.
+    batched = isinstance(upstream, Stats) and any(map(_private.is_batched, upstream))
+    if not (batched or _private.is_traced(student.hidden)):
+        return _loop(student, teacher, request, faults, known, upstream, wanted)
+    probs, record = request.soft.probs, faults.to_send(student.hidden.device)
+    request = request._replace(soft=request.soft._replace(probs=_detached(probs)))
+    student = Layer(*map(_detached, student))
+    upstream = upstream.map(Tensor.detach)
+    faults.record, *results = _op(student, teacher, request, record, known, upstream, list(wanted))
+    results = [None if x.dtype == torch.bool else x for x in results]
+    return Stats(*results[: len(known)]), results[len(known) :]
+
+
+@torch.no_grad()
+def _loop(
+    student: Layer,
+    teacher: Layer,
+    request: Request,
+    faults: Faults,
+    known: Stats,
+    upstream: Upstream,
+    wanted: Sequence[bool],
+) -> _Results:
+    layers = [student] if teacher.hidden is None else [student, teacher]
+    schedule, tokens = Schedule(layers, request), student.hidden.shape[:-1]
+    head, *other = [
+        StoredRows(x.hidden, wants[0]) if x.weight is None else Matmuls(x, schedule, request, wants)
+        for x, wants in zip(layers, (wanted[:3], [False] * 3), strict=False)
+    ]
+    probs: Any = request.soft.probs
+    for_probs = probs.new_zeros(probs.shape) if wanted[3] else None
+    found = Stats()
+    for index, chunk in enumerate(schedule):
+        part, logits = chunk.of(request), head.project(chunk)
+        beside = other[0].project(chunk) if other else None
+        if _holds_any(known):
+            stats = known.map(chunk.take)
+        else:
+            stats = statistics.read(logits, beside, part, faults, schedule.capacity)
+            found = found if index else stats.map(lambda x: x.new_zeros((*tokens, *x.shape[1:])))
+            for whole, field in zip(found, stats, strict=True):
+                if field is not None:
+                    chunk.put(whole, field)
+        if not any(wanted):
+            continue
+        arrived = upstream(stats, chunk.take) if callable(upstream) else upstream.map(chunk.take)
+        if for_probs is not None:
+            rows = gradient.of_probs(logits, part, stats, arrived)
+            chunk.put(for_probs[..., : request.classes.width], rows.to(for_probs.dtype))
+        scale = head.fp16_scale(functools.partial(gradient.largest_of_logits, part, stats, arrived))
+        arrived = arrived if scale is None else arrived.map(scale.mul)
+        out = head.gradient_buffer(logits)
+        head.backpropagate(chunk, gradient.of_logits(logits, beside, part, stats, arrived, out))
+    return found, [*head.gradients(), for_probs]
+
+
+def _holds_any(stats: Stats) -> bool:
+    return any(field is not None for field in stats)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _op_body(
+    student: Layer,
+    teacher: Layer,
+    request: Request,
+    record: Tensor,
+    known: Stats,
+    upstream: Stats,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    faults = Faults(record.clone())
+    stats, gradients = _loop(student, teacher, request, faults, known, upstream, wanted)
+    return _op_results(faults.record, *stats, *gradients)
+
+
+def _op_shapes(
+    student: Layer, teacher: Layer, request: Request, record: Tensor, known: Stats, *rest: Any
+) -> tuple[Tensor, ...]:
+    dtype, stats = compute_dtype(student.hidden.dtype), Stats()
+    if not _holds_any(known):  # one class of one shard has statistics of the same shapes
+        logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=dtype)
+        alone = request._replace(classes=request.classes._replace(axes=()))
+        stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())
+    dtypes = [None if student.weight is None else dtype] * 3 + [None]
+    inputs = zip((*student.tensors, request.soft.probs), dtypes, rest[-1], strict=True)
+    gradients = [x.new_empty(x.shape, dtype=wide) if want else None for x, wide, want in inputs]  # type: ignore[union-attr]
+    return _op_results(record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *gradients)
+
+
+def _op_results(*results: Any) -> tuple[Tensor, ...]:
+    """An op cannot return None, so an empty bool tensor stands for it."""
+    return tuple(results[0].new_empty(0, dtype=torch.bool) if x is None else x for x in results)
+
+
+_op = define(
+    "linear_loop",
+    _op_body,
+    _op_shapes,
+    results=1 + len(Stats._fields) + 4,
+    spellings={Axes: (axes_to_text, axes_from_text)},
+)

@@ -1,0 +1,1 @@
+"""Means over a whole optimizer step, and over sequences."""

@@ -1,0 +1,1 @@
+"""`patch`, and a table of the losses of torch that have no softmax."""

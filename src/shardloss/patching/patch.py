@@ -1,0 +1,154 @@
+"""Routes `torch.nn.functional` losses on DTensors to shardloss.
+
+Each of those functions starts by asking whether an argument overrides it, and hands over the call
+if so. The patch gives the function a copy of its own code that looks up these two steps under
+other names, which lead here. It stays the same object with the same source, so names imported
+earlier, other threads, checkpointing, pickling and TorchScript all work, and torch.compile sees the
+new code and compiles again. A torch function mode would break checkpointing, and rebinding native
+functions would miss the losses that are written in Python.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+from shardloss import _private
+from shardloss._checks import is_dtensor
+
+LOSS_NAMES = (
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cosine_embedding_loss",
+    "cross_entropy",
+    "ctc_loss",
+    "gaussian_nll_loss",
+    "hinge_embedding_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "margin_ranking_loss",
+    "mse_loss",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
+    "nll_loss",
+    "poisson_nll_loss",
+    "smooth_l1_loss",
+    "soft_margin_loss",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    *(["linear_cross_entropy"] if hasattr(F, "linear_cross_entropy") else []),  # new in torch 2.13
+)
+
+_lock = threading.RLock()
+_stock_code: dict[Any, CodeType] = {}  # by function, while patched
+_parameters: dict[str, tuple[str, ...]] = {}  # by the function's name
+
+
+def _is_overridden(*arguments: Any) -> bool:
+    for argument in arguments:
+        if is_dtensor(argument):
+            return True
+    return has_torch_function_variadic(*arguments)
+
+
+def _hand_over(function: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    sharded = [tensor for tensor in tensors if is_dtensor(tensor)]
+    if not sharded:
+        return handle_torch_function(function, tensors, *args, **kwargs)
+    from shardloss.patching.compile_cache import separate_from_other_graphs
+    from shardloss.patching.torch_losses import exact_loss
+
+    name = function.__name__
+    call = {**dict(zip(_parameters[name], args, strict=False)), **kwargs}
+    if name == "l1_loss" and "weight" not in call:
+        # torch forgets to hand this one over.
+        call["weight"] = sys._getframe(1).f_locals["weight"]
+    separate_from_other_graphs(sharded[0])
+    return exact_loss(name, call)
+
+
+_HOOKS = {"shardloss_is_overridden": _is_overridden, "shardloss_hand_over": _hand_over}
+_RENAMED = dict(zip(_private.OVERRIDE_STEPS, _HOOKS, strict=True))
+
+
+@functools.cache  # torch.compile keeps a graph for each code object, so reuse them
+def _rerouted(code: CodeType) -> CodeType:
+    return code.replace(co_names=tuple(_RENAMED.get(name, name) for name in code.co_names))
+
+
+def _find(name: str) -> Any:
+    function = inspect.unwrap(getattr(F, name, None))  # type: ignore[arg-type]
+    if not (
+        inspect.isfunction(function)
+        and function.__globals__ is vars(F)
+        and set(_RENAMED) <= set(function.__code__.co_names)
+    ):
+        raise RuntimeError(
+            f"cannot patch torch.nn.functional.{name}: in torch {torch.__version__} it is "
+            f"{'missing' if function is None else 'replaced'}, so nothing was patched; "
+            "use a torch release that shardloss supports, and patch before other libraries do"
+        )
+    return function
+
+
+class _Patch:
+    """As a context manager, restores the state from before the `patch` call."""
+
+    def __init__(self, was_patched: bool) -> None:
+        self._was_patched = was_patched
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._was_patched:
+            unpatch()
+
+
+def patch() -> _Patch:
+    """Make every loss in `torch.nn.functional`, and its `torch.nn` module, exact on DTensors.
+
+    It holds for the whole process until `unpatch`, or to the end of a ``with`` block. Calls on
+    plain tensors run PyTorch's code as before.
+
+    Raises:
+        RuntimeError: If this torch lacks something that the patch needs. Nothing is changed then.
+    """
+    with _lock:
+        if _stock_code:
+            return _Patch(was_patched=True)
+        functions = [_find(name) for name in LOSS_NAMES]
+        vars(F).update(_HOOKS)
+        for function in functions:
+            _parameters[function.__name__] = function.__code__.co_varnames
+            _stock_code[function] = function.__code__
+            function.__code__ = _rerouted(function.__code__)
+        return _Patch(was_patched=False)
+
+
+def unpatch() -> None:
+    """Undo `patch`, however often it was called."""
+    with _lock:
+        for function, code in _stock_code.items():
+            function.__code__ = code
+        _stock_code.clear()
+        if not _hooks_are_in_use():
+            for name in _HOOKS:
+                vars(F).pop(name, None)
+
+
+def _hooks_are_in_use() -> bool:
+    """Whether a thread is inside a patched call, and so may yet look them up."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    names = (frame.f_code.co_names for stack in stacks for frame, _ in stack)
+    return any(not _HOOKS.keys().isdisjoint(used) for used in names)

@@ -1,0 +1,166 @@
+"""From the gradients that arrive for the statistics to that of a tile of logits. It sends nothing.
+
+Here `upstream` is a `Stats` of those gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss._checks import refuse_double_backward
+from shardloss._ops import FlatArguments, parameters_of
+from shardloss.kernels import ops
+from shardloss.softmax.merge import product
+from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats, as_precise_as, like_targets
+
+
+def of_logits(
+    logits: Tensor, teacher: Any, request: Request, stats: Any, upstream: Any, out: Tensor | None
+) -> Tensor:
+    """Written to `out`, which may be `logits`, or else to a new tensor."""
+    if teacher is None:
+        new, into = ops.logit_grad, ops.logit_grad_
+        norms = torch.stack([stats.peak, stats.log_sum, *_coefficients(stats, upstream)], -1)
+        sparse = torch.zeros_like(stats.logprob) if upstream.logprob is None else upstream.logprob
+        rest = (request.soft, request.targets, sparse, norms, upstream.entropy is not None)
+    else:
+        new, into = ops.divergence_grad, ops.divergence_grad_
+        beta, factor = request.beta, upstream.divergence.unsqueeze(-1)
+        norms, _, reverse = stats.comparison.split([4, 1, 1], -1)
+        norms = torch.cat([norms, factor * (1 - beta) if 0 < beta < 1 else factor, reverse], -1)
+        rest = (as_precise_as(logits, teacher), request.teacher_softcap, norms, beta)  # type: ignore[assignment]
+    if out is None:
+        return new(request.logits(logits), *rest, request.backend)  # type: ignore[no-any-return]
+    into(out, request.logits(logits), *rest, request.backend)
+    return out
+
+
+def _coefficients(stats: Any, upstream: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The ``a``, ``b`` and ``c`` of `shardloss.kernels.contract`."""
+    b = c = torch.zeros_like(stats.peak)
+    a = b if upstream.logsumexp is None else upstream.logsumexp
+    if upstream.squared_logsumexp is not None:
+        a = a + 2 * product(upstream.squared_logsumexp, stats.logsumexp)
+    if upstream.entropy is not None:
+        a, b = a - product(upstream.entropy, stats.entropy), -upstream.entropy
+    if upstream.soft_logprob is not None:
+        a, c = a - product(upstream.soft_logprob, stats.soft_mass), upstream.soft_logprob
+    return a, b, c
+
+
+def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
+    """For each row of a matrix, a bound on the size of what `of_logits` writes."""
+    if stats.comparison is not None:
+        # A class's p * log(p / m) lies between -1 / e and the divergence plus 1.
+        size = upstream.divergence.abs() * (1 + 2 * stats.comparison[:, 5].abs())
+    else:
+        a, b, c = (x.abs() for x in _coefficients(stats, upstream))
+        if request.soft.class_weight is not None:
+            c = c * request.soft.class_weight.abs().amax()
+        size = a + b + c
+        if (sparse := upstream.logprob) is not None:
+            size = size + (sparse.abs().sum(1) if sparse.dim() > 1 else sparse.abs())
+    return size if request.scale is None else size * request.scale  # type: ignore[no-any-return]
+
+
+def of_probs(logits: Tensor, request: Request, stats: Any, upstream: Any) -> Tensor:
+    """The gradient for probability targets, which few callers want, so it has no kernel."""
+    soft, (start, _, size, _) = request.soft, request.classes
+    y = logits.to(stats.peak.dtype)
+    if request.softcap is not None:
+        y = (y / request.softcap).tanh() * request.softcap
+    scale = 1 if request.scale is None else request.scale.unsqueeze(-1)
+    logp = (y - stats.peak.unsqueeze(-1)) * scale - stats.log_sum.unsqueeze(-1)
+    classes = torch.arange(start, start + y.shape[-1], device=y.device)
+    factor = upstream.soft_logprob.unsqueeze(-1) * (classes < size) * soft.confidence
+    if soft.class_weight is not None:
+        factor = factor * soft.class_weight[classes.clamp(max=size - 1)]
+    return product(factor, logp)
+
+
+def with_temperature_gradient(stats: Any, scale: Tensor) -> Stats:
+    """`stats`, made differentiable in `scale` by way of their entropy, which is then dropped."""
+    change = scale / scale.detach() - 1  # zero, with the derivative of log(scale)
+    logprob, logsumexp, entropy = stats.logprob, stats.logsumexp, stats.entropy
+    slopes = {"logprob": logprob + like_targets(entropy, logprob)}
+    if logsumexp is not None:
+        slopes["logsumexp"] = logsumexp - entropy
+    if stats.squared_logsumexp is not None:
+        slopes["squared_logsumexp"] = 2 * logsumexp * (logsumexp - entropy)
+    if stats.soft_logprob is not None:
+        slopes["soft_logprob"] = stats.soft_logprob + stats.soft_mass * entropy
+    moved = {
+        name: getattr(stats, name) + like_targets(change, x) * x.detach().nan_to_num(0, 0, 0)
+        for name, x in slopes.items()
+    }
+    return stats._replace(entropy=None, **moved)  # type: ignore[no-any-return]
+
+
+def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Callable[..., Stats]:
+    """A function of ``(stats, *saved)`` that gives `stats` the gradients of their `inputs`.
+
+    ``backward(upstream, wanted, stats, *saved)`` returns one for each of `inputs`, which name
+    tensors in `saved`, as `FlatArguments` does. The forward pass has run outside autograd, so this
+    holds no collective and no side effect, and torch.compile can trace it.
+    """
+    arguments = FlatArguments(dict(list(parameters_of(backward).items())[2:]))
+    places = [arguments.names.index(name) for name in inputs]
+    teachers = [name.startswith("teacher") for name in arguments.names]
+
+    class Statistics(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *flat: Any) -> Any:
+            tensors, others, results = [], [], []
+            eager = not torch.compiler.is_compiling()
+            for x, of_teacher in zip(flat, teachers, strict=True):
+                # `save_for_backward` would refuse a teacher that ran under inference mode.
+                saves = isinstance(x, Tensor) and not (of_teacher and eager and x.is_inference())
+                tensors.append(x if saves else None)
+                others.append(None if saves else x)
+            ctx.save_for_backward(*tensors)
+            ctx.others = tuple(others)
+            for x in flat[: len(DIFFERENTIABLE)]:
+                results.append(None if x is None else x.clone())
+            return tuple(results)
+
+        @staticmethod
+        def backward(ctx: Any, *upstream: Tensor) -> Any:
+            refuse_double_backward()
+            flat, wanted, results = list(ctx.others), [], [None] * len(teachers)
+            for place, x in enumerate(ctx.saved_tensors):
+                if x is not None:
+                    flat[place] = x.detach() if place in places else x
+            for place in places:
+                wanted.append(ctx.needs_input_grad[place])
+            gradients = backward(Stats(*upstream), wanted, *arguments.rebuild(flat))
+            for place, gradient in zip(places, gradients, strict=True):
+                results[place] = gradient
+            return tuple(results)
+
+    def attach(stats: Stats, *saved: Any) -> Stats:
+        # The caller may write to `argmax`, so it must not be saved.
+        results = Statistics.apply(*arguments.flatten((stats._replace(argmax=None), *saved)))
+        return Stats(*results, *stats[len(DIFFERENTIABLE) :])
+
+    return attach
+
+
+def _of_stored(
+    upstream: Stats,
+    wanted: Sequence[bool],
+    stats: Stats,
+    logits: Tensor,
+    teacher: Tensor | None,
+    request: Request,
+    in_place: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    for_probs = of_probs(logits, request, stats, upstream) if wanted[1] else None
+    if not wanted[0]:
+        return None, for_probs
+    out = logits if in_place else None
+    return of_logits(logits, teacher, request, stats, upstream, out), for_probs
+
+
+attach_to_stored = with_backward(_of_stored, "logits", "request_soft_probs")
