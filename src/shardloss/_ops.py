@@ -5,6 +5,7 @@ and ints. `torch.library.custom_op` would do, but it takes no records, costs fiv
 call and imports the compiler on first use.
 """
 
+import functools
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,21 +55,23 @@ class FlatArguments:
             self.names.append(prefix + name)
             self.types.append(str if kind in spellings else kind)
 
-    def flatten(self, arguments: Sequence[Any]) -> list[Any]:
+    def call_flat(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function`, which takes the flat form of these `arguments`."""
         flat = list(arguments)
         for first, _, _ in self._records:
-            flat = [*flat[:first], *flat[first], *flat[first + 1 :]]
+            flat[first : first + 1] = flat[first]
         for place, write, _ in self._spelled:
             flat[place] = write(flat[place])
-        return flat
+        return function(*flat)
 
-    def rebuild(self, arguments: Sequence[Any]) -> list[Any]:
+    def call_with_records(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The reverse."""
         flat = list(arguments)
         for place, _, read in self._spelled:
             flat[place] = read(flat[place])
-        for first, count, kind in self._records[::-1]:
-            flat = [*flat[:first], kind(*flat[first : first + count]), *flat[first + count :]]
-        return flat
+        for first, count, kind in reversed(self._records):
+            flat[first : first + count] = [kind(*flat[first : first + count])]
+        return function(*flat)
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -80,24 +83,26 @@ def define(
     body: Callable[..., Any],
     shapes: Callable[..., Any],
     *,
-    results: int = 1,
+    results: Sequence[str] = ("Tensor",),
     parameters: Mapping[str, Any] | None = None,
     spellings: Spellings | None = None,
 ) -> Callable[..., Any]:
     """`body` as an op for all devices, with no autograd formula. `shapes` runs on fake tensors.
 
-    It takes `parameters`, by default those of `body`, and returns `results` tensors. An op that
-    returns none writes to its first argument.
+    It takes `parameters`, by default those of `body`, and returns `results`, as a schema spells
+    them. An op that returns nothing writes to its first argument.
     """
-    arguments = FlatArguments(parameters or parameters_of(body), spellings)
+    parameters = parameters or parameters_of(body)
+    arguments = FlatArguments(parameters, spellings)
     types = [_SCHEMA_TYPES[kind] for kind in arguments.types]
     types[0] = types[0] if results else "Tensor(a!)"
     listed = ", ".join(f"{kind} {each}" for kind, each in zip(types, arguments.names, strict=True))
-    returned = ", ".join(["Tensor"] * results)
+    returned = ", ".join(results)
     _library.define(f"{name}({listed}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, lambda *flat: body(*arguments.rebuild(flat)), "CompositeExplicitAutograd")
-    torch.library.register_fake(
-        f"shardloss::{name}", lambda *flat: shapes(*arguments.rebuild(flat)), lib=_library
-    )
     op = getattr(torch.ops.shardloss, name).default
-    return lambda *values: op(*arguments.flatten(values))
+    if len(arguments.names) > len(parameters):
+        op = functools.partial(arguments.call_flat, op)
+        body, shapes = (functools.partial(arguments.call_with_records, f) for f in (body, shapes))
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"shardloss::{name}", shapes, lib=_library)
+    return op  # type: ignore[no-any-return]

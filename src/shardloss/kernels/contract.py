@@ -66,23 +66,35 @@ class SoftTargets(NamedTuple):
 
 
 class RowStats(NamedTuple):
-    """One shard's statistics. With ``d = (y - peak) * scale``, a row of `sums` is:
+    """One shard's sums for each row, with ``d = (y - peak) * scale``. None if not asked for.
 
-    0. ``peak``: the largest ``y``; ``-inf`` for an empty or wholly ``-inf`` row, and then ``d``
-       is centred on 0.
-    1. ``rest``: the sum of ``exp(d)`` without one largest element. Leaving out that 1 keeps a
-       confident token's tiny loss precise. NaN if the row holds a NaN.
-    2. ``moment``: the sum of ``exp(d) * d``, if `entropy` is asked for.
-    3. ``soft``: the sum of ``r * d``, if `SoftTargets.used`.
-    4. ``mass``: the sum of ``r``, if `SoftTargets.used`.
-
-    A term whose first factor is zero is zero, even at ``d = -inf``. All outputs arrive zeroed. A
-    backend leaves alone what is not asked for, and every row that is not scored.
+    A term whose first factor is zero is zero, even at ``d = -inf``. A backend gets them zeroed,
+    and leaves every row that is not scored so.
     """
 
-    sums: Tensor  # [..., 5]
-    picked: Tensor  # [..., K]: y at each target that this shard holds
-    argmax: Tensor  # [...], int64: the lowest class at the peak, if asked for
+    peak: Tensor  # the largest y; -inf for an empty or wholly -inf row, whose d is centred on 0
+    # The sum of exp(d) without one largest element. Leaving out that 1 keeps a confident token's
+    # tiny loss precise. NaN if the row holds a NaN.
+    rest: Tensor
+    picked: Tensor  # like the targets: y at each that this shard holds
+    moment: Tensor | None = None  # the sum of exp(d) * d, for the entropy
+    soft_sum: Tensor | None = None  # the sum of r * d, if `SoftTargets.used`
+    soft_mass: Tensor | None = None  # the sum of r, likewise
+    argmax: Tensor | None = None  # int64: the lowest class at the peak
+
+
+class Coefficients(NamedTuple):
+    """Each row's gradient for ``z``. With ``logp = d - log_sum``, and None for zero::
+
+    dz = sum_k sparse[k] * (onehot(targets[k]) - p) + p * (a + b * logp) + c * r
+    """
+
+    peak: Tensor  # over the whole vocabulary, like the next
+    log_sum: Tensor
+    sparse: Tensor  # like the targets
+    a: Tensor | None = None
+    b: Tensor | None = None
+    c: Tensor | None = None
 
 
 class Backend(Protocol):
@@ -94,32 +106,18 @@ class Backend(Protocol):
         soft: SoftTargets,
         targets: Tensor,
         scored: Tensor | None,
-        entropy: bool,
-        argmax: bool,
         out: RowStats,
     ) -> None:
         """Fill `out`. `targets` is ``[rows, K]`` classes, negative for none."""
 
     def logit_grad(
-        self,
-        logits: Logits,
-        soft: SoftTargets,
-        targets: Tensor,
-        sparse: Tensor,
-        coefficients: Tensor,
-        entropy: bool,
-        out: Tensor,
+        self, logits: Logits, soft: SoftTargets, targets: Tensor, rows: Coefficients, out: Tensor
     ) -> None:
         """Write the gradient for ``x``.
 
-        A row of `coefficients` is ``peak, log_sum, a, b, c``, with the first two taken over the
-        whole vocabulary; ``b`` is zero unless `entropy`. With ``logp = d - log_sum``::
-
-            dz = p * (a + b * logp) + c * r + sum_k sparse[k] * (onehot(targets[k]) - p)
-
         At a target, ``1 - p`` is taken as ``-expm1(logp)``, so it does not cancel. Targets may
-        repeat. ``p * logp`` is 0 at ``-inf``. A row whose ``a, b, c`` and `sparse` are all zero
-        gets zeros, whatever it holds.
+        repeat. ``p * logp`` is 0 at ``-inf``. A row whose ``sparse, a, b, c`` are all zero gets
+        zeros, whatever it holds.
         """
 
     def divergence_terms(

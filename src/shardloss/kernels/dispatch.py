@@ -3,23 +3,29 @@
 Logits are ``[..., columns]`` with any strides. Targets are ``[...]`` or ``[..., K]``.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels import backends, memory
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype
+from shardloss.kernels import backends
+from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets, compute_dtype
+from shardloss.kernels.memory import blocks
 
 
-def zeroed_stats(values: Tensor, targets: Tensor) -> RowStats:
+def zeroed_stats(
+    logits: Logits, soft: SoftTargets, targets: Tensor, entropy: bool, argmax: bool
+) -> RowStats:
+    values, has_soft = logits.values, soft.used
     tokens, dtype = values.shape[:-1], compute_dtype(values.dtype)
-    return RowStats(
-        sums=values.new_zeros((*tokens, 5), dtype=dtype),
-        picked=values.new_zeros(targets.shape, dtype=dtype),
-        argmax=values.new_zeros(tokens, dtype=torch.int64),
-    )
+    fields: list[Any] = []
+    for name, asked in zip(
+        RowStats._fields, (True, True, True, entropy, has_soft, has_soft, argmax), strict=True
+    ):
+        shape = targets.shape if name == "picked" else tokens
+        kind = torch.int64 if name == "argmax" else dtype
+        fields.append(values.new_zeros(shape, dtype=kind) if asked else None)
+    return RowStats(*fields)
 
 
 def zeroed_terms(values: Tensor) -> Tensor:
@@ -35,14 +41,16 @@ def row_stats(
     argmax: bool,
     backend: str,
 ) -> RowStats:
-    stats = zeroed_stats(logits.values, targets)
-    targets, picked = _with_pick_dimension(logits, targets, stats.picked)
-    per_token = (targets, scored, stats.sums, picked, stats.argmax)
-    for kernels, part, (probs, _, targets, scored, *out) in _blocks(
-        backend, logits, soft.probs, None, per_token
+    stats = zeroed_stats(logits, soft, targets, entropy, argmax)
+    kernels, bounded = _backend(backend, logits, soft.probs)
+    out = stats
+    if targets.dim() < logits.values.dim():
+        targets, out = targets.unsqueeze(-1), stats._replace(picked=stats.picked.unsqueeze(-1))
+    for values, probs, _, scale, *rows in blocks(
+        (logits.values, soft.probs), None, (logits.scale, targets, scored, *out), bounded
     ):
-        part_soft = soft._replace(probs=probs)
-        kernels.row_stats(part, part_soft, targets, scored, entropy, argmax, RowStats(*out))
+        part = logits._replace(values=values, scale=scale), soft._replace(probs=probs)
+        kernels.row_stats(*part, rows[0], rows[1], RowStats(*rows[2:]))
     return stats
 
 
@@ -51,16 +59,18 @@ def logit_grad(
     logits: Logits,
     soft: SoftTargets,
     targets: Tensor,
-    sparse: Tensor,
-    coefficients: Tensor,
-    entropy: bool,
+    coefficients: Coefficients,
     backend: str,
 ) -> None:
-    per_token = (*_with_pick_dimension(logits, targets, sparse), coefficients)
-    for kernels, part, (probs, matrix, *rows) in _blocks(
-        backend, logits, soft.probs, out, per_token
+    kernels, bounded = _backend(backend, logits, soft.probs, out)
+    if targets.dim() < logits.values.dim():
+        targets = targets.unsqueeze(-1)
+        coefficients = coefficients._replace(sparse=coefficients.sparse.unsqueeze(-1))
+    for values, probs, matrix, scale, *rows in blocks(
+        (logits.values, soft.probs), out, (logits.scale, targets, *coefficients), bounded
     ):
-        kernels.logit_grad(part, soft._replace(probs=probs), *rows, entropy, matrix)
+        part = logits._replace(values=values, scale=scale), soft._replace(probs=probs)
+        kernels.logit_grad(*part, rows[0], Coefficients(*rows[1:]), matrix)
 
 
 def divergence_terms(
@@ -73,10 +83,12 @@ def divergence_terms(
     backend: str,
 ) -> Tensor:
     terms = zeroed_terms(student.values)
-    for kernels, part, (values, _, *rows, out) in _blocks(
-        backend, student, teacher, None, (norms, scored, terms)
+    kernels, bounded = _backend(backend, student, teacher)
+    for values, others, _, scale, *rows, out in blocks(
+        (student.values, teacher), None, (student.scale, norms, scored, terms), bounded
     ):
-        other = part._replace(values=values, softcap=teacher_softcap)
+        part = student._replace(values=values, scale=scale)
+        other = part._replace(values=others, softcap=teacher_softcap)
         kernels.divergence_terms(part, other, *rows, beta, out)
     return terms
 
@@ -90,34 +102,21 @@ def divergence_grad(
     beta: float,
     backend: str,
 ) -> None:
-    for kernels, part, (values, matrix, rows) in _blocks(
-        backend, student, teacher, out, (coefficients,)
+    kernels, bounded = _backend(backend, student, teacher, out)
+    for values, others, matrix, scale, rows in blocks(
+        (student.values, teacher), out, (student.scale, coefficients), bounded
     ):
-        other = part._replace(values=values, softcap=teacher_softcap)
+        part = student._replace(values=values, scale=scale)
+        other = part._replace(values=others, softcap=teacher_softcap)
         kernels.divergence_grad(part, other, rows, beta, matrix)
 
 
-def _with_pick_dimension(logits: Logits, targets: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    if targets.dim() == logits.values.dim():
-        return targets, values
-    return targets.unsqueeze(-1), values.unsqueeze(-1)
-
-
-def _blocks(
-    backend: str,
-    logits: Logits,
-    beside: Tensor | None,
-    out: Tensor | None,
-    per_token: tuple[Tensor | None, ...],
-) -> Iterator[tuple[Any, Logits, list[Any]]]:
-    """For each block: the backend, the logits, and its part of `beside`, `out` and `per_token`."""
+def _backend(requested: str, logits: Logits, *others: Tensor | None) -> tuple[Any, bool]:
+    """The kernels, and whether their blocks must be bounded."""
     widest = logits.values
-    for tensor in (beside, out, logits.scale):
+    for tensor in (*others, logits.scale):
         if tensor is not None and tensor.dtype == torch.float64:
             widest = tensor
-    name = backends.resolve(backend, widest)
+    name = backends.resolve(requested, widest)
     # The torch backend makes float32 temporaries as large as its block.
-    for values, *parts, scale in memory.blocks(
-        (logits.values, beside), out, (*per_token, logits.scale), bounded=name == "torch"
-    ):
-        yield backends.load(name), logits._replace(values=values, scale=scale), parts
+    return backends.load(name), name == "torch"

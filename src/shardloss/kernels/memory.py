@@ -43,7 +43,6 @@ def blocks(
     inputs: Sequence[Tensor | None],
     out: Tensor | None,
     per_token: Sequence[Tensor | None],
-    *,
     bounded: bool,
 ) -> Iterator[list[Any]]:
     """For each run of tokens, its rows of `inputs`, of `out` and of `per_token`, in one list.
@@ -64,11 +63,11 @@ def blocks(
             key = slice(i, i + step) if step else i
             parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
             cut = len(inputs)
-            yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], bounded=bounded)
+            yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], bounded)
     elif rows:
         block: list[Any] = []
         for x in matrices:
-            block.append(x if x is None or _is_matrix(x) else x.contiguous())
+            block.append(x if x is None or x.is_contiguous() or _is_matrix(x) else x.contiguous())
         for x in per_token:
             block.append(x if x is None else x.contiguous())
         written = block[len(inputs)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardloss._ops import define, parameters_of
 from shardloss.kernels import dispatch, memory
-from shardloss.kernels.contract import Logits
+from shardloss.kernels.contract import Logits, RowStats, SoftTargets
 
 
 def _define_gradient(write: Callable[..., None]) -> tuple[Any, Any]:
@@ -32,15 +32,18 @@ def _define_gradient(write: Callable[..., None]) -> tuple[Any, Any]:
     without_out = {key: kind for key, kind in with_out.items() if key != "out"}
     return (
         define(name, fresh, shapes, parameters=without_out),
-        define(f"{name}_", into, lambda *_: None, results=0, parameters=with_out),
+        define(f"{name}_", into, lambda *_: None, results=(), parameters=with_out),
     )
 
 
+def _row_stats_shapes(
+    logits: Logits, soft: SoftTargets, targets: Tensor, scored: Any, *rest: Any
+) -> RowStats:
+    return dispatch.zeroed_stats(logits, soft, targets, *rest[:2])
+
+
 row_stats = define(
-    "row_stats",
-    dispatch.row_stats,
-    lambda logits, soft, targets, *_: tuple(dispatch.zeroed_stats(logits.values, targets)),
-    results=3,
+    "row_stats", dispatch.row_stats, _row_stats_shapes, results=["Tensor?"] * len(RowStats._fields)
 )
 logit_grad, logit_grad_ = _define_gradient(dispatch.logit_grad)
 divergence_terms = define(

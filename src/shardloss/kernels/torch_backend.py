@@ -1,84 +1,73 @@
-"""The kernels in plain torch, for any device and dtype. Callers confidence the blocks small."""
+"""The kernels in plain torch, for any device and dtype. Callers keep the blocks small."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype, locate
+from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets, locate
 
 
 def row_stats(
-    logits: Logits,
-    soft: SoftTargets,
-    targets: Tensor,
-    scored: Tensor | None,
-    entropy: bool,
-    argmax: bool,
-    out: RowStats,
+    logits: Logits, soft: SoftTargets, targets: Tensor, scored: Tensor | None, out: RowStats
 ) -> None:
-    peak, rest, moment, soft_sum, mass = out.sums.unbind(1)
-    if logits.width == 0:
-        peak.fill_(-math.inf)
+    width, zero = logits.width, out.peak.new_zeros(())
+    found: dict[str, Tensor] = {}
+    if width == 0:
+        found["peak"] = zero - math.inf
     else:
-        y = _capped(logits, out.sums.dtype)
-        if targets.shape[1]:
-            columns, held = locate(targets, logits.start, logits.width)
-            out.picked.copy_(y.gather(1, columns).masked_fill_(~held, 0))
-        largest, top = y.max(1, keepdim=True)
-        peak.copy_(largest.squeeze(1))
-        if argmax:
-            torch.add(top.squeeze(1), logits.start, out=out.argmax)
-        d = _centred(logits, y, largest.masked_fill(largest == -math.inf, 0))
-        if soft.used:
+        y = _capped(logits, width, zero.dtype)
+        peak, top = y.max(1, keepdim=True)
+        found["peak"] = peak.squeeze(1)
+        columns, held = locate(targets, logits.start, width)
+        held = held if scored is None else held.logical_and_(scored.unsqueeze(1))
+        torch.where(held, y.gather(1, columns), zero, out=out.picked)
+        if out.argmax is not None:
+            found["argmax"] = top.squeeze(1) + logits.start
+        d = _centred(logits, y, peak.nan_to_num(math.nan, math.inf, 0))
+        if out.soft_sum is not None:
             r = _soft_targets(logits, soft, d)
-            soft_sum.copy_(_row_sums(_product(r, d)))
-            mass.copy_(_row_sums(r))
-        exps = (d.exp() if entropy else d.exp_()).scatter_(1, top, 0)
-        # max() returns a NaN if there is one, and it may be the row's only element.
-        torch.where(peak.isnan(), peak, _row_sums(exps), out=rest)
-        if entropy:
-            moment.copy_(_row_sums(_product(exps, d)))
-    if scored is not None:
-        idle = ~scored
-        out.sums.masked_fill_(idle[:, None], 0)
-        out.picked.masked_fill_(idle[:, None], 0)
-        out.argmax.masked_fill_(idle, 0)
+            found["soft_sum"], found["soft_mass"] = _row_sums(_product(r, d)), _row_sums(r)
+        exps = (d.exp_() if out.moment is None else d.exp()).scatter_(1, top, 0)
+        # A NaN is its row's peak, and so spoils the sum, unless it is the only element.
+        found["rest"] = _row_sums(exps) if width > 1 else found["peak"].clamp(0, 0)
+        if out.moment is not None:
+            found["moment"] = _row_sums(_product(exps, d))
+    for name, value in found.items():
+        field = getattr(out, name)
+        field.copy_(value) if scored is None else torch.where(scored, value, field, out=field)
 
 
 def logit_grad(
-    logits: Logits,
-    soft: SoftTargets,
-    targets: Tensor,
-    sparse: Tensor,
-    coefficients: Tensor,
-    entropy: bool,
-    out: Tensor,
+    logits: Logits, soft: SoftTargets, targets: Tensor, rows: Coefficients, out: Tensor
 ) -> None:
-    if logits.width == 0:
+    width, sparse = logits.width, rows.sparse
+    if width == 0:
         out.zero_()
         return
-    peak, log_sum, a, b, c = coefficients.unsqueeze(2).unbind(1)
-    y = _capped(logits, coefficients.dtype)
-    logp = _centred(logits, y, peak).sub_(log_sum)
-    columns, held = locate(targets, logits.start, logits.width)
-    logp_target = logp.gather(1, columns)
-    total = sparse.sum(1, keepdim=True)
-    own = sparse.where(held, 0)
-    if targets.shape[1] > 1:  # a repeated target gets the sum of its terms
-        own = torch.zeros_like(logp).scatter_add_(1, columns, own)
-        own = own.gather(1, columns)
-    # What a target column holds in place of -total * p.
-    at_targets = (own - total) * logp_target.exp() - own * logp_target.expm1()
-
-    p = logp.exp() if entropy else logp.exp_()
-    dz = (p * -total).scatter_(1, columns, at_targets).addcmul_(p, a)
-    if entropy:
-        dz.addcmul_(_product(p, logp), b)
-    if soft.used:
-        dz.addcmul_(_soft_targets(logits, soft, dz), c)
-    live = torch.cat([coefficients[:, 2:], sparse], dim=1).any(1, keepdim=True)
-    _write_gradient(logits, y, dz, live, out)
+    y = _capped(logits, width, sparse.dtype)
+    logp = _centred(logits, y, rows.peak.unsqueeze(1)).sub_(rows.log_sum.unsqueeze(1))
+    columns, held = locate(targets, logits.start, width)
+    picked = logp.gather(1, columns)
+    p = logp.exp_() if rows.b is None else logp.exp()
+    if targets.shape[1] == 1:
+        at_targets = torch.where(held, picked.expm1(), picked.exp())
+        dz, idle = p.scatter(1, columns, at_targets).mul_(sparse.neg()), sparse.logical_not()
+    else:  # a repeated target gets the sum of its terms
+        total = sparse.sum(1, keepdim=True)
+        own = torch.zeros_like(p).scatter_add_(1, columns, sparse.where(held, 0)).gather(1, columns)
+        at_targets = (own - total) * picked.exp() - own * picked.expm1()
+        dz, idle = (p * -total).scatter_(1, columns, at_targets), ~sparse.any(1, keepdim=True)
+    if rows.a is not None:
+        dz.addcmul_(p, rows.a.unsqueeze(1))
+    if rows.b is not None:
+        dz.addcmul_(_product(p, logp), rows.b.unsqueeze(1))
+    if rows.c is not None:
+        dz.addcmul_(_soft_targets(logits, soft, dz), rows.c.unsqueeze(1))
+    for factor in (rows.a, rows.b, rows.c):
+        if factor is not None:
+            idle &= factor.unsqueeze(1) == 0
+    _write_gradient(logits, y, dz, idle, out)
 
 
 def divergence_terms(
@@ -108,12 +97,13 @@ def divergence_grad(
         dz = logp.exp_().sub_(logq.exp_())
     else:
         dz = _product(logp.exp(), logp - _log_mixture(logp, logq, beta) - student_term)
-    _write_gradient(student, y, dz.mul_(factor), factor != 0, out)
+    _write_gradient(student, y, dz.mul_(factor), factor == 0, out)
 
 
-def _capped(logits: Logits, dtype: torch.dtype) -> Tensor:
-    """``y``, which may be a view of the input."""
-    x = logits.values[:, : logits.width].to(compute_dtype(dtype))
+def _capped(logits: Logits, width: int, dtype: torch.dtype) -> Tensor:
+    """``y``, which may be the input itself."""
+    x = logits.values
+    x = (x if width == x.shape[1] else x[:, :width]).to(dtype)
     return x if logits.softcap is None else (x / logits.softcap).tanh_().mul_(logits.softcap)
 
 
@@ -132,11 +122,9 @@ def _soft_targets(logits: Logits, soft: SoftTargets, like: Tensor) -> Tensor:
     return r.expand_as(like)
 
 
-def _row_sums(rows: Tensor, keepdim: bool = False) -> Tensor:
+def _row_sums(rows: Tensor) -> Tensor:
     # torch splits a lone row over threads, which would give it other bits than it gets in company.
-    if rows.numel() == rows.shape[-1]:
-        return torch.stack([rows, rows]).sum(-1, keepdim)[0]
-    return rows.sum(-1, keepdim)
+    return rows.sum(1) if len(rows) > 1 else torch.cat([rows, rows]).sum(1)[:1]
 
 
 def _product(weights: Tensor, logs: Tensor) -> Tensor:
@@ -147,9 +135,10 @@ def _product(weights: Tensor, logs: Tensor) -> Tensor:
 def _log_probabilities(
     student: Logits, teacher: Logits, norms: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y = _capped(student, norms.dtype)
+    y = _capped(student, student.width, norms.dtype)
     logp = _centred(student, y, norms[:, 0:1]).sub_(norms[:, 1:2])
-    logq = _centred(teacher, _capped(teacher, norms.dtype), norms[:, 2:3]).sub_(norms[:, 3:4])
+    other = _capped(teacher, student.width, norms.dtype)
+    logq = _centred(teacher, other, norms[:, 2:3]).sub_(norms[:, 3:4])
     return y, logp, logq
 
 
@@ -159,13 +148,14 @@ def _log_mixture(logp: Tensor, logq: Tensor, beta: float) -> Tensor:
     return torch.logaddexp(logq + math.log(beta), logp + math.log1p(-beta))
 
 
-def _write_gradient(logits: Logits, y: Tensor, dz: Tensor, live: Tensor, out: Tensor) -> None:
+def _write_gradient(logits: Logits, y: Tensor, dz: Tensor, idle: Tensor, out: Tensor) -> None:
     """Take `dz` back through the transform."""
     if logits.scale is not None:
         dz.mul_(logits.scale[:, None])
     if logits.softcap is not None:
         dz.mul_(y.div_(logits.softcap).square_().neg_().add_(1))
-    dz.masked_fill_(~live, 0)
-    out[:, : logits.width] = dz
-    if logits.width < out.shape[1]:
-        out[:, logits.width :] = 0
+    width = dz.shape[1]
+    if width < out.shape[1]:
+        out[:, width:] = 0
+        out = out[:, :width]
+    out.copy_(dz.masked_fill_(idle, 0))

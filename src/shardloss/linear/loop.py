@@ -132,7 +132,7 @@ def _op_shapes(
 
 
 def _op_results(*results: Any) -> tuple[Tensor, ...]:
-    """An op cannot return None, so an empty bool tensor stands for it."""
+    """An empty bool tensor stands for None, since torch can batch only ops that return tensors."""
     return tuple(results[0].new_empty(0, dtype=torch.bool) if x is None else x for x in results)
 
 
@@ -140,6 +140,6 @@ _op = define(
     "linear_loop",
     _op_body,
     _op_shapes,
-    results=1 + len(Stats._fields) + 4,
+    results=["Tensor"] * (1 + len(Stats._fields) + 4),
     spellings={Axes: (axes_to_text, axes_from_text)},
 )

@@ -3,6 +3,7 @@
 Here `upstream` is a `Stats` of those gradients.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from shardloss._checks import refuse_double_backward
 from shardloss._ops import FlatArguments, parameters_of
 from shardloss.kernels import ops
+from shardloss.kernels.contract import Coefficients
 from shardloss.softmax.merge import product
 from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats, as_precise_as, like_targets
 
@@ -22,32 +24,31 @@ def of_logits(
     """Written to `out`, which may be `logits`, or else to a new tensor."""
     if teacher is None:
         new, into = ops.logit_grad, ops.logit_grad_
-        norms = torch.stack([stats.peak, stats.log_sum, *_coefficients(stats, upstream)], -1)
-        sparse = torch.zeros_like(stats.logprob) if upstream.logprob is None else upstream.logprob
-        rest = (request.soft, request.targets, sparse, norms, upstream.entropy is not None)
+        rest: Any = (request.soft, request.targets, _coefficients(stats, upstream))
     else:
         new, into = ops.divergence_grad, ops.divergence_grad_
         beta, factor = request.beta, upstream.divergence.unsqueeze(-1)
         norms, _, reverse = stats.comparison.split([4, 1, 1], -1)
         norms = torch.cat([norms, factor * (1 - beta) if 0 < beta < 1 else factor, reverse], -1)
-        rest = (as_precise_as(logits, teacher), request.teacher_softcap, norms, beta)  # type: ignore[assignment]
+        rest = (as_precise_as(logits, teacher), request.teacher_softcap, norms, beta)
     if out is None:
         return new(request.logits(logits), *rest, request.backend)  # type: ignore[no-any-return]
     into(out, request.logits(logits), *rest, request.backend)
     return out
 
 
-def _coefficients(stats: Any, upstream: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The ``a``, ``b`` and ``c`` of `shardloss.kernels.contract`."""
-    b = c = torch.zeros_like(stats.peak)
-    a = b if upstream.logsumexp is None else upstream.logsumexp
+def _coefficients(stats: Any, upstream: Any) -> Coefficients:
+    sparse = torch.zeros_like(stats.logprob) if upstream.logprob is None else upstream.logprob
+    terms = [] if upstream.logsumexp is None else [upstream.logsumexp]
     if upstream.squared_logsumexp is not None:
-        a = a + 2 * product(upstream.squared_logsumexp, stats.logsumexp)
+        terms.append(2 * product(upstream.squared_logsumexp, stats.logsumexp))
     if upstream.entropy is not None:
-        a, b = a - product(upstream.entropy, stats.entropy), -upstream.entropy
+        terms.append(-product(upstream.entropy, stats.entropy))
     if upstream.soft_logprob is not None:
-        a, c = a - product(upstream.soft_logprob, stats.soft_mass), upstream.soft_logprob
-    return a, b, c
+        terms.append(-product(upstream.soft_logprob, stats.soft_mass))
+    a = sum(terms[1:], terms[0]) if terms else None
+    b = None if upstream.entropy is None else -upstream.entropy
+    return Coefficients(stats.peak, stats.log_sum, sparse, a, b, upstream.soft_logprob)
 
 
 def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
@@ -56,12 +57,11 @@ def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
         # A class's p * log(p / m) lies between -1 / e and the divergence plus 1.
         size = upstream.divergence.abs() * (1 + 2 * stats.comparison[:, 5].abs())
     else:
-        a, b, c = (x.abs() for x in _coefficients(stats, upstream))
-        if request.soft.class_weight is not None:
+        _, _, sparse, a, b, c = _coefficients(stats, upstream)
+        if c is not None and request.soft.class_weight is not None:
             c = c * request.soft.class_weight.abs().amax()
-        size = a + b + c
-        if (sparse := upstream.logprob) is not None:
-            size = size + (sparse.abs().sum(1) if sparse.dim() > 1 else sparse.abs())
+        size = sparse.abs().sum(1) if sparse.dim() > 1 else sparse.abs()
+        size = sum((x.abs() for x in (a, b, c) if x is not None), size)
     return size if request.scale is None else size * request.scale  # type: ignore[no-any-return]
 
 
@@ -134,14 +134,15 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
                     flat[place] = x.detach() if place in places else x
             for place in places:
                 wanted.append(ctx.needs_input_grad[place])
-            gradients = backward(Stats(*upstream), wanted, *arguments.rebuild(flat))
+            of_saved = functools.partial(backward, Stats(*upstream), wanted)
+            gradients = arguments.call_with_records(of_saved, *flat)
             for place, gradient in zip(places, gradients, strict=True):
                 results[place] = gradient
             return tuple(results)
 
     def attach(stats: Stats, *saved: Any) -> Stats:
         # The caller may write to `argmax`, so it must not be saved.
-        results = Statistics.apply(*arguments.flatten((stats._replace(argmax=None), *saved)))
+        results = arguments.call_flat(Statistics.apply, stats._replace(argmax=None), *saved)
         return Stats(*results, *stats[len(DIFFERENTIABLE) :])
 
     return attach

@@ -1,40 +1,41 @@
 """Merges the sums of class shards into those of whole rows."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-# By name, those fields of `shardloss.kernels.contract.RowStats` that were asked for.
-Sums = dict[str, Tensor]
+from shardloss.kernels.contract import RowStats
+
 _NO_CLASS = 2**62
 
 
-def merge_shards(shards: Sums, scale: Tensor | None) -> Sums:
-    """Each of `shards` is ``[shards, ...]``."""
-    peaks, rests = shards["peak"], shards["rest"]
+def merge_shards(shards: Any, scale: Tensor | None) -> RowStats:
+    """`shards` is a `RowStats` whose fields are ``[shards, ...]``."""
+    peaks, rests = shards.peak, shards.rest
     peak = peaks.amax(0)
     at_peak = peaks == peak
     holds_top = at_peak & (at_peak.cumsum(0) == 1)
 
-    def below_peak(values: Tensor) -> Tensor:
+    def below_peak(values: Tensor) -> Any:
         return values - peak if scale is None else (values - peak) * scale
 
     shift = below_peak(peaks)
     factor = shift.exp()
     exps = (rests + 1) * factor
     rest = add_shards(torch.where(holds_top, rests, exps))
-    merged = {"peak": peak, "rest": rest, "picked": shards["picked"].sum(0)}
-    if "moment" in shards:
-        merged["moment"] = add_shards(shards["moment"] * factor + product(exps, shift))
-    if "soft_sum" in shards:
+    moment = soft_sum = soft_mass = argmax = None
+    if shards.moment is not None:
+        moment = add_shards(shards.moment * factor + product(exps, shift))
+    if shards.soft_sum is not None:
         offset = below_peak(peaks.masked_fill(peaks == -math.inf, 0))
-        merged["soft_sum"] = add_shards(shards["soft_sum"] + shards["soft_mass"] * offset)
-        merged["soft_mass"] = add_shards(shards["soft_mass"])
-    if "argmax" in shards:
-        argmax = shards["argmax"].masked_fill(~at_peak, _NO_CLASS).amin(0)
-        merged["argmax"] = argmax.masked_fill(argmax == _NO_CLASS, 0)  # a row with a NaN
-    return merged
+        soft_sum = add_shards(shards.soft_sum + shards.soft_mass * offset)
+        soft_mass = add_shards(shards.soft_mass)
+    if shards.argmax is not None:
+        argmax = shards.argmax.masked_fill(~at_peak, _NO_CLASS).amin(0)
+        argmax = argmax.masked_fill(argmax == _NO_CLASS, 0)  # a row with a NaN
+    return RowStats(peak, rest, shards.picked.sum(0), moment, soft_sum, soft_mass, argmax)
 
 
 def add_shards(parts: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels import ops
-from shardloss.kernels.contract import Logits, SoftTargets, compute_dtype
+from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.faults import Faults
-from shardloss.softmax.merge import Sums, add_shards, merge_shards
+from shardloss.softmax.merge import add_shards, merge_shards
 
 
 class Request(NamedTuple):
@@ -78,14 +78,15 @@ def read(
         teacher = as_precise_as(logits, teacher)
         sides.append(_shard_sums(teacher, request._replace(softcap=request.teacher_softcap)))
     if classes.axes:
-        sent = [field for sums in sides for field in sums.values()]
+        sent = [x for sums in sides for x in sums if x is not None]
         received = classes.exchange(sent, request.targets, faults, capacity)
-        sides = [merge_shards({name: received.pop(0) for name in sums}, scale) for sums in sides]
+        gathered = [[x if x is None else received.pop(0) for x in sums] for sums in sides]
+        sides = [merge_shards(RowStats(*fields), scale) for fields in gathered]
     if teacher is None:
         return _normalize(sides[0], request)
 
     # Two softmaxes can be compared only once both are normalised: a second pass and exchange.
-    norms = torch.stack([x for sums in sides for x in (sums["peak"], sums["rest"].log1p())], -1)
+    norms = torch.stack([x for sums in sides for x in (sums.peak, sums.rest.log1p())], -1)
     pair, beta = (request.logits(logits), teacher, request.teacher_softcap), request.beta
     terms = ops.divergence_terms(*pair, norms, request.scored, beta, request.backend)
     if classes.axes:
@@ -101,25 +102,16 @@ def as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:
     return teacher if compute_dtype(teacher.dtype) == dtype else teacher.to(dtype)
 
 
-def _shard_sums(logits: Tensor, request: Request) -> Sums:
+def _shard_sums(logits: Tensor, request: Request) -> RowStats:
     soft = request.soft
     soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
     asked = (request.targets, request.scored, request.entropy, request.argmax, request.backend)
-    rows, picked, argmax = ops.row_stats(request.logits(logits), soft, *asked)
-    peak, rest, moment, soft_sum, soft_mass = rows.unbind(-1)
-    sums = {"peak": peak, "rest": rest, "picked": picked}
-    if request.entropy:
-        sums["moment"] = moment
-    if soft.used:
-        sums["soft_sum"], sums["soft_mass"] = soft_sum, soft_mass
-    if request.argmax:
-        sums["argmax"] = argmax
-    return sums
+    return RowStats(*ops.row_stats(request.logits(logits), soft, *asked))
 
 
-def _normalize(sums: Sums, request: Request) -> Stats:
+def _normalize(sums: RowStats, request: Request) -> Stats:
     # The peak and the sum stay apart: their total would round away a small loss at large logits.
-    peak, log_sum, picked, scale = sums["peak"], sums["rest"].log1p(), sums["picked"], request.scale
+    peak, log_sum, picked, scale = sums.peak, sums.rest.log1p(), sums.picked, request.scale
     centred = picked - like_targets(peak, picked)
     centred = centred if scale is None else centred * like_targets(scale, picked)
     found = {"logprob": centred - like_targets(log_sum, picked), "peak": peak, "log_sum": log_sum}
@@ -127,11 +119,11 @@ def _normalize(sums: Sums, request: Request) -> Stats:
         found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
     if request.squared_logsumexp:
         found["squared_logsumexp"] = found["logsumexp"].square()
-    if request.entropy:
-        found["entropy"] = log_sum - sums["moment"] / (sums["rest"] + 1)
-    if "soft_sum" in sums:
-        found["soft_logprob"] = sums["soft_sum"] - sums["soft_mass"] * log_sum
-    return Stats(**found, argmax=sums.get("argmax"), soft_mass=sums.get("soft_mass"))
+    if sums.moment is not None:
+        found["entropy"] = log_sum - sums.moment / (sums.rest + 1)
+    if sums.soft_sum is not None and sums.soft_mass is not None:
+        found["soft_logprob"] = sums.soft_sum - sums.soft_mass * log_sum
+    return Stats(**found, argmax=sums.argmax, soft_mass=sums.soft_mass)
 
 
 def like_targets(per_token: Tensor, targets: Any) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
 from shardloss.kernels.numba_backend import divergence, lanes, softmax, threads
 from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
 
@@ -18,38 +18,18 @@ _STORAGE = {
 
 
 def row_stats(
-    logits: Logits,
-    soft: SoftTargets,
-    targets: Tensor,
-    scored: Tensor | None,
-    entropy: bool,
-    argmax: bool,
-    out: RowStats,
+    logits: Logits, soft: SoftTargets, targets: Tensor, scored: Tensor | None, out: RowStats
 ) -> None:
     inputs = (_shard(logits), _weights(logits, soft), _array(targets), _array(scored, bool))
-    outputs = (
-        _array(out.sums),
-        _array(out.picked),
-        _array(out.argmax if argmax else None, np.int64),
-    )
-    threads.run(softmax.row_stats, logits.values, *inputs, entropy, *outputs)
+    sums = (*map(_array, out[:-1]), _array(out.argmax, np.int64))
+    threads.run(softmax.row_stats, logits.values, *inputs, *sums)
 
 
 def logit_grad(
-    logits: Logits,
-    soft: SoftTargets,
-    targets: Tensor,
-    sparse: Tensor,
-    coefficients: Tensor,
-    entropy: bool,
-    out: Tensor,
+    logits: Logits, soft: SoftTargets, targets: Tensor, rows: Coefficients, out: Tensor
 ) -> None:
-    inputs = (
-        _shard(logits),
-        _weights(logits, soft),
-        *map(_array, (targets, sparse, coefficients)),
-    )
-    threads.run(softmax.logit_grad, logits.values, *inputs, entropy, _matrix(out))
+    inputs = (_shard(logits), _weights(logits, soft), _array(targets), *map(_array, rows))
+    threads.run(softmax.logit_grad, logits.values, *inputs, _matrix(out))
 
 
 def divergence_terms(

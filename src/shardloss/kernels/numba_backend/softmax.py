@@ -144,10 +144,11 @@ def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
 
 @kernel
 def row_stats(
-    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, scored: Any, entropy: bool,
-    sums: Any, picked: Any, argmax: Any,
+    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, scored: Any, peaks: Any,
+    rests: Any, picked: Any, moments: Any, soft_sums: Any, soft_masses: Any, argmax: Any,
 ) -> None:  # fmt: skip
-    width, softcap = shard.width, shard.softcap
+    """Here and below, an empty array stands for None."""
+    width, softcap, entropy = shard.width, shard.softcap, len(moments) > 0
     for i in range(begin, end):
         if len(scored) and not scored[i]:
             continue
@@ -165,11 +166,11 @@ def row_stats(
             found = _scan((row[0], FLOAT32), width, ahead, scale, 0.0, True)
         else:
             found = _scan(row, width, ahead, scale, softcap, entropy)
-        sums[i, 0], centre, top, sums[i, 1], moment = found
+        peaks[i], centre, top, rests[i], moment = found
         if entropy:
-            sums[i, 2] = moment
+            moments[i] = moment
         if weights.used:
-            sums[i, 3], sums[i, 4] = _soft_sums(shard, weights, i, centre)
+            soft_sums[i], soft_masses[i] = _soft_sums(shard, weights, i, centre)
         if len(argmax) and width:
             argmax[i] = shard.start + top
         for k in range(targets.shape[1]):
@@ -223,13 +224,7 @@ def _write_any(
 def _target_gradient(
     shard: Shard, weights: Weights, i: int, column: int, own: float, others: float, numbers: Any
 ) -> Any:
-    peak, log_sum, a, b, c = (
-        numbers[i, 0],
-        numbers[i, 1],
-        numbers[i, 2],
-        numbers[i, 3],
-        numbers[i, 4],
-    )
+    peak, log_sum, a, b, c = numbers
     scale = scale_of(shard, i)
     unit, y = capped(load(row_of(shard.values, i), column, 1), shard.softcap)
     logp = (np.float64(first(y)) - peak) * scale - log_sum
@@ -242,17 +237,22 @@ def _target_gradient(
     return first(through_cap(splat(dz * scale), unit, shard.softcap))
 
 
+@inlined
+def _or_zero(values: Any, i: int) -> Any:
+    return values[i] if len(values) else np.float32(0)
+
+
 @kernel
 def logit_grad(
-    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, sparse: Any, numbers: Any,
-    entropy: bool, gradient: Matrix,
+    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, peaks: Any, log_sums: Any,
+    sparse: Any, all_a: Any, all_b: Any, all_c: Any, gradient: Matrix,
 ) -> None:  # fmt: skip
-    width, softcap, picks = shard.width, shard.softcap, targets.shape[1]
+    width, softcap, picks, entropy = shard.width, shard.softcap, targets.shape[1], len(all_b) > 0
     at_targets = np.empty(picks, np.float32)
     for i in range(begin, end):
         row, out, scale = row_of(shard.values, i), row_of(gradient, i), scale_of(shard, i)
-        peak, log_sum = numbers[i, 0], numbers[i, 1]
-        a, b, c = numbers[i, 2], numbers[i, 3], numbers[i, 4]
+        numbers = peaks[i], log_sums[i], _or_zero(all_a, i), _or_zero(all_b, i), _or_zero(all_c, i)
+        peak, log_sum, a, b, c = numbers
         live, sparse_total = a != 0 or b != 0 or c != 0, 0.0
         for k in range(picks):
             live = live or sparse[i, k] != 0

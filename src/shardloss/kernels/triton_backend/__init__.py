@@ -5,49 +5,38 @@ from typing import Any
 
 from torch import Tensor
 
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
 from shardloss.kernels.triton_backend import divergence, gradient, stats
 from shardloss.kernels.triton_backend.launch import aligned_with, launch
 from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT
 
 
 def row_stats(
-    logits: Logits,
-    soft: SoftTargets,
-    targets: Tensor,
-    scored: Tensor | None,
-    entropy: bool,
-    argmax: bool,
-    out: RowStats,
+    logits: Logits, soft: SoftTargets, targets: Tensor, scored: Tensor | None, out: RowStats
 ) -> None:
     rows, segments = len(logits.values), _segments(logits.width, SUM_SEGMENT)
-    states = out.sums.new_empty((rows, segments, stats.STATE_SIZE.value))
+    states = out.peak.new_empty((rows, segments, stats.STATE_SIZE.value))
     source = _logits_arguments(logits)
     arguments = (*source, *_soft_arguments(soft, logits), scored, states)
-    options = (aligned_with(soft.probs, logits.values), entropy, argmax)
-    launch(stats.segment_stats, rows * segments, *arguments, *options)
+    asked = (out.moment is not None, out.argmax is not None)
+    aligned = aligned_with(soft.probs, logits.values)
+    launch(stats.segment_stats, rows * segments, *arguments, aligned, *asked)
     arguments = (*source, logits.start, targets, targets.shape[1], scored, states, *out)
-    merging = (_merge_lanes(segments), soft.used, entropy, argmax)
-    launch(stats.merge_stats, rows, *arguments, *merging, one_warp=True)
+    launch(stats.merge_stats, rows, *arguments, _merge_lanes(segments), one_warp=True)
 
 
 def logit_grad(
-    logits: Logits,
-    soft: SoftTargets,
-    targets: Tensor,
-    sparse: Tensor,
-    coefficients: Tensor,
-    entropy: bool,
-    out: Tensor,
+    logits: Logits, soft: SoftTargets, targets: Tensor, rows: Coefficients, out: Tensor
 ) -> None:
-    rows, picks = targets.shape
-    notes = coefficients.new_empty((rows, gradient.ROW_NOTES.value + picks))
+    count, picks = targets.shape
+    notes = rows.peak.new_empty((count, gradient.ROW_NOTES.value + picks))
     source = (*_logits_arguments(logits), *_soft_arguments(soft, logits))
-    shared = (*source, logits.start, targets, picks, coefficients, notes)
-    launch(gradient.target_grad, rows, *shared, sparse, entropy, one_warp=True)
+    numbers = (rows.peak, rows.log_sum, rows.a, rows.b, rows.c)
+    shared = (*source, logits.start, targets, picks, *numbers, notes)
+    launch(gradient.target_grad, count, *shared, rows.sparse, one_warp=True)
     programs, destination = _writing(out)
-    options = (aligned_with(logits.values, out), aligned_with(soft.probs, out), entropy)
-    launch(gradient.segment_grad, programs, *shared, *destination, *options, heavy=soft.used)
+    aligned = (aligned_with(logits.values, out), aligned_with(soft.probs, out))
+    launch(gradient.segment_grad, programs, *shared, *destination, *aligned, heavy=soft.used)
 
 
 def divergence_terms(

@@ -20,7 +20,7 @@ from shardloss.kernels.triton_backend.tiles import (
     edges,
     lanes_from,
     load,
-    load_scale,
+    load_or,
     locate,
     masked,
     split,
@@ -56,7 +56,7 @@ def segment_terms(
             return
     count = tl.minimum(width - first, SUM_SEGMENT)
     norms += row * 4
-    scale = load_scale(scales, row)
+    scale = load_or(scales, row, 1)
     student += row * stride + first
     teacher += row * teacher_stride + first
     p = (student, softcap, scale, tl.load(norms), tl.load(norms + 1))
@@ -120,7 +120,7 @@ def student_grad(
     """A program for each segment of `out`."""
     row, first = locate(out_width, WRITE_SEGMENT)
     at = coefficients + row * 6
-    scale = load_scale(scales, row)
+    scale = load_or(scales, row, 1)
     student += row * stride + first
     teacher += row * teacher_stride + first
     out += row * out_stride + first

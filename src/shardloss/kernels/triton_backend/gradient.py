@@ -16,7 +16,7 @@ from shardloss.kernels.triton_backend.tiles import (
     WRITE_TILE,
     edges,
     load,
-    load_scale,
+    load_or,
     load_soft_targets,
     load_targets,
     locate,
@@ -43,10 +43,13 @@ def target_grad(
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
-    coefficients: tl.tensor,
+    peaks: tl.tensor,
+    log_sums: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
     notes: tl.tensor,
     sparse: tl.tensor,
-    ENTROPY: tl.constexpr,
 ) -> None:
     """A program for each row."""
     row = tl.program_id(0).to(tl.int64)
@@ -57,7 +60,7 @@ def target_grad(
     if probs is not None:
         probs += row * probs_stride
     soft = (class_weight, probs, confidence, uniform)
-    numbers = _load_numbers(coefficients, scales, row)
+    numbers = _load_numbers(peaks, log_sums, a, b, c, scales, row)
     steps = (pick_count + (PICKS - 1)) // PICKS
 
     totals, sizes = tl.full([PICKS], 0, tl.float32), tl.full([PICKS], 0, tl.float32)
@@ -82,7 +85,7 @@ def target_grad(
             terms = tl.load(sparse + others, others < pick_count, 0.0)
             own += tl.sum(tl.where(other_columns[:, None] == columns, terms[:, None], 0.0), 0)
         x = load(logits, columns, held, 0.0, False)
-        dx = _gradient(x, columns, held, softcap, numbers, total, own, soft, False, ENTROPY)
+        dx = _gradient(x, columns, held, softcap, numbers, total, own, soft, False, b is not None)
         tl.store(notes + ROW_NOTES + picks, dx, held)
 
 
@@ -101,14 +104,17 @@ def segment_grad(
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
-    coefficients: tl.tensor,
+    peaks: tl.tensor,
+    log_sums: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
     notes: tl.tensor,
     out: tl.tensor,
     out_stride: tl.int64,
     out_width: tl.int32,
     LOGITS_ALIGNED: tl.constexpr,
     PROBS_ALIGNED: tl.constexpr,
-    ENTROPY: tl.constexpr,
 ) -> None:
     """A program for each segment of `out`."""
     row, first = locate(out_width, WRITE_SEGMENT)
@@ -121,7 +127,7 @@ def segment_grad(
     if class_weight is not None:
         class_weight += first
     soft = (class_weight, probs, confidence, uniform)
-    numbers, total = _load_numbers(coefficients, scales, row), tl.load(notes + 1)
+    numbers, total = _load_numbers(peaks, log_sums, a, b, c, scales, row), tl.load(notes + 1)
     classes = tl.minimum(tl.maximum(width - first, 0), WRITE_SEGMENT)
     count = tl.where(tl.load(notes) == 0, 0, classes)
     store_zeros(out + count, tl.minimum(out_width - first, WRITE_SEGMENT) - count)
@@ -133,13 +139,15 @@ def segment_grad(
             tile, inside = head + offsets, offsets < body
             x = load(logits, tile, inside, 0.0, LOGITS_ALIGNED)
             dx = _gradient(
-                x, tile, inside, softcap, numbers, total, None, soft, PROBS_ALIGNED, ENTROPY
+                x, tile, inside, softcap, numbers, total, None, soft, PROBS_ALIGNED, b is not None
             )
             store(out, tile, inside, dx, True)
         if body < count:
             columns, mask = edges(head, body, count)
             x = load(logits, columns, mask, 0.0, False)
-            dx = _gradient(x, columns, mask, softcap, numbers, total, None, soft, False, ENTROPY)
+            dx = _gradient(
+                x, columns, mask, softcap, numbers, total, None, soft, False, b is not None
+            )
             store(out, columns, mask, dx, False)
         tl.debug_barrier()  # other threads have just written the targets' columns
         for step in range((pick_count + (PICKS - 1)) // PICKS):
@@ -149,11 +157,18 @@ def segment_grad(
 
 
 @triton.jit
-def _load_numbers(coefficients: tl.tensor, scales: tl.tensor, row: tl.tensor) -> tl.tuple:
+def _load_numbers(
+    peaks: tl.tensor,
+    log_sums: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+) -> tl.tuple:
     """``peak, log_sum, a, b, c, scale``."""
-    at = coefficients + row * 5
-    peak, log_sum = tl.load(at), tl.load(at + 1)
-    return peak, log_sum, tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), load_scale(scales, row)
+    peak, log_sum, scale = tl.load(peaks + row), tl.load(log_sums + row), load_or(scales, row, 1)
+    return peak, log_sum, load_or(a, row, 0), load_or(b, row, 0), load_or(c, row, 0), scale
 
 
 @triton.jit

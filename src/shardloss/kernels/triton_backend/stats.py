@@ -26,7 +26,7 @@ from shardloss.kernels.triton_backend.tiles import (
     SUM_SEGMENT,
     lanes_from,
     load,
-    load_scale,
+    load_or,
     load_soft_targets,
     load_targets,
     locate,
@@ -69,7 +69,7 @@ def segment_stats(
         probs += row * probs_stride + first
     if class_weight is not None:
         class_weight += first
-    rate = load_scale(scales, row) * LOG2_E
+    rate = load_or(scales, row, 1) * LOG2_E
     head, body = split(logits, count, STEP)
 
     zero = tl.full([LANES], 0, tl.float32)
@@ -104,13 +104,14 @@ def merge_stats(
     pick_count: tl.int32,
     scored: tl.tensor,
     states: tl.tensor,
-    sums: tl.tensor,
+    peaks: tl.tensor,
+    rests: tl.tensor,
     picked: tl.tensor,
+    moments: tl.tensor,
+    soft_sums: tl.tensor,
+    soft_masses: tl.tensor,
     argmax: tl.tensor,
     SEGMENTS: tl.constexpr,
-    SOFT: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    ARGMAX: tl.constexpr,
 ) -> None:
     """A program for each row. `SEGMENTS` is a power of two, no less than a row has."""
     row = tl.program_id(0).to(tl.int64)
@@ -128,18 +129,19 @@ def merge_stats(
         tl.load(fields + 4, mask, 0.0),
         tl.load(fields + 5, mask, 0.0).to(tl.int32) + segments * SUM_SEGMENT,
     )
-    scale = load_scale(scales, row)
-    peak, rest, moment, soft, mass, top = _merge(state, scale * LOG2_E, SOFT, ENTROPY, ARGMAX)
+    scale = load_or(scales, row, 1)
+    peak, rest, moment, soft, mass, top = _merge(
+        state, scale * LOG2_E, soft_sums is not None, moments is not None, argmax is not None
+    )
     empty = rest == -1
-    sums += row * 5
-    tl.store(sums, tl.where(empty, MINUS_INFINITY, peak))
-    tl.store(sums + 1, tl.where(empty, 0.0, rest))
-    if ENTROPY:
-        tl.store(sums + 2, moment * LN_2)
-    if SOFT:
-        tl.store(sums + 3, soft * scale)
-        tl.store(sums + 4, mass)
-    if ARGMAX:
+    tl.store(peaks + row, tl.where(empty, MINUS_INFINITY, peak))
+    tl.store(rests + row, tl.where(empty, 0.0, rest))
+    if moments is not None:
+        tl.store(moments + row, moment * LN_2)
+    if soft_sums is not None:
+        tl.store(soft_sums + row, soft * scale)
+        tl.store(soft_masses + row, mass)
+    if argmax is not None:
         tl.store(argmax + row, tl.where(empty, 0, top).to(tl.int64) + start, width > 0)
 
     for step in range((pick_count + (PICKS - 1)) // PICKS):

@@ -118,11 +118,12 @@ def store_zeros(base: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def load_scale(scales: tl.tensor, row: tl.tensor) -> tl.tensor:
-    if scales is None:
-        return tl.full([], 1, tl.float32)
+def load_or(values: tl.tensor, row: tl.tensor, missing: tl.constexpr) -> tl.tensor:
+    """A row's number, or `missing` if `values` is None."""
+    if values is None:
+        return tl.full([], missing, tl.float32)
     else:
-        return tl.load(scales + row)
+        return tl.load(values + row)
 
 
 @triton.jit
