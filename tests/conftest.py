@@ -1,18 +1,9 @@
-import contextlib
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-import shardloss as sl
-from tests.gpu import interpreter
-from tests.support.ranks import Pool
-
-# Triton reads this when it is imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+from tests.support.devices import INTERPRETED, on_backend
+from tests.support.ranks import Pool, alone
 
 settings.register_profile(
     "seeded",
@@ -40,27 +31,25 @@ def _seed():
 
 @pytest.fixture(params=["torch", "numba", "triton"])
 def device(request):
-    """Runs the test on each backend, and gives the device for its tensors."""
+    """Runs the test, and the ranks' work for it, on each backend. Gives the device for tensors."""
     if request.param == "triton":
         pytest.importorskip("triton")
-        if INTERPRETED:
-            interpreter.prepare()
-    with sl.use_backend(request.param):
-        yield "cuda" if request.param == "triton" and not INTERPRETED else "cpu"
+    with on_backend(request.param) as name:
+        yield name
 
 
-@pytest.fixture(params=["short", "general"])
-def either_path(request):
-    """Runs the test on the short path, which small inputs take, and on the general one."""
-    with contextlib.nullcontext() if request.param == "short" else sl.use_backend("torch"):
-        yield
+@pytest.fixture
+def lone_rank(device):
+    """The mesh of a one-rank world in this process: NCCL on a GPU, and otherwise gloo."""
+    with alone() as mesh:
+        yield mesh
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--triton-part",
         metavar="I/N",
-        help="run only the tests on the Triton backend, and of those every Nth from the Ith",
+        help="run only the tests on the Triton backend, and of those part I, from 0, of N",
     )
     parser.addoption(
         "--stress",
@@ -72,7 +61,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
+    config.addinivalue_line("markers", "triton_cases: the parameters that also run on Triton")
     config.addinivalue_line("markers", "slow_interpreted: slow under Triton's interpreter")
 
 
@@ -83,19 +72,34 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"stress: {sum(counts)} distinct random calls passed")
 
 
+def _is_on_triton(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("device") == "triton"
+
+
+def _is_chosen(item):
+    mark = item.get_closest_marker("triton_cases")
+    chosen = mark.kwargs if mark and _is_on_triton(item) else {}
+    return all(item.callspec.params[name] in values for name, values in chosen.items())
+
+
+def _part(items, index, count):
+    """A third of the parts take the tests on ranks, since each pool is four more GPU contexts."""
+    if count == 1:
+        return items
+    pools = max(1, count // 3)
+    if index < pools:
+        return [item for item in items if "ranks" in item.fixturenames][index::pools]
+    others = [item for item in items if "ranks" not in item.fixturenames]
+    return others[index - pools :: count - pools]
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
-    on_triton = [
-        item
-        for item in items
-        if hasattr(item, "callspec") and item.callspec.params.get("device") == "triton"
-    ]
+    items[:] = filter(_is_chosen, items)
+    on_triton = list(filter(_is_on_triton, items))
     for item in on_triton if INTERPRETED else []:
         # The interpreter takes some 30 ms a row, so by default it runs only the kernels' own tests.
-        if item.get_closest_marker("large"):
-            item.add_marker(pytest.mark.skip(reason="too large for Triton's interpreter"))
         if item.path.parent.name != "kernels" or item.get_closest_marker("slow_interpreted"):
             item.add_marker(pytest.mark.slow)
     if part := config.getoption("--triton-part"):
-        index, count = map(int, part.split("/"))
-        items[:] = on_triton[index::count]
+        items[:] = _part(on_triton, *map(int, part.split("/")))

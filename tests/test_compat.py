@@ -6,7 +6,8 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 from shardloss.compat import loss_parallel_cross_entropy
-from tests.support.problems import check_class_shards, distribute, problem
+from tests.support.placing import ClassShards, distribute
+from tests.support.problems import check_loss, problem
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -47,7 +48,7 @@ def test_against_float64_with_uneven_and_empty_shards(ranks, classes):
 
     def run():
         call = problem((9, classes), ("ignored",), reduction="none", dtype=torch.float64)
-        check_class_shards("cross_entropy", call, dist.group.WORLD, function=compat)
+        check_loss("cross_entropy", call, ClassShards(dist.group.WORLD), function=compat)
 
     ranks.run(run)
 

@@ -12,14 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import shardloss as sl
 from shardloss.compat import loss_parallel_cross_entropy
 from tests.support import reference
-from tests.support.problems import (
-    OPTIONS,
-    check_class_shards,
-    check_dtensor,
-    check_whole,
-    linear_problem,
-    problem,
-)
+from tests.support.placing import ClassShards, OnMesh
+from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 
@@ -53,7 +47,7 @@ def on_two_ranks(ranks, function):
 def test_new_masks_and_token_counts_do_not_recompile():
     loss = compiled(sl.cross_entropy, dynamic=True)
     for seed, tokens in enumerate([6, 6, 9, 20]):
-        check_whole("cross_entropy", problem((tokens, 33), INDEX_OPTIONS, seed=seed), function=loss)
+        check_loss("cross_entropy", problem((tokens, 33), INDEX_OPTIONS, seed=seed), function=loss)
     bad = problem((6, 33), INDEX_OPTIONS)
     with pytest.raises(ValueError, match="target 99 is out of range"):
         loss(**bad | {"target": torch.full((6,), 99)})
@@ -65,14 +59,14 @@ def test_linear_logits(reduction, backend):
     for seed, tokens in enumerate([7, 12]):
         options = {*INDEX_OPTIONS, "bias"}
         call = linear_problem((tokens, 33), options, reduction=reduction, seed=seed)
-        check_whole("linear_cross_entropy", call, function=loss)
+        check_loss("linear_cross_entropy", call, function=loss)
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
 def test_spatial_input(name):
     options = OPTIONS if name == "cross_entropy" else ("weight", "ignored")
     call = problem((2, 5, 3), options, class_dim=1, reduction="none")
-    check_whole(name, call, function=compiled(getattr(sl, name), TRACED))
+    check_loss(name, call, function=compiled(getattr(sl, name), TRACED))
 
 
 @pytest.mark.parametrize("kind", ["group", "dtensor"])
@@ -86,9 +80,9 @@ def test_class_shards_with_a_warm_cache_shared_by_ranks(ranks, kind):
             for seed in range(2):
                 call = problem((6, 16), ("ignored",), seed=seed)  # shards of one shape
                 if kind == "group":
-                    check_class_shards("cross_entropy", call, grid.get_group(), function=loss)
+                    check_loss("cross_entropy", call, ClassShards(grid.get_group()), function=loss)
                 else:
-                    check_dtensor("cross_entropy", call, grid, [Shard(1)], function=loss)
+                    check_loss("cross_entropy", call, OnMesh(grid, [Shard(1)]), function=loss)
             dist.barrier(grid.get_group())
         assert counters["inductor"]["fxgraph_cache_hit"]
 
@@ -104,7 +98,7 @@ def test_uneven_token_shards(ranks, name, reduction):
         loss = compiled(getattr(sl, name), TRACED)
         for seed in range(2):
             call = problem((5, 7), ("ignored", "weight"), reduction=reduction, seed=seed)
-            check_dtensor(name, call, grid, [Shard(0)], function=loss)
+            check_loss(name, call, OnMesh(grid, [Shard(0)]), function=loss)
 
     on_two_ranks(ranks, run)
 
@@ -116,9 +110,11 @@ def test_sharded_dynamic_token_counts(ranks, kind):
         for tokens in (6, 10, 14, 22):  # the second compile makes the count dynamic
             call = problem((tokens, 7), ("ignored",))
             if kind == "group":
-                check_class_shards("cross_entropy", call, grid.get_group(), function=loss)
+                check_loss("cross_entropy", call, ClassShards(grid.get_group()), function=loss)
             else:
-                check_dtensor("cross_entropy", call, grid, [Shard(0)], {"target": [Shard(0)]}, loss)
+                check_loss(
+                    "cross_entropy", call, OnMesh(grid, [Shard(0)], {"target": [Shard(0)]}), loss
+                )
 
     on_two_ranks(ranks, run)
 
@@ -133,9 +129,9 @@ def test_sharded_linear_logits(ranks, reduction, hidden):
             (6, 15), ("ignored", "bias"), reduction=reduction, workspace_bytes=200
         )
         if hidden is None:
-            check_class_shards(name, call, grid.get_group(), function=loss)
+            check_loss(name, call, ClassShards(grid.get_group()), function=loss)
         else:
-            check_dtensor(name, call, grid, [hidden], {"linear_weight": [Shard(0)]}, loss)
+            check_loss(name, call, OnMesh(grid, [hidden], {"linear_weight": [Shard(0)]}), loss)
 
     on_two_ranks(ranks, run)
 
@@ -146,7 +142,7 @@ def test_compat_on_a_device_mesh(ranks):
             lambda input, target, **_: loss_parallel_cross_entropy(input, target, grid, 7), TRACED
         )
         call = problem((6, 7), ("ignored",), reduction="sum")
-        check_class_shards("cross_entropy", call, grid.get_group(), function=loss)
+        check_loss("cross_entropy", call, ClassShards(grid.get_group()), function=loss)
 
     on_two_ranks(ranks, run)
 

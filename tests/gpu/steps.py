@@ -1,39 +1,46 @@
 """A training step for each kind of loss."""
 
+import functools
+from types import SimpleNamespace
+
 import torch
 
 import shardloss as sl
+from tests.support.harness import evaluate
+from tests.support.placing import place
 
 
-class Batch:
+def make_batch(device):
     """Every tensor that a step may read."""
+    tokens, features, classes = (256, 64, 50257) if device == "cuda" else (4, 8, 131)
 
-    def __init__(self, device):
-        tokens, features, classes = (256, 64, 50257) if device == "cuda" else (4, 8, 131)
+    def normal(*shape, gain=1.0):
+        return (gain * torch.randn(shape)).bfloat16()
 
-        def normal(*shape, gain=1.0):
-            return (gain * torch.randn(shape)).to(device, torch.bfloat16)
+    batch = {
+        "logits": normal(tokens, classes, gain=3).requires_grad_(),
+        "hidden": normal(tokens, features).requires_grad_(),
+        "weight": normal(classes, features, gain=0.3).requires_grad_(),
+        "teacher": normal(tokens, classes),
+        "teacher_weight": normal(classes, features),
+        "class_weight": torch.rand(classes) + 0.5,
+        "temperature": torch.rand(tokens) + 0.5,
+        "target": torch.randint(classes, (tokens,)),
+        "mask": torch.ones(tokens),
+    }
+    return SimpleNamespace(**place(batch, device=device))
 
-        self.logits = normal(tokens, classes, gain=3).requires_grad_()
-        self.hidden = normal(tokens, features).requires_grad_()
-        self.weight = normal(classes, features, gain=0.3).requires_grad_()
-        self.teacher, self.teacher_weight = normal(tokens, classes), normal(classes, features)
-        self.class_weight = torch.rand(classes, device=device) + 0.5
-        self.temperature = torch.rand(tokens, device=device) + 0.5
-        self.target = torch.empty(tokens, dtype=torch.long, device=device)
-        self.mask = torch.empty(tokens, device=device)
-        self.redraw(1.0)
 
-    def redraw(self, kept):
-        """New targets in the same memory, with this share of them scored."""
-        tokens, classes = self.logits.shape
-        scored = torch.randperm(tokens) < kept * tokens
-        self.mask.copy_(scored)
-        self.target.copy_(torch.randint(classes, (tokens,)).where(scored, -100))
+def redraw(batch, kept):
+    """New targets in the same memory, with this share of them scored."""
+    tokens, classes = batch.logits.shape
+    scored = torch.randperm(tokens) < kept * tokens
+    batch.mask.copy_(scored)
+    batch.target.copy_(torch.randint(classes, (tokens,)).where(scored, -100))
 
-    @property
-    def fused(self):
-        return sl.LinearLogits(self.hidden, self.weight)
+
+def fused(batch):
+    return sl.LinearLogits(batch.hidden, batch.weight)
 
 
 def policy(stats, advantage):
@@ -66,16 +73,21 @@ LOSSES = {
     ),
     "fused": lambda b: sl.linear_cross_entropy(b.hidden, b.weight, b.target),
     "fused token_loss": lambda b: sl.token_loss(
-        b.fused, b.target, policy, b.temperature, entropy=True
+        fused(b), b.target, policy, b.temperature, entropy=True
     ),
     "fused kl": lambda b: sl.distillation_loss(
-        b.fused, sl.LinearLogits(b.hidden.detach(), b.teacher_weight), token_weight=b.mask
+        fused(b), sl.LinearLogits(b.hidden.detach(), b.teacher_weight), token_weight=b.mask
     ),
 }
 
 
 def step(name, batch):
-    """The loss and its gradients."""
-    loss = LOSSES[name](batch)
-    leaves = (batch.hidden, batch.weight) if name.startswith("fused") else (batch.logits,)
-    return loss.detach(), *torch.autograd.grad(loss, leaves)
+    """The loss and its gradients. Nothing comes from the host, and nothing is left in `batch`."""
+    loss, _, gradients = evaluate(
+        lambda **tensors: LOSSES[name](SimpleNamespace(**tensors)),
+        vars(batch),
+        lambda loss, _: torch.ones_like(loss),
+        functools.partial(torch.autograd.grad, allow_unused=True),
+    )
+    assert list(gradients) == (["hidden", "weight"] if name.startswith("fused") else ["logits"])
+    return loss.detach(), *gradients.values()

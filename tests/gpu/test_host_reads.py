@@ -10,14 +10,14 @@ import shardloss as sl
 from shardloss import _torch_private
 from shardloss.kernels import matmul
 from shardloss.sharding import collectives
-from tests.gpu.steps import LOSSES, Batch, step
+from tests.gpu.steps import LOSSES, make_batch, step
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_step_runs_on_tensors_that_hold_no_values(name, monkeypatch):
     # Like a GPU, the meta device takes the paths that are not for the CPU. It has no autocast.
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)
-    loss, *gradients = step(name, Batch("meta"))
+    loss, *gradients = step(name, make_batch("meta"))
     assert all(tensor.is_meta for tensor in (loss, *gradients))
     with pytest.raises(RuntimeError, match="meta"):
         loss.item()
@@ -38,7 +38,7 @@ def test_a_compiled_loss_has_no_tensor_on_the_host():
         devices.update(x.device.type for x in values if isinstance(x, torch.Tensor))
         return graph
 
-    batch = Batch("meta")
+    batch = make_batch("meta")
     torch.compile(sl.cross_entropy, backend=backend, fullgraph=True)(batch.logits, batch.target)
     assert devices == {"meta"}
 
@@ -64,7 +64,7 @@ def test_half_operands_only_where_torch_widens_them(monkeypatch, capability, fp1
 
 def test_class_shards_off_the_host_compile_as_one_graph(ranks):
     def run():
-        batch, group = Batch("meta"), dist.group.WORLD
+        batch, group = make_batch("meta"), dist.group.WORLD
         vocab = sl.Vocab(4 * batch.logits.shape[1], group)
         loss = torch.compile(sl.cross_entropy, backend="eager", fullgraph=True)
         assert loss(batch.logits, batch.target, vocab=vocab).is_meta

@@ -1,7 +1,6 @@
 """Whole training steps on the Triton backend. Without a GPU they run at toy sizes."""
 
 import contextlib
-import functools
 
 import pytest
 import torch
@@ -9,11 +8,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import shardloss as sl
-from tests.gpu.steps import LOSSES, Batch, step
-from tests.support.problems import OPTIONS, check_whole, compare, copied, linear_problem, problem
+from tests.gpu.steps import LOSSES, make_batch, redraw, step
+from tests.support.devices import only_on_triton
+from tests.support.placing import ClassShards, place
+from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
 from tests.support.reference import assert_near
 
-pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
+pytestmark = only_on_triton
 
 
 def assert_agree(results, expected):
@@ -40,8 +41,8 @@ def needs_gpu(device):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_step_repeats_bit_for_bit_and_agrees_with_the_torch_backend(device, name):
-    batch = Batch(device)
-    batch.redraw(0.75)
+    batch = make_batch(device)
+    redraw(batch, 0.75)
     first = step(name, batch)
     with on_another_stream(device):
         second = step(name, batch)
@@ -53,7 +54,7 @@ def test_a_step_repeats_bit_for_bit_and_agrees_with_the_torch_backend(device, na
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_step_never_waits_for_the_device(device, name):
     needs_gpu(device)
-    batch = Batch(device)
+    batch = make_batch(device)
     expected = step(name, batch)  # compiles
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -68,14 +69,14 @@ def test_a_step_never_waits_for_the_device(device, name):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_graph_replays_with_a_changing_mask(device, name):
     needs_gpu(device)
-    batch = Batch(device)
+    batch = make_batch(device)
     with on_another_stream(device):
         step(name, batch)  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step(name, batch)
     for kept in (0.5, 0.0, 1.0, 0.25):
-        batch.redraw(kept)
+        redraw(batch, kept)
         graph.replay()
         assert_agree(results, step(name, batch))
 
@@ -86,14 +87,14 @@ def test_half_precision_matmuls_against_float64(device, dtype, reduction):
     tokens, classes = (300, 5003) if device == "cuda" else (6, 131)
     settings = {"dtype": dtype, "reduction": reduction, "workspace_bytes": 2 * tokens * classes}
     call = linear_problem((tokens, classes), ("bias", "ignored"), features=16, **settings)
-    check_whole("linear_cross_entropy", call, device)
+    check_loss("linear_cross_entropy", call)
 
 
 def test_kernels_follow_the_tensor_to_its_gpu(device):
     if device != "cuda" or torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     call = problem((5, 4111))
-    compare("cross_entropy", call, copied(call, "cuda:1"))
+    check_loss("cross_entropy", call, given=place(call, device="cuda:1"))
 
 
 def test_stored_logits_are_never_copied(device):
@@ -120,25 +121,18 @@ def test_more_than_two_to_the_31_random_logits(device):
         assert_near(logits.grad[part], torch.autograd.grad(expected.sum(), exact)[0])
 
 
-def check_two_shards(device, classes, backend):
+def check_two_shards(classes, backend):
     if backend == "nccl":  # which refuses two ranks of a group on one card
         torch.cuda.set_device(dist.get_rank() % 2)
     group, _ = dist.new_subgroups(2, backend=backend)
-    first, length = [(0, classes // 3), (classes // 3, classes - classes // 3)][group.rank()]
-    options = {*OPTIONS} - {"probabilities", "padding"}
-    cases = [
-        ("cross_entropy", problem((4, classes), options, dtype=torch.bfloat16), "input", 1),
-        ("linear_cross_entropy", linear_problem((4, classes)), "linear_weight", 0),
-    ]
-    for name, call, key, dim in cases:
-        part = functools.partial(torch.narrow, dim=dim, start=first, length=length)
-        shard = {key: part(call[key]), "vocab": sl.Vocab(classes, group, first)}
-        with sl.use_backend("triton"):
-            compare(name, call, copied(call | shard, device), {key: part})
+    span = [(0, classes // 3), (classes // 3, classes - classes // 3)][group.rank()]
+    layout, options = ClassShards(group, span), {*OPTIONS} - {"probabilities", "padding"}
+    check_loss("cross_entropy", problem((4, classes), options, dtype=torch.bfloat16), layout)
+    check_loss("linear_cross_entropy", linear_problem((4, classes)), layout)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_two_class_shards(device, ranks, backend):
     if backend == "nccl" and (device != "cuda" or torch.cuda.device_count() < 2):
         pytest.skip("needs two GPUs")
-    ranks.run(check_two_shards, device, 50257 if device == "cuda" else 131, backend)
+    ranks.run(check_two_shards, 50257 if device == "cuda" else 131, backend)

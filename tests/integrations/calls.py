@@ -4,11 +4,9 @@ import warnings
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Replicate
 
 import shardloss as sl
-from tests.support.problems import copied, distribute, learned
-from tests.support.reference import assert_near, double, whole
+from tests.support.harness import check
 
 
 def real(*shape):
@@ -144,44 +142,13 @@ def function_of(form):
     return getattr(F, form.partition(" ")[0])
 
 
-def fitted(placements, tensor):
-    """`placements`, with `Replicate` where `tensor` cannot take them."""
-    usable = [
-        p.dim < tensor.dim() if p.is_shard() else tensor.is_floating_point() for p in placements
-    ]
-    return [p if ok else Replicate() for p, ok in zip(placements, usable, strict=True)]
+def check_patched(function, call, layout, patched=None, given=None):
+    """`check`, for one of torch's losses under the patch, or for what `patched` makes of it."""
 
+    def ours(**placed):
+        with sl.patch():
+            return (function if patched is None else patched)(**placed)
 
-def shard(call, mesh, placements, others=None):
-    """The first tensor gets `placements`. The rest get theirs from `others`, or stay plain."""
-    sharded = copied(call)
-    for key, placed in ({next(iter(call)): placements} | (others or {})).items():
-        if isinstance(call[key], torch.Tensor) and placed is not None:
-            sharded[key] = distribute(call[key], mesh, fitted(placed, call[key]))
-    return sharded
-
-
-def expected(function, call):
-    exact = {key: double(value) for key, value in call.items()}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        answer = function(**exact)
-    upstream = torch.linspace(0.5, 1.5, answer.numel()).double().view(answer.shape)
-    answer.backward(upstream)
-    return answer, upstream, {key: exact[key].grad for key in learned(call)}
-
-
-def check(function, call, sharded, patched=None):
-    """`function` under the patch on `sharded` equals `function` on `call`, gradients included."""
-    answer, upstream, gradients = expected(function, call)
-    with sl.patch(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        result = (function if patched is None else patched)(**sharded)
-    assert_near(result, answer, floor=0.1)
-    whole(result).backward(upstream.to(result.dtype))
-    for key, gradient in gradients.items():
-        given = sharded[key]
-        assert_near(given.grad, gradient, floor=0.1)
-        if isinstance(given, DTensor) and not any(p.is_partial() for p in given.placements):
-            assert given.grad.placements == given.placements
-    return result
+        warnings.filterwarnings("ignore", category=UserWarning)  # torch's, about broadcasting
+        return check(ours, function, call, layout, given=given, floor=0.1)

@@ -10,7 +10,15 @@ from torch._dynamo.utils import counters
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from tests.integrations.calls import CALLS, check, fraction, function_of, pair, real, shard
+from tests.integrations.calls import (
+    CALLS,
+    check_patched,
+    fraction,
+    function_of,
+    pair,
+    real,
+)
+from tests.support.placing import OnMesh, place
 from tests.support.ranks import mesh
 
 SOFTMAX_CALLS = {
@@ -36,7 +44,7 @@ def _check_compiled(form, backend):
     torch.compiler.reset()
     function, call = function_of(form), FORMS[form](5, 3)
     compiled = torch.compile(lambda **call: function(**call), fullgraph=True, backend=backend)
-    check(function, call, shard(call, mesh(2, 2), [Shard(0), Shard(1)]), compiled)
+    check_patched(function, call, OnMesh(mesh(2, 2), [Shard(0), Shard(1)]), compiled)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +77,7 @@ def test_changing_batch_sizes(ranks, form):
         batch = Shard(int(form == "ctc_loss"))
         for rows in (8, 12, 16, 7):
             call = FORMS[form](rows, 3)
-            check(function, call, shard(call, mesh(4), [batch]), compiled)
+            check_patched(function, call, OnMesh(mesh(4), [batch]), compiled)
 
     ranks.run(run)
 
@@ -86,9 +94,11 @@ def test_a_compiled_function_follows_the_patch_and_compiles_once_for_each_state(
         call = pair(8, 3)
         module = torch.compile(nn.MSELoss(), fullgraph=True, backend=backend)
         for _ in range(2):
-            sharded = shard(call, mesh(4), [Shard(0)], {"target": [Shard(0)]})
+            sharded = place(call, OnMesh(mesh(4), [Shard(0)], {"target": [Shard(0)]}))
             assert module(**sharded).placements != (Replicate(),)  # stock leaves the mean pending
-            assert check(F.mse_loss, call, sharded, module).placements == (Replicate(),)
+            assert check_patched(F.mse_loss, call, None, module, given=sharded).placements == (
+                Replicate(),
+            )
         assert len(graphs) == 2
 
     ranks.run(run)
@@ -100,7 +110,7 @@ def test_the_cache_tag_names_the_rank_for_one_compilation(ranks):
         tags = []
         compiled = torch.compile(_mse, backend=lambda graph, _: tags.append(_tag()) or graph)
         call = pair(8, 3)
-        check(F.mse_loss, call, shard(call, mesh(4), [Shard(0)]), compiled)
+        check_patched(F.mse_loss, call, OnMesh(mesh(4), [Shard(0)]), compiled)
         assert _tag() == ""
         return tags[0]
 
@@ -119,10 +129,10 @@ def test_a_disk_cache_filled_before_the_patch_or_by_another_rank(ranks, tmp_path
             return torch.compile(_mse, fullgraph=True)(input, target)
 
         def stock():
-            compiled(**shard(call, mesh(4), [Shard(0)], {"target": [Shard(0)]})).backward()
+            compiled(**place(call, OnMesh(mesh(4), [Shard(0)], {"target": [Shard(0)]}))).backward()
 
         def patched(others):
-            check(F.mse_loss, call, shard(call, mesh(4), [Shard(0)], others), compiled)
+            check_patched(F.mse_loss, call, OnMesh(mesh(4), [Shard(0)], others), compiled)
 
         with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)):
             stock()

@@ -6,8 +6,9 @@ from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardloss as sl
-from tests.integrations.calls import CALLS, expected, function_of
+from tests.integrations.calls import CALLS, function_of
 from tests.sharding.test_simulated_ranks import meshes, on_each_rank  # noqa: F401
+from tests.support.harness import expected
 from tests.support.reference import assert_near
 
 NO_BROADCAST = pytest.mark.xfail(
@@ -26,7 +27,7 @@ NO_BROADCAST = pytest.mark.xfail(
 def test_simulated_shards(meshes, form, placements, sizes):  # noqa: F811
     call = CALLS[form](*sizes)
     call |= {key: call[key].detach() for key in ("target", "weight") if key in call}
-    answer, upstream, gradients = expected(function_of(form), call)
+    answer, (upstream,), gradients = expected(function_of(form), call)
     mesh = meshes[(4,) if len(placements) == 1 else (2, 2)]
     with LocalTensorMode(4), sl.patch():
         input = distribute_tensor(call["input"].detach(), mesh, placements).requires_grad_()

@@ -13,8 +13,16 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
 from shardloss.losses.tabled.table import LOSSES
-from tests.integrations.calls import CALLS, check, fraction, function_of, pair, real, shard, triplet
-from tests.support.problems import distribute
+from tests.integrations.calls import (
+    CALLS,
+    check_patched,
+    fraction,
+    function_of,
+    pair,
+    real,
+    triplet,
+)
+from tests.support.placing import OnMesh, distribute, place
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
@@ -35,7 +43,7 @@ def _check_form(form, sizes, placements, alike):
     for reduction in _reductions(form):
         call = CALLS[form](*sizes) | {"reduction": reduction}
         others = dict.fromkeys(list(call)[1:], placements) if alike else None
-        check(function_of(form), call, shard(call, _grid(placements), placements, others))
+        check_patched(function_of(form), call, OnMesh(_grid(placements), placements, others))
 
 
 @pytest.mark.parametrize("form", CALLS)
@@ -75,10 +83,10 @@ def test_every_module_and_its_legacy_arguments(ranks):
             inputs = list(call)[: len(inspect.signature(module.forward).parameters) - 1]
             call = {key: call[key] for key in call if key in settings or key in inputs}
             function = functools.partial(_through_module, module, inputs)
-            check(function, call, shard(call, mesh(4), [Shard(0)]))
+            check_patched(function, call, OnMesh(mesh(4), [Shard(0)]))
             if "size_average" in settings:
                 for old in (call | {"size_average": False}, call | {"reduce": False}):
-                    check(function_of(form), old, shard(old, mesh(4), [Shard(0)]))
+                    check_patched(function_of(form), old, OnMesh(mesh(4), [Shard(0)]))
 
     ranks.run(run)
 
@@ -95,7 +103,7 @@ def test_only_losses_of_whole_rows_gather_and_only_features(ranks):
                     for key, value in list(call.items())[1:]
                     if getattr(value, "shape", None) == next(iter(call.values())).shape
                 }
-                sharded = shard(call, mesh(4), [Shard(dim)], alike)
+                sharded = place(call, OnMesh(mesh(4), [Shard(dim)], alike))
                 with sl.patch(), Traffic() as traffic:
                     function_of(form)(**sharded).backward()
                 assert traffic.sent, form
@@ -106,7 +114,7 @@ def test_only_losses_of_whole_rows_gather_and_only_features(ranks):
 
 def test_results_are_placed_like_those_of_cross_entropy(ranks):
     def run():
-        sharded = shard(triplet(5, 3), mesh(2, 2), [Shard(0), Shard(1)])
+        sharded = place(triplet(5, 3), OnMesh(mesh(2, 2), [Shard(0), Shard(1)]))
         placed = {"mean": Replicate(), "sum": Partial(), "none": Shard(0)}
         for reduction, placement in placed.items():
             with sl.patch():
@@ -119,7 +127,7 @@ def test_results_are_placed_like_those_of_cross_entropy(ranks):
 def test_plain_input_with_a_sharded_target(ranks):
     def run():
         call = pair(5, 3)
-        check(F.mse_loss, call, shard(call, mesh(4), None, {"target": [Shard(0)]}))
+        check_patched(F.mse_loss, call, OnMesh(mesh(4), None, {"target": [Shard(0)]}))
 
     ranks.run(run)
 
@@ -129,7 +137,7 @@ def test_strided_shards(ranks):
         call = pair(8, 3)
         placements = [_StridedShard(0, split_factor=2), Shard(0)]
         input = distribute(call["input"], mesh(2, 2), placements)
-        check(F.mse_loss, call, shard(call, mesh(2, 2), None) | {"input": input})
+        check_patched(F.mse_loss, call, None, given={"input": input})
 
     ranks.run(run)
 
@@ -143,9 +151,9 @@ def test_a_distance_function_with_parameters(ranks):
             return F.triplet_margin_with_distance_loss(**points, distance_function=distance)
 
         call = triplet(5, 3, scale=real(3))
-        sharded = shard(call, mesh(4), [Shard(0)], {"scale": [Replicate()]})
+        sharded = place(call, OnMesh(mesh(4), [Shard(0)], {"scale": [Replicate()]}))
         sharded["scale"].register_hook(lambda grad: grad.redistribute(placements=[Replicate()]))
-        check(loss, call, sharded)
+        check_patched(loss, call, None, given=sharded)
 
     ranks.run(run)
 
@@ -167,7 +175,7 @@ def test_half_precision_sums_in_float32_and_returns_torchs_dtype(ranks, dtype):
 def test_a_mean_over_nothing_is_nan(ranks):
     def run():
         call = pair(0, 3)
-        assert check(F.l1_loss, call, shard(call, mesh(4), [Shard(0)])).to_local().isnan()
+        assert check_patched(F.l1_loss, call, OnMesh(mesh(4), [Shard(0)])).to_local().isnan()
 
     ranks.run(run)
 
@@ -188,7 +196,7 @@ def test_a_bad_value_on_one_rank_fails_on_all(ranks, name):
         key, index, value, message = BAD_VALUES[name]
         call[key] = call[key].detach()
         call[key][index] = value
-        sharded = shard(call, mesh(4), [Shard(int(name == "ctc_loss"))])
+        sharded = place(call, OnMesh(mesh(4), [Shard(int(name == "ctc_loss"))]))
         message = "another rank" if dist.get_rank() else message
         with sl.patch(), pytest.raises((RuntimeError, ValueError), match=message):
             function_of(name)(**sharded)

@@ -17,8 +17,16 @@ from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from shardloss.integrations.torch_patch import LOSS_NAMES
-from tests.integrations.calls import CALLS, check, fraction, function_of, pair, real, shard
-from tests.support.problems import check_dtensor, distribute, problem
+from tests.integrations.calls import (
+    CALLS,
+    check_patched,
+    fraction,
+    function_of,
+    pair,
+    real,
+)
+from tests.support.placing import OnMesh, distribute, place
+from tests.support.problems import check_loss, problem
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -47,7 +55,9 @@ def test_unchanged_calls_are_exact(ranks, name, stock, options, reduction):
         call = problem((5, 7, 3), options, class_dim=1, reduction=reduction)
         with sl.patch():
             for others in ({}, {"target": [Shard(0), Replicate()], "weight": [Replicate()] * 2}):
-                check_dtensor(name, call, mesh(2, 2), [Shard(0), Shard(1)], others, _through(stock))
+                check_loss(
+                    name, call, OnMesh(mesh(2, 2), [Shard(0), Shard(1)], others), _through(stock)
+                )
 
     ranks.run(run)
 
@@ -72,17 +82,17 @@ def test_linear_cross_entropy(ranks):
         call |= {"target": torch.tensor([0, 6, 2, 3, 3]), "weight": fraction(7), "ignore_index": 2}
         layout = [Shard(0), Replicate()], {"linear_weight": [Replicate(), Shard(0)]}
         for more in ({"label_smoothing": 0.1}, {"reduction": "none"}, {"reduction": "sum"}):
-            check(F.linear_cross_entropy, call | more, shard(call | more, mesh(2, 2), *layout))
-        with_options = shard(call, mesh(2, 2), *layout) | {
+            check_patched(F.linear_cross_entropy, call | more, OnMesh(mesh(2, 2), *layout))
+        with_options = place(call, OnMesh(mesh(2, 2), *layout)) | {
             "options": nn.LinearCrossEntropyOptions()
         }
-        check(F.linear_cross_entropy, call, with_options)
+        check_patched(F.linear_cross_entropy, call, None, given=with_options)
 
         half = {key: call[key].detach().bfloat16() for key in ("input", "linear_weight")}
         half["target"] = call["target"]
         for autocast in (False, True):
             with sl.patch(), torch.autocast("cpu", enabled=autocast):
-                result = F.linear_cross_entropy(**shard(half, mesh(2, 2), *layout))
+                result = F.linear_cross_entropy(**place(half, OnMesh(mesh(2, 2), *layout)))
                 assert result.dtype == F.linear_cross_entropy(**half).dtype
 
     ranks.run(run)
@@ -221,7 +231,7 @@ def test_other_settings(ranks, setting):
         with sl.patch():  # around backward too, where checkpointing calls the loss again
             for function, call in [(F.mse_loss, pair(5, 3)), (F.cross_entropy, soft)]:
                 for dim in (0, 1):
-                    check(function, call, shard(call, mesh(4), [Shard(dim)]), setting(function))
+                    check_patched(function, call, OnMesh(mesh(4), [Shard(dim)]), setting(function))
 
     ranks.run(run)
 
@@ -231,8 +241,8 @@ def test_backward_inside_loss_parallel_and_the_patch_outlives_it(ranks):
         call = {"input": real(5, 3), "target": torch.tensor([0, 2, -100, 1, 1])}
         with sl.patch():
             with loss_parallel():
-                check(F.cross_entropy, call, shard(call, mesh(4), [Shard(1)]))
-            check(F.cross_entropy, call, shard(call, mesh(4), [Shard(0)]))
+                check_patched(F.cross_entropy, call, OnMesh(mesh(4), [Shard(1)]))
+            check_patched(F.cross_entropy, call, OnMesh(mesh(4), [Shard(0)]))
 
     ranks.run(run)
 

@@ -13,7 +13,9 @@ import shardloss as sl
 from shardloss.kernels import dispatch
 from shardloss.kernels.backends import requested_backend
 from shardloss.kernels.contract import Dense, Logits
-from tests.support.problems import OPTIONS, check_whole, compare, problem
+from tests.support.devices import sized
+from tests.support.placing import place
+from tests.support.problems import OPTIONS, check_loss, problem
 from tests.support.reference import assert_near, double
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -22,7 +24,7 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("options", [(), *((name,) for name in OPTIONS), OPTIONS], ids="+".join)
 def test_each_option(device, dtype, options):
-    check_whole("cross_entropy", problem((5, 131), options, dtype=dtype, reduction="sum"), device)
+    check_loss("cross_entropy", problem((5, 131), options, dtype=dtype, reduction="sum"))
 
 
 @pytest.mark.slow_interpreted
@@ -37,13 +39,13 @@ def test_each_option(device, dtype, options):
 def test_any_combination(device, shape, class_dim, options, dtype, reduction, seed):
     class_dim %= len(shape)
     call = problem(shape, options, class_dim=class_dim, dtype=dtype, reduction=reduction, seed=seed)
-    check_whole("cross_entropy", call, device)
+    check_loss("cross_entropy", call)
 
 
 @pytest.mark.parametrize("classes", [1, 15, 16, 17, 2047, 2048, 2049, 50257])
 def test_row_lengths(device, classes):
-    check_whole("cross_entropy", problem((3, classes), ("weight", "label_smoothing")), device)
-    check_whole("cross_entropy", problem((3, classes)), device)
+    check_loss("cross_entropy", problem((3, classes), ("weight", "label_smoothing")))
+    check_loss("cross_entropy", problem((3, classes)))
 
 
 VIEWS = {
@@ -71,11 +73,8 @@ def test_strides(device, view, in_place):
     before = base.clone()
     call = problem(cut(base).shape, ("ignored", "token_temperature"), reduction="none")
     call["input"] = cut(before).requires_grad_()
-    sharded = {
-        key: value.to(device) if torch.is_tensor(value) else value for key, value in call.items()
-    }
-    sharded |= {"input": cut(base).requires_grad_(), "inplace_backward": in_place}
-    compare("cross_entropy", call, sharded)
+    sharded = {"input": cut(base).requires_grad_(), "inplace_backward": in_place}
+    check_loss("cross_entropy", call, given=sharded)
     changed = base != before
     if in_place and view != "expanded":
         assert cut(changed).all()
@@ -98,7 +97,7 @@ def test_confident_tokens_keep_relative_precision(device):
 def test_large_offsets(device, offset):
     call = problem((4, 300), ("label_smoothing", "temperature"))
     call["input"] = (call["input"].detach() + offset).requires_grad_()
-    check_whole("cross_entropy", call, device)
+    check_loss("cross_entropy", call)
 
 
 @pytest.mark.parametrize("peak", [-3e5, -77.5, 1e4, 7e5, 8e5, 1e30])
@@ -108,7 +107,7 @@ def test_bfloat16_at_large_offsets(device, peak, temperature):
     logits = (peak - abs(peak) * 2**-7 * torch.randint(4, (4, 300))).bfloat16()
     logits[:, 5::7] = -math.inf
     call = {"input": logits.requires_grad_(), "target": logits.argmax(-1), "class_dim": -1}
-    check_whole("cross_entropy", call | {"temperature": temperature, "reduction": "none"}, device)
+    check_loss("cross_entropy", call | {"temperature": temperature, "reduction": "none"})
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -118,7 +117,7 @@ def test_minus_infinity_has_no_probability(device, dtype, options):
     call["target"] = torch.tensor([40, 41, 42, 69])
     with torch.no_grad():
         call["input"][:, :40] = -math.inf
-    check_whole("cross_entropy", call, device)
+    check_loss("cross_entropy", call)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -141,15 +140,12 @@ def test_ignored_rows_and_padding_may_hold_nan(device, probabilities):
     options = {*OPTIONS} - {"learned"} - (set() if probabilities else {"probabilities"})
     call = problem((9, 60), options)
     call["token_weight"][2] = 0
-    poisoned = {
-        key: value.detach().clone().to(device) if torch.is_tensor(value) else value
-        for key, value in call.items()
-    }
+    poisoned = place(call | {"input": call["input"].detach()})
     for key in ("input", "target") if probabilities else ("input",):
         poisoned[key][2] = poisoned[key][:, 40:] = math.nan
     poisoned["temperature"][2] = 0
     poisoned["input"].requires_grad_()
-    compare("cross_entropy", call, poisoned)
+    check_loss("cross_entropy", call, given=poisoned)
     assert not poisoned["input"].grad[2].any()
     assert not poisoned["input"].grad[:, 40:].any()
 
@@ -195,16 +191,16 @@ def test_padding_gets_no_probability(device):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_no_tokens(device, reduction):
-    check_whole("cross_entropy", problem((0, 9), ("weight",), reduction=reduction), device)
+    check_loss("cross_entropy", problem((0, 9), ("weight",), reduction=reduction))
 
 
 @pytest.mark.slow
-@pytest.mark.large
 def test_offsets_past_two_to_the_31(device):
-    logits = torch.zeros(43000, 50257, dtype=torch.bfloat16, device=device, requires_grad=True)
-    target = torch.full((43000,), 50256, device=device)
+    rows = sized(43000, 4)
+    logits = torch.zeros(rows, 50257, dtype=torch.bfloat16, device=device, requires_grad=True)
+    target = torch.full((rows,), 50256, device=device)
     loss = sl.cross_entropy(logits, target)
-    (loss * 43000).backward()
+    (loss * rows).backward()
     assert loss.item() == pytest.approx(10.8249, abs=5e-5)
     expected = torch.full((3, 50257), 1 / 50257, dtype=torch.float64)
     expected[:, -1] -= 1

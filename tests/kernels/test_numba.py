@@ -17,7 +17,7 @@ import torch
 import shardloss as sl
 from shardloss.kernels import backends
 from shardloss.kernels.numba_backend import elementary, lanes, softmax, threads
-from tests.support.problems import check_whole, problem
+from tests.support.problems import check_loss, problem
 
 BELOW_ZERO = -np.geomspace(1e-12, 999, 2**14)
 
@@ -35,7 +35,7 @@ def test_large_cpu_inputs_use_it_by_default():
 def test_the_assembly_has_vector_instructions(name):
     for dtype in (torch.float32, torch.float16):
         with sl.use_backend("numba"):
-            check_whole("cross_entropy", problem((2, 9), ("softcap", "probabilities"), dtype=dtype))
+            check_loss("cross_entropy", problem((2, 9), ("softcap", "probabilities"), dtype=dtype))
     kernel = getattr(softmax, name)
     (signature,) = kernel.signatures  # one only, or ranks could mix up the disk cache
     fresh = numba.njit(signature, **{k: kernel.targetoptions[k] for k in ("nogil", "error_model")})

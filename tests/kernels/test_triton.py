@@ -12,9 +12,8 @@ import torch
 import shardloss as sl
 from shardloss.kernels import backends, dispatch
 from shardloss.kernels.contract import Dense, Logits
+from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near
-
-on_triton = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
 
 def placed(row, offsets):
@@ -34,7 +33,7 @@ def all_stats(values):
     return [field[-1].tolist() for field in stats]
 
 
-@on_triton
+@only_on_triton
 @pytest.mark.parametrize(
     ("columns", "dtype"),
     [
@@ -52,13 +51,13 @@ def test_a_row_has_the_same_bits_at_any_address_and_in_any_company(device, colum
         assert all_stats(copy) == expected
 
 
-@on_triton
+@only_on_triton
 def test_half_logits_have_the_statistics_of_their_float32_cast(device):
     logits = torch.randn(1, 4111).to(device, torch.bfloat16)
     assert all_stats(logits) == all_stats(logits.float())
 
 
-@on_triton
+@only_on_triton
 def test_divergences_have_the_same_bits_at_any_address(device):
     student, teacher = torch.randn(2, 4111, device=device)
     norms = torch.tensor([[4.0, 4.8, 4.0, 4.8]], device=device)
@@ -72,7 +71,7 @@ def test_divergences_have_the_same_bits_at_any_address(device):
     assert len(results) == 1
 
 
-@on_triton
+@only_on_triton
 def test_targets_at_every_seam_of_a_gradient_written_in_place(device):
     columns = 16384 + 200
     (logits,) = placed(torch.randn(columns, device=device), [5])
@@ -86,7 +85,7 @@ def test_targets_at_every_seam_of_a_gradient_written_in_place(device):
     assert_near(logits, exact.grad)
 
 
-@on_triton
+@only_on_triton
 def test_a_row_that_starts_past_two_to_the_31(device):
     # Only the three rows are touched, so on a CPU the rest never takes memory.
     buffer = torch.empty(2**31 + 200, dtype=torch.bfloat16, device=device)
@@ -99,7 +98,7 @@ def test_a_row_that_starts_past_two_to_the_31(device):
     assert_near(logits, torch.autograd.grad(expected, exact)[0])
 
 
-@on_triton
+@only_on_triton
 def test_softcap_keeps_float32_precision(device):
     x = torch.cat([torch.logspace(-6, 3, 96), torch.linspace(-60, 60, 160)])[None]
     arguments = (Dense(), torch.arange(256, device=device)[None], None, False, False, "triton")
@@ -108,7 +107,7 @@ def test_softcap_keeps_float32_precision(device):
     torch.testing.assert_close(y.cpu().double(), 30 * (x.double() / 30).tanh(), rtol=5e-7, atol=0)
 
 
-@on_triton
+@only_on_triton
 def test_the_interpreter_catches_a_false_alignment_hint(device, monkeypatch):
     if device != "cpu":
         pytest.skip("a GPU would fault")

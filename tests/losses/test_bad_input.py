@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardloss as sl
-from tests.support.problems import distribute
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
 
 LOGITS, TARGET = torch.zeros(3, 8), torch.tensor([0, 1, 2])
@@ -56,13 +56,11 @@ LOGITS, TARGET = torch.zeros(3, 8), torch.tensor([0, 1, 2])
         ({"normalizer": 2, "reduction": "sum"}, ValueError, "reduction is 'sum'"),
     ],
 )
-@pytest.mark.usefixtures("either_path")
 def test_in_one_process(change, error, message):
     with pytest.raises(error, match=message):
         sl.cross_entropy(**{"input": LOGITS, "target": TARGET} | change)
 
 
-@pytest.mark.usefixtures("either_path")
 def test_nll_loss():
     with pytest.raises(TypeError, match="int64 class indices"):
         sl.nll_loss(LOGITS, LOGITS)

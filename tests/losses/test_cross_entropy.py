@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
-from tests.support.problems import NLL_OPTIONS, OPTIONS, check_whole, copied, problem
-
-pytestmark = pytest.mark.usefixtures("either_path")
+from tests.support.placing import place
+from tests.support.problems import NLL_OPTIONS, OPTIONS, check_loss, problem
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -22,7 +21,7 @@ def test_torchs_arguments_mean_the_same(shape, reduction, probabilities):
     del call["class_dim"]
     if not probabilities:
         call |= {"target": call["target"].clamp(min=0), "ignore_index": 0}
-    ours, theirs = copied(call), copied(call)
+    ours, theirs = place(call), place(call)
     losses = sl.cross_entropy(**ours), F.cross_entropy(**theirs)
     torch.testing.assert_close(*losses, equal_nan=True)
     for loss in losses:
@@ -38,7 +37,7 @@ def test_nll_loss(dtype, reduction, shape):
         call = problem(
             shape, options, class_dim=min(1, len(shape) - 1), dtype=dtype, reduction=reduction
         )
-        check_whole("nll_loss", call)
+        check_loss("nll_loss", call)
 
 
 @pytest.mark.parametrize("loss", [sl.cross_entropy, sl.nll_loss])
@@ -73,7 +72,7 @@ def test_autocast(dtype):
 
 def test_inputs_stay_intact():
     call = problem((6, 9), set(OPTIONS) - {"inplace_backward"})
-    used = copied(call)
+    used = place(call)
     sl.cross_entropy(**used).backward()
     for name in ("input", "target", "weight", "token_weight", "temperature"):
         assert torch.equal(used[name], call[name])

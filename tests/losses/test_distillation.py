@@ -6,7 +6,8 @@ import torch.distributed as dist
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.heads import LAYOUTS, Head, compare, weighted
+from tests.support.heads import LAYOUTS, check_head, computed, described, head, weighted
+from tests.support.placing import TEACHER
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
@@ -25,37 +26,6 @@ def exact_divergence(student, teacher, divergence, beta=0.3):
     return (beta * weighted(q, logq - logm) + (1 - beta) * weighted(p, logp - logm)).sum(-1)
 
 
-def check(shape, fused, divergence, reduction, plain, dtype=torch.float32, device="cpu"):
-    student = Head(shape, fused[0], None, dtype, device)
-    teacher = Head(shape, fused[1], None, dtype, device, features=8)
-    tokens = shape[:-1]
-    weights, temperature = torch.ones(tokens), torch.ones(tokens)
-    options = {}
-    if not plain:
-        weights, temperature = (
-            torch.rand(tokens) * (torch.rand(tokens) < 0.7),
-            torch.rand(tokens) + 1,
-        )
-        weights.view(-1)[0] = 1
-        options = {"token_weight": weights.to(device), "temperature": temperature.to(device)}
-        options |= {"softcap": 4.0, "teacher_softcap": 6.0}
-    losses = exact_divergence(
-        reference.transformed(student.exact, options.get("softcap"), temperature),
-        reference.transformed(teacher.exact, options.get("teacher_softcap"), temperature),
-        divergence,
-    )
-    options |= {
-        "divergence": divergence,
-        "beta": 0.3,
-        "reduction": reduction,
-        "vocab": student.vocab,
-    }
-    result = sl.distillation_loss(student.ours, teacher.ours, **options)
-    compare([result], [reference.reduced(losses * weights, weights.double(), reduction)])
-    student.assert_gradients_match()
-    teacher.assert_no_gradient()
-
-
 @pytest.mark.parametrize("divergence", DIVERGENCES)
 @pytest.mark.parametrize(
     ("fused", "reduction", "plain", "dtype"),
@@ -68,7 +38,24 @@ def check(shape, fused, divergence, reduction, plain, dtype=torch.float32, devic
     ],
 )
 def test_every_backend(device, divergence, fused, reduction, plain, dtype):
-    check((2, 3, 37), fused, divergence, reduction, plain, dtype=dtype, device=device)
+    call = head((2, 3, 37), fused[0], dtype) | head((2, 3, 37), fused[1], dtype, 8, TEACHER)
+    if not plain:
+        call["token_weight"] = torch.rand(2, 3) * (torch.rand(2, 3) < 0.7)
+        call["token_weight"][0, 0] = 1
+        call |= {"temperature": torch.rand(2, 3) + 1, "softcap": 4.0, "teacher_softcap": 6.0}
+
+    def ours(student, **call):
+        options = {"divergence": divergence, "beta": 0.3, "reduction": reduction}
+        return sl.distillation_loss(student, described(call, TEACHER), **call, **options)
+
+    def exact(student, softcap=None, teacher_softcap=None, temperature=1.0, **call):
+        student = reference.transformed(student, softcap, temperature)
+        teacher = reference.transformed(computed(call, TEACHER), teacher_softcap, temperature)
+        losses = exact_divergence(student, teacher, divergence)
+        weights = call.get("token_weight", torch.ones_like(losses))
+        return reference.reduced(losses * weights, weights, reduction)
+
+    check_head(ours, exact, call)
 
 
 def test_the_gradient_is_not_scaled_by_the_rank_count(ranks):
@@ -113,13 +100,16 @@ def test_a_scored_nan_reaches_the_loss(device, divergence, side):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_teacher_from_inference_mode(fused):
-    student = Head((3, 7), False)
+    call = head((3, 7), False)
     with torch.inference_mode():
         hidden, weight = torch.randn(3, 2), torch.randn(7, 2)
         logits = hidden @ weight.T
-    loss = sl.distillation_loss(student.ours, sl.LinearLogits(hidden, weight) if fused else logits)
-    compare([loss], [exact_divergence(student.exact, logits.double(), "forward_kl").mean()])
-    student.assert_gradients_match()
+    teacher = sl.LinearLogits(hidden, weight) if fused else logits
+    check_head(
+        lambda student: sl.distillation_loss(student, teacher),
+        lambda student: exact_divergence(student, logits.double(), "forward_kl").mean(),
+        call,
+    )
 
 
 @pytest.mark.parametrize("divergence", DIVERGENCES)
@@ -129,48 +119,53 @@ def test_a_teacher_from_inference_mode(fused):
 def test_the_teacher_is_read_in_the_students_precision(divergence, dtypes):
     student = torch.randn(3, 7, dtype=dtypes[0], requires_grad=True)
     teacher = torch.randn(3, 7, dtype=dtypes[1]) + (1e5 if dtypes[1] == torch.float64 else 0)
-    exact = reference.double(student)
-    loss = sl.distillation_loss(student, teacher, divergence=divergence, beta=0.3)
-    compare([loss], [exact_divergence(exact, teacher.to(dtypes[0]).double(), divergence).mean()])
-    assert_near(student.grad, exact.grad, floor=1.0)
+    check_head(
+        lambda student: sl.distillation_loss(student, teacher, divergence=divergence, beta=0.3),
+        lambda x: exact_divergence(x, teacher.to(dtypes[0]).double(), divergence).mean(),
+        {"input": student},
+    )
 
 
 def test_four_matmuls():
-    student, teacher = Head((3, 5, 11), True).ours, Head((3, 5, 11), True, features=8).ours
+    student, teacher = (described(head((3, 5, 11), True, features=n)) for n in (5, 8))
     with Traffic() as traffic:
         sl.distillation_loss(student, teacher).backward()
     assert traffic.multiplications == 3 * 5 * 11 * (3 * 5 + 8)
 
 
-def check_top_k(fused, renormalize, layout=None, device="cpu"):
-    student = Head((2, 4, 1024), fused, layout, device=device)
+def check_top_k(fused, renormalize, layout=None):
+    call = head((2, 4, 1024), fused)
     logprobs, indices = (3 * torch.randn(2, 4, 1024)).log_softmax(-1).topk(4)
     logprobs[0, 0, 3], weights = -math.inf, torch.rand(2, 4)
     weights[1, 1] = 0
     dense = torch.full((2, 4, 1024), -math.inf).scatter(-1, indices, logprobs).double()
-    z = student.exact / 2
-    z = z.masked_fill(dense == -math.inf, -math.inf) if renormalize[1] else z
-    if renormalize[0]:
-        losses = exact_divergence(z, dense / 2, "forward_kl")
-    else:
-        losses = weighted(dense.exp(), dense - z.log_softmax(-1)).sum(-1)
     indices[0, 0, 3] = indices[1, 1] = -1  # never read
-    choice = {"renormalize_teacher": renormalize[0], "renormalize_student": renormalize[1]}
-    teacher = sl.TopK(indices.to(device), logprobs.to(device), **choice)
-    options = {"temperature": 2, "token_weight": weights.to(device), "vocab": student.vocab}
-    with Traffic() as traffic:
-        result = sl.distillation_loss(student.ours, teacher, **options)
-    assert all(
-        sent.elements <= (8 + 8 * 6) * (2 if layout == "classes twice" else 1)
-        for sent in traffic.sent
-    )
-    compare([result], [(losses * weights).sum() / weights.double().sum()])
-    student.assert_gradients_match()
+
+    def ours(student, indices, logprobs, **options):
+        choice = {"renormalize_teacher": renormalize[0], "renormalize_student": renormalize[1]}
+        teacher = sl.TopK(indices, logprobs, **choice)
+        with Traffic() as traffic:
+            result = sl.distillation_loss(student, teacher, temperature=2, **options)
+        most = (8 + 8 * 6) * (2 if layout == "classes twice" else 1)
+        assert all(sent.elements <= most for sent in traffic.sent)
+        return result
+
+    def exact(student, token_weight, **_):
+        z = student / 2
+        z = z.masked_fill(dense == -math.inf, -math.inf) if renormalize[1] else z
+        if renormalize[0]:
+            losses = exact_divergence(z, dense / 2, "forward_kl")
+        else:
+            losses = weighted(dense.exp(), dense - z.log_softmax(-1)).sum(-1)
+        return (losses * token_weight).sum() / token_weight.sum()
+
+    call |= {"indices": indices, "logprobs": logprobs, "token_weight": weights}
+    check_head(ours, exact, call, layout)
 
 
 @pytest.mark.parametrize("renormalize", [(True, False), (False, False), (True, True)])
 def test_top_k(device, renormalize):
-    check_top_k(False, renormalize, device=device)
+    check_top_k(False, renormalize)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import distribute
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import shardloss as sl
-from tests.support.problems import distribute
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near, whole
 from tests.support.traffic import Traffic

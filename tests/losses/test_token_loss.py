@@ -1,16 +1,18 @@
+import functools
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.heads import LAYOUTS, Head, compare, entropy_of
-from tests.support.problems import distribute
+from tests.support.heads import LAYOUTS, check_head, computed, described, entropy_of, head
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
-from tests.support.reference import assert_near, double
+from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
 
 SHAPE = (3, 5, 11)
@@ -22,41 +24,37 @@ def clipped_policy(stats, old_logprob, advantage, bonus, clip):
     return -gain - bonus * stats.entropy + 0.01 * stats.logsumexp**2
 
 
-def check(fused, reduction, layout=None, device="cpu", call=sl.token_loss):
-    head = Head(SHAPE, fused, layout, device=device)
-    target = torch.randint(SHAPE[-1], SHAPE[:-1])
+def picked(logits, target):
+    return logits.log_softmax(-1).gather(-1, target.clamp(min=0)[..., None])[..., 0]
+
+
+def check(fused, reduction, layout=None, token_loss=sl.token_loss):
+    call, target = head(SHAPE, fused), torch.randint(SHAPE[-1], SHAPE[:-1])
     target[torch.rand(target.shape) < 0.3] = -100
     scored, weights = target >= 0, torch.rand(target.shape)
-    z = head.exact / 0.8
-    logp = z.log_softmax(-1)
-    picked = logp.gather(-1, target.clamp(min=0)[..., None])[..., 0]
-    old = (picked.detach() + 0.3 * torch.randn(target.shape)).float()
-    learned = [torch.randn(3, 1, requires_grad=True), torch.tensor(0.1, requires_grad=True)]
-    exact = [double(tensor) for tensor in learned]
-    stats = sl.TokenStats(picked, z.logsumexp(-1), entropy_of(logp), None)
-    losses = (clipped_policy(stats, old, *exact, 0.2) * weights).where(scored, 0)
-    extras = [tensor.to(device) for tensor in (old.where(scored, math.nan), *learned)]
-    options = {"token_weight": weights.to(device), "temperature": 0.8, "vocab": head.vocab}
-    result = call(
-        head.ours,
-        target.to(device),
-        clipped_policy,
-        *extras,
-        0.2,
-        entropy=True,
-        reduction=reduction,
-        **options,
-    )
-    compare([result], [reference.reduced(losses, weights.double() * scored, reduction)])
-    head.assert_gradients_match()
-    for ours, theirs in zip(learned, exact, strict=True):
-        assert_near(ours.grad, theirs.grad, floor=1.0)
+    old = picked(computed(dict(call)).detach() / 0.8, target) + 0.3 * torch.randn(target.shape)
+    call |= {"target": target, "token_weight": weights, "old": old.where(scored, math.nan)}
+    call["advantage"] = torch.randn(3, 1, requires_grad=True)
+    call["bonus"] = torch.tensor(0.1, requires_grad=True)
+
+    def ours(logits, target, old, advantage, bonus, **options):
+        options |= {"entropy": True, "temperature": 0.8, "reduction": reduction}
+        return token_loss(logits, target, clipped_policy, old, advantage, bonus, 0.2, **options)
+
+    def exact(logits, target, token_weight, old, advantage, bonus):
+        z = logits / 0.8
+        entropy = entropy_of(z.log_softmax(-1))
+        stats = sl.TokenStats(picked(z, target), z.logsumexp(-1), entropy, None)
+        losses = clipped_policy(stats, old.nan_to_num(), advantage, bonus, 0.2) * token_weight
+        return reference.reduced(losses.where(scored, 0), token_weight * scored, reduction)
+
+    check_head(ours, exact, call, layout)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_every_backend(device, fused, reduction):
-    check(fused, reduction, device=device)
+    check(fused, reduction)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -66,13 +64,11 @@ def test_sharded(ranks, fused, layout):
 
 
 def test_under_activation_checkpointing():
-    check(
-        True, "mean", call=lambda *a, **k: checkpoint(sl.token_loss, *a, use_reentrant=False, **k)
-    )
+    check(True, "mean", None, functools.partial(checkpoint, sl.token_loss, use_reentrant=False))
 
 
 def test_three_matmuls():
-    logits, target = Head(SHAPE, True).ours, torch.zeros(SHAPE[:-1], dtype=torch.long)
+    logits, target = described(head(SHAPE, True)), torch.zeros(SHAPE[:-1], dtype=torch.long)
     with Traffic() as traffic:
         sl.token_loss(
             logits, target, lambda s: s.logprob.exp() - s.entropy, entropy=True
@@ -82,15 +78,17 @@ def test_three_matmuls():
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_function_with_its_own_parameters(fused):
-    head, layer = Head(SHAPE, fused), torch.nn.Linear(2, 1)
-    target = torch.randint(SHAPE[-1], (*SHAPE[:-1], 2))
-    exact = [double(parameter) for parameter in layer.parameters()]
-    picked = head.exact.log_softmax(-1).gather(-1, target)
-    result = sl.token_loss(head.ours, target, lambda stats: layer(stats.logprob).squeeze(-1) ** 2)
-    compare([result], [torch.nn.functional.linear(picked, *exact).square().mean()])
-    head.assert_gradients_match()
-    for ours, theirs in zip(layer.parameters(), exact, strict=True):
-        assert_near(ours.grad, theirs.grad)
+    def ours(logits, target, weight, bias):
+        return sl.token_loss(
+            logits, target, lambda s: F.linear(s.logprob, weight, bias)[..., 0] ** 2
+        )
+
+    def exact(logits, target, weight, bias):
+        return F.linear(logits.log_softmax(-1).gather(-1, target), weight, bias).square().mean()
+
+    call, own = head(SHAPE, fused), dict(torch.nn.Linear(2, 1).named_parameters())
+    call["target"] = torch.randint(SHAPE[-1], (*SHAPE[:-1], 2))
+    check_head(ours, exact, call | own, floors=dict.fromkeys(own, 0.0))
 
 
 def test_own_parameters_are_refused_on_token_shards(ranks):
@@ -120,7 +118,7 @@ def test_own_parameters_are_refused_on_token_shards(ranks):
 )
 def test_a_function_that_mixes_tokens_is_refused(fused, fn):
     with pytest.raises(ValueError, match="fn mixes tokens"):
-        sl.token_loss(Head(SHAPE, fused).ours, torch.randint(SHAPE[-1], SHAPE[:-1]), fn)
+        sl.token_loss(described(head(SHAPE, fused)), torch.randint(SHAPE[-1], SHAPE[:-1]), fn)
 
 
 class _MixesInBackward(torch.autograd.Function):
@@ -166,13 +164,17 @@ def test_a_pointwise_function_of_stored_logits_runs_once(fused, once):
             input, target, lambda *args: calls.append(0) or fn(*args), *extras, **options
         )
 
-    check(fused, "mean", call=counted)
+    check(fused, "mean", token_loss=counted)
     assert (len(calls) == 1) == once
 
 
 def test_a_function_compiled_as_one_graph():
     fn = torch.compile(clipped_policy, backend="aot_eager", fullgraph=True)
-    check(False, "mean", call=lambda x, t, _, *rest, **more: sl.token_loss(x, t, fn, *rest, **more))
+    check(
+        False,
+        "mean",
+        token_loss=lambda x, t, _, *rest, **more: sl.token_loss(x, t, fn, *rest, **more),
+    )
 
 
 def test_mixing_through_a_per_sequence_extra_is_refused(ranks):
@@ -190,12 +192,11 @@ def test_mixing_through_a_per_sequence_extra_is_refused(ranks):
 
 
 def test_a_function_may_write_to_its_statistics():
-    head = Head(SHAPE, True)
-    compare(
-        [sl.token_loss(head.ours, None, lambda s: s.logsumexp.mul_(2))],
-        [2 * head.exact.logsumexp(-1).mean()],
+    check_head(
+        lambda logits: sl.token_loss(logits, None, lambda s: s.logsumexp.mul_(2)),
+        lambda logits: 2 * logits.logsumexp(-1).mean(),
+        head(SHAPE, True),
     )
-    head.assert_gradients_match()
 
 
 def test_a_function_may_write_to_its_extras(ranks):

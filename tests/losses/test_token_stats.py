@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -6,30 +7,16 @@ import torch.distributed as dist
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.heads import Head, compare, entropy_of
+from tests.support.heads import check_head, entropy_of, head
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
 
-def check(shape, fused, picks, transform, dtype=torch.float32, device="cpu"):
-    head = Head(shape, fused, None, dtype, device)
-    tokens, classes = shape[:-1], shape[-1]
-    target = torch.randint(classes, (*tokens, picks or 1))  # K targets may repeat
-    target[torch.rand(target.shape) < 0.3] = -100
-    options = {"softcap": 4.0, "temperature": torch.rand(tokens) + 0.5} if transform else {}
-    z = reference.transformed(head.exact, **options)
-    logp = z.log_softmax(-1)
-    picked = logp.gather(-1, target.clamp(min=0)).where(target >= 0, 0)
-    if not picks:
-        target, picked = target.squeeze(-1), picked.squeeze(-1)
-    if transform:
-        options["temperature"] = options["temperature"].to(device)
-    stats = sl.token_stats(
-        head.ours, target.to(device), entropy=True, argmax=True, vocab=head.vocab, **options
-    )
-    assert torch.equal(reference.whole(stats.argmax).cpu(), z.argmax(-1))
-    compare(stats[:3], (picked, z.logsumexp(-1), entropy_of(logp)))
-    head.assert_gradients_match()
+def exact_stats(logits, target, **transform):
+    z = reference.transformed(logits, **transform)
+    logp, picks = z.log_softmax(-1), target.view(*z.shape[:-1], -1)
+    picked = logp.gather(-1, picks.clamp(min=0)).where(picks >= 0, 0).view(target.shape)
+    return picked, z.logsumexp(-1), entropy_of(logp), z.argmax(-1)
 
 
 @pytest.mark.parametrize("picks", [None, 5])
@@ -44,7 +31,12 @@ def check(shape, fused, picks, transform, dtype=torch.float32, device="cpu"):
     ],
 )
 def test_every_backend(device, fused, dtype, picks, transform):
-    check((2, 3, 19), fused, picks, transform, dtype=dtype, device=device)
+    call = head((2, 3, 19), fused, dtype)
+    call["target"] = torch.randint(19, (2, 3, picks) if picks else (2, 3))  # K targets may repeat
+    call["target"][torch.rand(call["target"].shape) < 0.3] = -100
+    if transform:
+        call |= {"softcap": 4.0, "temperature": torch.rand(2, 3) + 0.5}
+    check_head(functools.partial(sl.token_stats, entropy=True, argmax=True), exact_stats, call)
 
 
 def test_fields_not_asked_for_are_none():

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 
 import shardloss as sl
-from tests.support.problems import check_class_shards
+from tests.support.placing import ClassShards
+from tests.support.problems import check_loss
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -30,7 +31,7 @@ def test_smoothing_spreads_over_the_whole_vocabulary(ranks):
             "class_dim": 1,
             "label_smoothing": 0.1,
         }
-        return check_class_shards("cross_entropy", call, mesh(2).get_group()).item()
+        return check_loss("cross_entropy", call, ClassShards(mesh(2).get_group())).item()
 
     assert ranks.run(run) == pytest.approx([0.7798] * 4, abs=5e-5)
 
@@ -42,7 +43,7 @@ def test_a_shard_of_minus_infinity_and_a_shard_with_nan(ranks, backend):
         logits = torch.tensor([[0, 0, -math.inf, -math.inf]], requires_grad=True)
         call = {"input": logits, "target": torch.tensor([0]), "class_dim": 1}
         with sl.use_backend(backend):
-            assert check_class_shards("cross_entropy", call, group).item() == pytest.approx(
+            assert check_loss("cross_entropy", call, ClassShards(group)).item() == pytest.approx(
                 math.log(2)
             )
             for poisoned in ([math.nan], [math.nan, -math.inf], [-math.inf, math.nan]):

@@ -7,14 +7,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import (
-    OPTIONS,
-    check_dtensor,
-    compare,
-    copied,
-    distribute,
-    problem,
-)
+from tests.support.placing import OnMesh, distribute
+from tests.support.problems import OPTIONS, check_loss, problem
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -48,7 +42,7 @@ def test_even_uneven_and_empty_shards(ranks, layout, shape):
                 ("nll_loss", ("weight", "ignored")),
             ]:
                 call = problem(shape, options, class_dim=1, reduction=reduction)
-                check_dtensor(name, call, mesh(*mesh_shape), placements)
+                check_loss(name, call, OnMesh(mesh(*mesh_shape), placements))
 
     ranks.run(run)
 
@@ -58,7 +52,7 @@ def test_result_placements(ranks):
         placed = {"mean": (R, R), "sum": (P, R), "none": (Shard(1), R)}
         for reduction, placements in placed.items():
             call = problem((3, 7, 5), class_dim=1, reduction=reduction)
-            result = check_dtensor("cross_entropy", call, mesh(2, 2), [Shard(2), Shard(1)])
+            result = check_loss("cross_entropy", call, OnMesh(mesh(2, 2), [Shard(2), Shard(1)]))
             assert result.placements == placements
 
     ranks.run(run)
@@ -99,7 +93,7 @@ def test_strided_shards(ranks, dim, reduction):
             # torch 2.11 can convert only the strided shards that stand for an order of mesh axes.
             unreadable = torch.__version__ < "2.12" and placements[1:] != [Shard(dim)]
             with pytest.raises(ValueError, match="shard_order") if unreadable else nullcontext():
-                compare("cross_entropy", call, copied(call) | {"input": logits.requires_grad_()})
+                check_loss("cross_entropy", call, given={"input": logits.requires_grad_()})
 
     ranks.run(run)
 
@@ -143,7 +137,7 @@ def test_a_dtensor_normalizer(ranks):
         target = distribute(call["target"], mesh(4), [Shard(0)])
         logits = distribute(call["input"], mesh(4), [Shard(0)])
         sharded = {"input": logits, "target": target, "normalizer": (target != -100).sum()}
-        compare("cross_entropy", call, call | sharded)
+        check_loss("cross_entropy", call, given=sharded)
 
     ranks.run(run)
 
@@ -167,7 +161,7 @@ def test_the_mean_is_not_a_mean_of_means(ranks, shards, losses, target, weight, 
     def run():
         call = {"input": _rows_with_losses(losses, [max(t, 0) for t in target])}
         call |= {"target": torch.tensor(target), "weight": weight and torch.tensor(weight)}
-        assert check_dtensor("nll_loss", call, mesh(shards), [Shard(0)]).item() == mean
+        assert check_loss("nll_loss", call, OnMesh(mesh(shards), [Shard(0)])).item() == mean
 
     ranks.run(run)
 
@@ -176,7 +170,7 @@ def test_one_scored_token_on_four_sequence_shards(ranks):
     def run():
         call = problem((1, 8, 5))
         call["target"][0, torch.arange(8) != 5] = -100
-        check_dtensor("cross_entropy", call, mesh(4), [Shard(1)])
+        check_loss("cross_entropy", call, OnMesh(mesh(4), [Shard(1)]))
 
     ranks.run(run)
 

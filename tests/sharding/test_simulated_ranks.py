@@ -11,7 +11,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import OPTIONS, expected, linear_problem, problem
+from tests.support.harness import expected
+from tests.support.problems import OPTIONS, linear_problem, problem
 from tests.support.reference import assert_near
 
 
@@ -57,7 +58,7 @@ def test_patched_nll_loss_gives_the_weighted_mean(meshes):
 )
 def test_dtensors(meshes, shape, placements, name, options, reduction):
     call = problem(shape, options, reduction=reduction)
-    answer, upstream, gradients = expected(getattr(reference, name), call)
+    answer, (upstream,), gradients = expected(getattr(reference, name), call)
     mesh, upstream = meshes[(4,) if len(placements) == 1 else (2, 2)], upstream.float()
     with LocalTensorMode(4), sl.use_backend("numba"):
         logits = distribute_tensor(call["input"].detach(), mesh, placements).requires_grad_()
@@ -73,7 +74,7 @@ def test_dtensors(meshes, shape, placements, name, options, reduction):
 @pytest.mark.parametrize("kind", ["mesh", "group"])
 def test_plain_class_shards(meshes, kind):
     call = problem((5, 7), ("weight", "label_smoothing"))
-    answer, upstream, gradients = expected(reference.cross_entropy, call)
+    answer, (upstream,), gradients = expected(reference.cross_entropy, call)
     shards = {rank: part.clone() for rank, part in enumerate(call["input"].detach().chunk(4, 1))}
     upstream = upstream.float()
     with LocalTensorMode(4):
@@ -90,7 +91,7 @@ def test_plain_class_shards(meshes, kind):
 @pytest.mark.parametrize("shape", [(4, 8), (5, 7)], ids=str)
 def test_linear_logits(meshes, shape):
     call = linear_problem(shape, ("ignored", "weight"))
-    answer, upstream, gradients = expected(reference.linear_cross_entropy, call)
+    answer, (upstream,), gradients = expected(reference.linear_cross_entropy, call)
     placements = {"input": [Shard(0), Replicate()], "linear_weight": [Replicate(), Shard(0)]}
     with LocalTensorMode(4):
         placed = {

@@ -15,7 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import shardloss as sl
 from shardloss.compat import loss_parallel_cross_entropy
 from tests.support import reference
-from tests.support.problems import expected, problem
+from tests.support.harness import expected
+from tests.support.problems import problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 
@@ -160,7 +161,7 @@ def test_loss_and_gradient_under_the_checker_on_real_ranks(ranks):
     def run():
         dp, tp = (mesh(2, 2).get_group(axis) for axis in (0, 1))
         call = problem((4, 7), ("ignored", "label_smoothing"), reduction="sum")
-        answer, upstream, gradients = expected(reference.cross_entropy, call)
+        answer, (upstream,), gradients = expected(reference.cross_entropy, call)
         shard = call["input"].detach().chunk(2)[dp.rank()].chunk(2, 1)[tp.rank()].requires_grad_()
         target = call["target"].chunk(2)[dp.rank()]
         with typecheck(local=False):

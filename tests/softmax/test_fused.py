@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import shardloss as sl
 from shardloss.kernels import matmul
 from tests.support import reference
-from tests.support.problems import OPTIONS, check_whole, compare, copied, expected, linear_problem
+from tests.support.harness import expected
+from tests.support.placing import place
+from tests.support.problems import OPTIONS, check_loss, linear_problem
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
 
@@ -22,7 +24,7 @@ OPERANDS = ("input", "linear_weight")
 @pytest.mark.parametrize("probabilities", [False, True])
 def test_every_option_on_every_backend(device, reduction, probabilities):
     options = {*OPTIONS, "bias"} - (set() if probabilities else {"probabilities"})
-    check_whole(NAME, linear_problem((2, 3, 37), options, reduction=reduction), device)
+    check_loss(NAME, linear_problem((2, 3, 37), options, reduction=reduction))
 
 
 @pytest.fixture(params=["upcast", "narrow"])
@@ -62,10 +64,10 @@ def test_half_precision_is_no_worse_than_eager(dtype, reduction):
     options = ("bias", "ignored", "weight", "label_smoothing", "token_weight")
     call = linear_problem((64, 500), options, features=32, dtype=dtype, reduction=reduction)
     call["workspace_bytes"] = 30_000
-    answer, upstream, gradients = expected(reference.linear_cross_entropy, call)
+    answer, (upstream,), gradients = expected(reference.linear_cross_entropy, call)
 
     def errors(function):
-        used = copied(call)
+        used = place(call)
         loss = function(**used)
         loss.backward(upstream.float())
         return [(loss - answer).norm()] + [(used[k].grad - g).norm() for k, g in gradients.items()]
@@ -104,7 +106,7 @@ def test_autocast(bias):
         for key, value in call.items()
         if getattr(value, "requires_grad", False)
     }
-    answer, upstream, gradients = expected(reference.linear_cross_entropy, rounded)
+    answer, (upstream,), gradients = expected(reference.linear_cross_entropy, rounded)
     with torch.autocast("cpu", dtype=torch.bfloat16):
         loss = sl.linear_cross_entropy(**call)
     loss.backward(upstream.float())
@@ -117,7 +119,7 @@ def test_autocast(bias):
 def test_a_weight_too_large_to_convert_at_once():
     call = linear_problem((3, 5000), ("bias",), features=1024, dtype=torch.bfloat16)
     call["linear_weight"] = (call["linear_weight"].detach() / 32).requires_grad_()
-    check_whole(NAME, call | {"workspace_bytes": None})
+    check_loss(NAME, call | {"workspace_bytes": None})
 
 
 def test_grad_scaler_and_tied_weights():
@@ -199,7 +201,7 @@ def test_activation_checkpointing(reentrant):
         function = lambda hidden: sl.linear_cross_entropy(hidden, **rest)  # noqa: E731
         return checkpoint(function, input, use_reentrant=reentrant)
 
-    check_whole(NAME, linear_problem((9, 30), ("bias", "ignored")), function=checkpointed)
+    check_loss(NAME, linear_problem((9, 30), ("bias", "ignored")), function=checkpointed)
 
 
 @pytest.mark.parametrize("skip", [False, True])
@@ -207,10 +209,10 @@ def test_activation_checkpointing(reentrant):
 def test_nan_in_ignored_tokens_and_padding(skip, reduction):
     call = linear_problem((9, 30), ("bias", "padding"), skip=skip, reduction=reduction)
     call["target"][4] = -100
-    poisoned = copied(call)
+    poisoned = place(call)
     with torch.no_grad():
         poisoned["input"][4] = poisoned["linear_weight"][20:] = math.nan
-    compare(NAME, call, poisoned)
+    check_loss(NAME, call, given=poisoned)
 
 
 @pytest.mark.parametrize("skip", [False, True])
@@ -218,15 +220,15 @@ def test_nan_in_ignored_tokens_and_padding(skip, reduction):
 def test_nothing_scored(skip, tokens):
     call = linear_problem((tokens, 30), ("bias",), skip=skip)
     call["target"].fill_(-100)
-    check_whole(NAME, call)
+    check_loss(NAME, call)
 
 
 def test_strided_operands():
     call = linear_problem((3, 4, 30))
-    strided = copied(call)
+    strided = place(call)
     strided["input"] = F.pad(call["input"].detach(), (0, 0, 0, 1))[:, :-1].requires_grad_()
     strided["linear_weight"] = call["linear_weight"].detach().T.contiguous().T.requires_grad_()
-    compare(NAME, call, strided)
+    check_loss(NAME, call, given=strided)
 
 
 @pytest.mark.skipif(not hasattr(F, NAME), reason="torch added it in 2.13")
@@ -245,7 +247,7 @@ def test_whatever_torchs_function_takes(batch, space, probabilities, reduction):
     }
     if probabilities:
         call["target"] = torch.rand(*batch, 5, *space).requires_grad_()
-    answer, upstream, gradients = expected(F.linear_cross_entropy, call)
+    answer, (upstream,), gradients = expected(F.linear_cross_entropy, call)
     loss = sl.linear_cross_entropy(**call, options=torch.nn.LinearCrossEntropyOptions())
     loss.backward(upstream.float())
     assert_near(loss, answer)

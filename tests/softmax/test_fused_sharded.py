@@ -10,14 +10,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import (
-    check_dtensor,
-    compare,
-    copied,
-    distribute,
-    expected,
-    linear_problem,
-)
+from tests.support.harness import expected
+from tests.support.placing import OnMesh, distribute, place
+from tests.support.problems import check_loss, linear_problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
@@ -49,7 +44,7 @@ def test_tensor_parallel_collectives(ranks, reduction):
 def test_a_partial_hidden_gradient_sums_to_the_whole(ranks):
     def run():
         call = linear_problem((4, 16), features=8)
-        _, upstream, gradients = expected(reference.linear_cross_entropy, call)
+        _, (upstream,), gradients = expected(reference.linear_cross_entropy, call)
         call["linear_weight"] = call["linear_weight"].chunk(4)[dist.get_rank()]
         with Traffic() as traffic:
             loss = sl.linear_cross_entropy(
@@ -69,14 +64,14 @@ def test_sequence_parallel_gathers_the_smaller_operand(ranks, shards, tokens, cl
     def run():
         call = linear_problem((1, tokens, classes), workspace_bytes=None)
         with Traffic() as traffic:
-            sharded = copied(call) | {
+            sharded = place(call) | {
                 "input": distribute(call["input"], mesh(shards), [Shard(1)]),
                 "linear_weight": distribute(call["linear_weight"], mesh(shards), [Shard(0)]),
             }
             sl.linear_cross_entropy(**sharded).backward()
         assert all(sent.elements <= 8 * 6 for sent in traffic.sent)
         assert traffic.kinds.count("reduce_scatter") == (shards > 1)
-        check_dtensor(NAME, call, mesh(shards), [Shard(1)], {"linear_weight": [Shard(0)]})
+        check_loss(NAME, call, OnMesh(mesh(shards), [Shard(1)], {"linear_weight": [Shard(0)]}))
 
     ranks.run(run)
 
@@ -85,7 +80,7 @@ def test_data_ranks_with_no_and_five_scored_tokens(ranks):
     def run():
         call = linear_problem((16, 16), workspace_bytes=4 * 80)
         call["target"][:11] = -100
-        check_dtensor(NAME, call, mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]})
+        check_loss(NAME, call, OnMesh(mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]}))
 
     ranks.run(run)
 
@@ -99,12 +94,12 @@ def test_an_fsdp_weight_at_rest(ranks, tensor_parallel):
         if tensor_parallel:
             parallelize_module(head, grid["tp"], ColwiseParallel())
         fully_shard(head, mesh=grid["dp"])
-        sharded = copied(call) | {"linear_weight": head.weight, "linear_bias": head.bias}
+        sharded = place(call) | {"linear_weight": head.weight, "linear_bias": head.bias}
         with pytest.raises(ValueError, match=r"ambiguous.*DTensor\.from_local"):
             sl.linear_cross_entropy(**sharded)
         placed = head.weight.device_mesh
         sharded["input"] = distribute(call["input"], placed, [Shard(0), R][: placed.ndim])
-        compare(NAME, call, sharded)
+        check_loss(NAME, call, given=sharded)
         assert head.weight.grad.placements == head.weight.placements
 
     ranks.run(run)

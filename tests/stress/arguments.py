@@ -7,11 +7,9 @@ import torch
 
 import shardloss as sl
 from tests.integrations.calls import CALLS
+from tests.support.placing import STUDENT, TEACHER
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
-# The names of the logits or hidden states, the linear weight and its bias.
-STUDENT = ("input", "linear_weight", "linear_bias")
-TEACHER = ("teacher", "teacher_weight", "teacher_bias")
 _CAPS = ("softcap", "teacher_softcap")
 
 
@@ -21,16 +19,6 @@ def arguments(case):
         call = CALLS[case.form](*case.tokens, case.classes) | {"reduction": case.reduction}
         return {key: _converted(value, case.dtype) for key, value in call.items()}
     return _Softmax(case).call
-
-
-def class_dims(case, call):
-    """The arguments that plain shards cut by class, and where their classes are."""
-    dims = {}
-    for logits, weight, bias in (STUDENT, TEACHER):
-        dims |= {weight: 0, bias: 0} if weight in call else {logits: case.class_dim}
-    if case.has("probabilities"):
-        dims["target"] = case.class_dim
-    return {key: dim for key, dim in dims.items() if key in call}
 
 
 def _converted(value, dtype):

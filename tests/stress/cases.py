@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from tests.integrations.calls import CALLS
 
 
-class ClassShards(NamedTuple):
+class DrawnShards(NamedTuple):
     """Plain tensors and a `Vocab`."""
 
     mesh: tuple[int]
     cuts: tuple[float, ...] | None  # as fractions of the columns; None for the default split
 
 
-class OnMesh(NamedTuple):
+class DrawnMesh(NamedTuple):
     """DTensors. A placement is "R", "P" or a sharded dimension, which wraps around."""
 
     mesh: tuple[int, ...]
@@ -33,12 +33,12 @@ class Case(NamedTuple):
     classes: int
     class_dim: int
     dtype: torch.dtype
-    backend: str | None
+    backend: str
     values: str
     strides: str
     reduction: str
     options: tuple[str, ...]
-    sharding: ClassShards | OnMesh | None
+    sharding: DrawnShards | DrawnMesh | None
     seed: int
 
     def has(self, *options):
@@ -112,19 +112,18 @@ def _sharding(draw, where):
         ranks = _pick(draw, [2, 2, 3, 4])
         fractions = [0.5, 0.0, 0.1, 0.3, 0.7, 0.9, 1.0]
         cuts = draw(st.booleans()) and sorted(_pick(draw, fractions) for _ in range(ranks - 1))
-        return ClassShards((ranks,), tuple(cuts) if cuts else None)
+        return DrawnShards((ranks,), tuple(cuts) if cuts else None)
     if where == "dtensor":
         mesh = _pick(draw, _MESHES)
         input = tuple(_pick(draw, [0, 0, 1, 2, -1, -1, "R", "P"]) for _ in mesh)
         weight = tuple(_pick(draw, [0, 0, 0, "R", "R", 1, "P"]) for _ in mesh)
-        return OnMesh(mesh, input, weight, _pick(draw, ["plain", "alike", "random"]))
+        return DrawnMesh(mesh, input, weight, _pick(draw, ["plain", "alike", "random"]))
     return None
 
 
 @st.composite
 def cases(draw, family, where):
-    """`where` is "small" (one process, few options, no backend named), "whole", "triton",
-    "class_shards" or "dtensor"."""
+    """`where` is "whole", "triton", "class_shards" or "dtensor"."""
     loss = _pick(draw, FAMILIES[family])
     dims = _pick(draw, [1, 1, 0] if loss == "F.linear_cross_entropy" else [1, 1, 1, 2, 2, 3, 0])
     dims = 1 if family == "patched_others" else dims
@@ -138,11 +137,11 @@ def cases(draw, family, where):
     else:
         class_dim = dims
     choices = st.sampled_from([*OPTIONS.get(loss, ()), *_BACKWARD])
-    count = _pick(draw, [0, 1, 1, 2] if where == "small" else [1, 2, 4, 6, 9, 14])
+    count = _pick(draw, [0, 1, 2, 4, 6, 9, 14])
     options = {draw(choices) for _ in range(min(count, len(OPTIONS.get(loss, "."))))}
     if "fused" in OPTIONS.get(loss, ()) and draw(st.booleans()):
         options.add("fused")
-    backends = {"small": [None], "triton": ["triton"]}.get(where, ["torch", "numba", None])
+    backends = ["triton"] if where == "triton" else ["torch", "numba", "auto"]
     batchmean = ["batchmean"] * loss.startswith("F.kl_div")
     case = Case(
         loss,
@@ -152,7 +151,7 @@ def cases(draw, family, where):
         _pick(draw, _DTYPES),
         _pick(draw, backends),
         _pick(draw, _VALUES),
-        _pick(draw, _STRIDES + ["contiguous"] * (6 if where == "small" else 0)),
+        _pick(draw, _STRIDES),
         _pick(draw, ["mean", "mean", "sum", "none", *batchmean]),
         tuple(sorted(options)),
         _sharding(draw, where),

@@ -9,11 +9,11 @@ import math
 import torch
 
 from tests.stress import losses
-from tests.stress.arguments import STUDENT, TEACHER, arguments, class_dims
-from tests.stress.cases import ClassShards, OnMesh
+from tests.stress.arguments import arguments
+from tests.stress.cases import DrawnMesh, DrawnShards
 from tests.stress.rounding import Rounding
-from tests.stress.running import spans, with_gradients
-from tests.support.problems import copied
+from tests.stress.running import by_name, outcome, spans
+from tests.support.placing import STUDENT, TEACHER, class_dims, place
 
 MARGIN = 8
 _MOST_SAMPLES = 24
@@ -61,11 +61,13 @@ def _dtype(case, call, key, reference):
 
 def _assembled(case, call, key, parts):
     """The distinct whole values that the ranks hold."""
-    if isinstance(case.sharding, ClassShards):
-        dim = class_dims(case, call).get(key[2:])
-        if dim is not None:
-            starts = [start for start, _ in spans(case, call[key[2:]].shape[dim])]
-            return [torch.cat([parts[i] for i in torch.tensor(starts).argsort()], dim)]
+    if isinstance(case.sharding, DrawnShards):
+        dims, columns = class_dims(call, case.class_dim)
+        if key[2:] in dims:
+            if case.sharding.cuts is not None:
+                starts = torch.tensor([start for start, _ in spans(case, columns)])
+                parts = [parts[i] for i in starts.argsort()]
+            return [torch.cat(parts, dims[key[2:]])]
         if key == "d input" and case.has("partial"):
             return [torch.stack(parts).sum(0)]
     others = [part for part in parts[1:] if not torch.allclose(part, parts[0], 0, 0, True)]
@@ -76,7 +78,7 @@ def _assembled(case, call, key, parts):
 def _precision(case, call, key):
     """The coarsest dtype in which arithmetic for `key` is allowed."""
     # A sum across ranks that is left to DTensor or to the caller happens in the tensor's own dtype.
-    by_dtensor = isinstance(case.sharding, OnMesh) and key[2:] in STUDENT
+    by_dtensor = isinstance(case.sharding, DrawnMesh) and key[2:] in STUDENT
     by_caller = case.sharding and case.has("partial") and key == "d input"
     if case.form or (case.fused and (by_dtensor or by_caller)):
         return case.dtype
@@ -87,8 +89,7 @@ def _precision(case, call, key):
 
 
 def _in_own_dtype(case, call):
-    call = copied(call)
-    return with_gradients(case, call, losses.exact(case, call))
+    return by_name(outcome(case, losses.exact, place(call)))
 
 
 class _Reference:
@@ -111,7 +112,7 @@ class _Reference:
 
     def _evaluate(self):
         case = self._case._replace(options=tuple(set(self._case.options) - {"twice"}))
-        results = with_gradients(case, self._clean, losses.exact(case, self._clean))
+        results = by_name(outcome(case, losses.exact, self._clean))
         if "argmax" in results and not losses.ranks_exactly(case):
             results["argmax"] = losses.transformed_logits(case, self._clean).amax(-1)
         return {key: value.detach() for key, value in results.items()}

@@ -4,12 +4,13 @@ import math
 import warnings
 
 import torch
-import torch.nn.functional as F
 
 import shardloss as sl
 from tests.integrations.calls import function_of
-from tests.stress.arguments import DIVERGENCES, STUDENT, TEACHER
+from tests.stress.arguments import DIVERGENCES
 from tests.support import reference
+from tests.support.heads import computed, described
+from tests.support.placing import STUDENT, TEACHER
 
 # Stands for -inf in the reference, where torch would make 0 * -inf a NaN.
 FAR_BELOW = -1e100
@@ -35,7 +36,7 @@ def ours(case, call):
         head["workspace_bytes"] = math.prod(case.tokens) * (case.classes + 16)
     if case.loss == "linear_cross_entropy":
         return {"loss": sl.linear_cross_entropy(**call, **head)}
-    logits = _described(call, STUDENT, head)
+    logits = described(call, STUDENT, **head)
     if case.loss in ("cross_entropy", "nll_loss"):
         if case.class_dim != min(1, len(case.tokens)):
             call["class_dim"] = case.class_dim - case.seed % 2 * logits.dim()
@@ -43,7 +44,7 @@ def ours(case, call):
             call["inplace_backward"] = True
         return {"loss": getattr(sl, case.loss)(logits, **call)}
     if case.loss in DIVERGENCES:
-        teacher = _described(call, TEACHER, head)
+        teacher = described(call, TEACHER, **head)
         return {"loss": sl.distillation_loss(logits, teacher, divergence=case.loss, **call)}
     if case.loss == "top_k":
         teacher = sl.TopK(
@@ -67,7 +68,7 @@ def exact(case, call):
     call = dict(call)
     if case.form:
         return _functional(case, call)
-    logits = _computed(call, STUDENT)
+    logits = computed(call, STUDENT)
     if "cross_entropy" in case.loss or "nll_loss" in case.loss:
         function = reference.nll_loss if "nll_loss" in case.loss else reference.cross_entropy
         loss = function(logits, **call, class_dim=case.class_dim)
@@ -76,7 +77,7 @@ def exact(case, call):
     z, peak = reference.centred(logits, call.get("softcap"), temperature, case.classes)
     logp, weights = z.log_softmax(-1), torch.ones_like(peak)
     if case.loss in DIVERGENCES:
-        teacher = _computed(call, TEACHER).detach()
+        teacher = computed(call, TEACHER).detach()
         teacher, _ = reference.centred(
             teacher, call.get("teacher_softcap"), temperature, case.classes
         )
@@ -109,7 +110,7 @@ def exact(case, call):
 def transformed_logits(case, call):
     """What `argmax` ranks."""
     return reference.transformed(
-        _computed(dict(call), STUDENT), call.get("softcap"), size=case.classes
+        computed(dict(call), STUDENT), call.get("softcap"), size=case.classes
     )
 
 
@@ -122,16 +123,6 @@ def _functional(case, call):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's, about broadcasting
         return {"loss": function_of(case.loss[2:])(**call)}
-
-
-def _described(call, names, head):
-    first, weight, bias = (call.pop(name, None) for name in names)
-    return first if weight is None else sl.LinearLogits(first, weight, bias, **head)
-
-
-def _computed(call, names):
-    first, weight, bias = (call.pop(name, None) for name in names)
-    return first if weight is None else F.linear(first, weight, bias)
 
 
 def _policy(stats, advantage, bonus, case):

@@ -1,6 +1,5 @@
 """Runs a case on this rank's part of its arguments, and gives back results and gradients."""
 
-import contextlib
 import functools
 import math
 import random
@@ -10,11 +9,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-import shardloss as sl
 from tests.stress import losses
-from tests.stress.arguments import STUDENT, TEACHER, arguments, class_dims
-from tests.stress.cases import ClassShards, OnMesh, naming
-from tests.support.problems import distribute, learned
+from tests.stress.arguments import arguments
+from tests.stress.cases import DrawnMesh, DrawnShards, naming
+from tests.support.devices import on_backend
+from tests.support.harness import evaluate
+from tests.support.placing import STUDENT, TEACHER, ClassShards, OnMesh, class_dims, place
 from tests.support.ranks import mesh
 from tests.support.reference import whole
 
@@ -30,76 +30,66 @@ def run_all(cases):
 def run(case):
     """By name, each result and then each gradient, as "d input". None on a rank with no part."""
     call, choices = arguments(case), random.Random(case.seed)
-    if case.sharding:
-        grid = _mesh(case.sharding.mesh)
-        if dist.get_rank() >= grid.size():
-            return None
-    if isinstance(case.sharding, ClassShards):
-        call = _class_shard(case, call, grid)
-    placements = _placements(case, call, choices) if isinstance(case.sharding, OnMesh) else {}
-    tensors = {key: value for key, value in call.items() if isinstance(value, torch.Tensor)}
-    for key, tensor in tensors.items():
-        strides = choices.choice(list(_STRIDES)) if case.strides == "mixed" else case.strides
-        if key in placements:
-            call[key] = distribute(tensor, grid, placements[key], _STRIDES[strides])
-        else:
-            call[key] = _STRIDES[strides](tensor.detach().clone())
-            if case.values == "same_rows" and key in ("input", "teacher") and _repeats(tensor):
-                call[key] = call[key][:1].expand(tensor.shape)
-            call[key].requires_grad_(tensor.requires_grad)
+    if case.sharding and dist.get_rank() >= _mesh(case.sharding.mesh).size():
+        return None
+    layout = _layout(case, call, choices)
+    tensors = [key for key, value in call.items() if isinstance(value, torch.Tensor)]
+    kinds = list(_STRIDES) if case.strides == "mixed" else [case.strides]
+    call = place(call, layout, arrange={key: _STRIDES[choices.choice(kinds)] for key in tensors})
+    for key in ("input", "teacher") if case.values == "same_rows" else ():
+        if type(tensor := call.get(key)) is torch.Tensor and _repeats(tensor):
+            repeated = tensor.detach()[:1].expand(tensor.shape)
+            call[key] = repeated.requires_grad_(tensor.requires_grad)
     before = {key: _local(call[key]).clone() for key in tensors}
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(not case.has("no_grad")))
-        if case.backend:
-            stack.enter_context(sl.use_backend(case.backend))
-        if case.has("autocast") and case.dtype == torch.float32:
-            stack.enter_context(torch.autocast("cpu", torch.bfloat16))
-        results = losses.ours(case, call)
-    if placements and not case.form:
-        for result in results.values():
-            assert result.placements == _result_placements(case, placements["input"])
-    found = with_gradients(case, call, {key: whole(value) for key, value in results.items()})
-
+    found = outcome(case, _ours, call)
+    if isinstance(layout, OnMesh) and not case.form:
+        for result in found.result.values():
+            assert result.placements == _result_placements(case, layout.others["input"])
     for key in tensors:
         if not (key == "input" and case.has("inplace_backward")):
             assert _same(_local(call[key]), before[key]), f"{key} was modified"
-        if key in placements and f"d {key}" in found and Partial() not in placements[key]:
-            assert found[f"d {key}"].placements == placements[key], f"d {key} is misplaced"
     # A collective's result is a tensor subclass until it is used.
-    return {key: whole(value).detach().clone() for key, value in found.items()}
+    return {key: whole(value).detach().clone() for key, value in by_name(found).items()}
 
 
-def with_gradients(case, call, results):
-    """`results`, and the gradients of `call` under an upstream gradient that any dtype holds."""
-    generator = torch.Generator().manual_seed(case.seed)
-    outputs = [value for value in results.values() if value.requires_grad]
-    upstream = [
-        value.new_ones(()).expand(value.shape)
-        if case.has("summed")
-        else torch.randint(-8, 17, value.shape, generator=generator).to(value.dtype) / 8
-        for value in outputs
-    ]
-    keys = learned(call)
-    if case.has("no_grad") or not outputs:
-        return results
-    leaves = [call[key] for key in keys]
-    backward = functools.partial(torch.autograd.grad, outputs, leaves, upstream, allow_unused=True)
-    if case.has("twice") and not case.has("inplace_backward"):
-        backward(retain_graph=True)
-    gradients = zip(keys, backward(), strict=True)
-    return results | {f"d {key}": value for key, value in gradients if value is not None}
+def outcome(case, loss, call):
+    """`evaluate`, under an upstream gradient that any dtype holds."""
+
+    def draw(output, generator):
+        if case.has("summed"):
+            return output.new_ones(()).expand(output.shape)
+        return torch.randint(-8, 17, output.shape, generator=generator) / 8
+
+    def backward(*arguments):
+        if case.has("no_grad"):
+            return []
+        if case.has("twice") and not case.has("inplace_backward"):
+            torch.autograd.grad(*arguments, allow_unused=True, retain_graph=True)
+        return torch.autograd.grad(*arguments, allow_unused=True)
+
+    return evaluate(lambda **placed: loss(case, placed), call, draw, backward, case.seed)
+
+
+def by_name(found):
+    return found.result | {f"d {key}": value for key, value in found.gradients.items()}
+
+
+def _ours(case, call):
+    autocast = case.has("autocast") and case.dtype == torch.float32
+    with (
+        torch.set_grad_enabled(not case.has("no_grad")),
+        on_backend(case.backend),
+        torch.autocast("cpu", torch.bfloat16, enabled=autocast),
+    ):
+        return losses.ours(case, call)
 
 
 def spans(case, columns):
-    """Each rank's first column and width."""
-    (ranks,), cuts = case.sharding
-    if cuts is None:
-        starts = [min(rank * -(-case.classes // ranks), columns) for rank in range(ranks)]
-    else:
-        starts = [0, *(round(cut * columns) for cut in cuts)]
+    """Each rank's first column and width, for a case with cuts."""
+    starts = [0, *(round(cut * columns) for cut in case.sharding.cuts)]
     parts = [(a, b - a) for a, b in zip(starts, [*starts[1:], columns], strict=True)]
-    return parts if cuts is None else random.Random(case.seed).sample(parts, ranks)
+    return random.Random(case.seed).sample(parts, len(parts))
 
 
 @functools.cache
@@ -107,14 +97,14 @@ def _mesh(shape):
     return DeviceMesh("cpu", [0, 1, 2]) if shape == (3,) else mesh(*shape)
 
 
-def _class_shard(case, call, grid):
-    dims = class_dims(case, call)
-    columns = next(call[key].shape[dim] for key, dim in dims.items())
-    start, width = spans(case, columns)[dist.get_rank()]
-    group = grid if case.seed % 2 else grid.get_group()
-    vocab = sl.Vocab(case.classes, group, None if case.sharding.cuts is None else start)
-    parts = {key: call[key].narrow(dim, start, width) for key, dim in dims.items()}
-    return call | parts | {"vocab": vocab}
+def _layout(case, call, choices):
+    if isinstance(case.sharding, DrawnMesh):
+        return OnMesh(_mesh(case.sharding.mesh), None, _placements(case, call, choices))
+    if isinstance(case.sharding, DrawnShards):
+        grid, (_, columns) = _mesh(case.sharding.mesh), class_dims(call, case.class_dim)
+        span = case.sharding.cuts and spans(case, columns)[dist.get_rank()]
+        return ClassShards(grid if case.seed % 2 else grid.get_group(), span, case.class_dim)
+    return None
 
 
 def _placements(case, call, choices):
@@ -142,7 +132,7 @@ def _placements(case, call, choices):
 def _placement(code, tensor):
     if isinstance(code, int) and tensor.dim():
         return Shard(code % tensor.dim())
-    return Partial() if code == "P" and tensor.is_floating_point() else Replicate()
+    return Partial() if code == "P" else Replicate()
 
 
 def _result_placements(case, placements):

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import multiprocessing
 import os
 import signal
 import time
@@ -24,9 +23,7 @@ VICTIM = 1
 
 @pytest.fixture
 def own_ranks():
-    # Forked from one process that has done the imports, since each test uses up its ranks.
-    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
-    pool = Pool("forkserver", TIMEOUT_SECONDS + SLACK_SECONDS)
+    pool = Pool(TIMEOUT_SECONDS + SLACK_SECONDS)  # each test uses up its ranks
     yield pool
     pool.close()
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from tests.support.problems import distribute
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
 
 

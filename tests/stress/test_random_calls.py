@@ -6,26 +6,24 @@ The long run is ``pytest tests/stress --stress 20000``. `--stress-seed` draws ot
 import contextlib
 import itertools
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given, seed, settings
 
-from tests.gpu import interpreter
 from tests.stress.cases import FAMILIES, cases, naming
 from tests.stress.judging import is_valid, judge
 from tests.stress.running import run_all
+from tests.support.devices import INTERPRETED
 
 QUICK_CASES = 600
 _BATCH = 25
 _OWN = [family for family in FAMILIES if not family.startswith("patched")]
 # Each test's part of all cases. One on real ranks costs several times as much as one without.
 SHARES = {
-    **{("small", family): 0.05 for family in _OWN},
-    ("small", "cross_entropy"): 0.15,
-    **{("whole", family): 0.08 for family in _OWN},
+    **{("whole", family): 0.13 for family in _OWN},
+    ("whole", "cross_entropy"): 0.23,
     **{("class_shards", family): 0.04 for family in _OWN},
     **{("dtensor", family): 0.035 for family in FAMILIES},
     ("dtensor", "patched_others"): 0.045,
@@ -74,10 +72,9 @@ def _on_ranks(ranks, batches):
 def test_losses_and_gradients_equal_those_of_one_process(request, ranks, where, family):
     total, number = (request.config.getoption(name) for name in ("--stress", "--stress-seed"))
     if where == "triton":
-        if total is None or os.environ.get("TRITON_INTERPRET") != "1":
+        if total is None or not INTERPRETED:
             pytest.skip("Triton's interpreter is for the long run")
         pytest.importorskip("triton")
-        interpreter.prepare()
     count = math.ceil(SHARES[where, family] * (total or QUICK_CASES))
     drawn = _drawn(cases(family, where), count, f"{where} {family} {number}")
     batches = [drawn[i : i + _BATCH] for i in range(0, count, _BATCH)]

@@ -1,13 +1,13 @@
-"""Random logits with their classes last, stored or fused, under each kind of sharding."""
+"""Random logits with their classes last, stored or fused, for the losses that take either."""
 
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from tests.support.problems import distribute
+from tests.support.harness import check, signed
+from tests.support.placing import STUDENT, ClassShards, OnMesh
 from tests.support.ranks import mesh
-from tests.support.reference import assert_near, double
 
 # For logits [batch, seq, classes], on a 2 x 2 mesh.
 MESH_LAYOUTS = {
@@ -18,58 +18,40 @@ MESH_LAYOUTS = {
 LAYOUTS = ["plain shards", *MESH_LAYOUTS]
 
 
-class Head:
-    """`ours` is what a loss gets; `exact` is the same logits, whole, in float64."""
-
-    def __init__(self, shape, fused, layout=None, dtype=torch.float32, device="cpu", features=5):
-        self.vocab, self._cuts = None, [lambda tensor: tensor] * 3
-        sizes = [(*shape[:-1], features), (shape[-1], features), shape[-1:]] if fused else [shape]
-        whole = [
-            (torch.randn(size) * (1 if fused else 3)).to(dtype).requires_grad_() for size in sizes
-        ]
-        self._exact = [double(tensor) for tensor in whole]
-        self.exact = F.linear(*self._exact) if fused else self._exact[0]
-        if layout == "plain shards":
-            self.vocab = sl.Vocab(shape[-1], mesh(4))
-            step = -(-shape[-1] // 4)
-            mine = slice(step * mesh(4).get_local_rank(), step * (mesh(4).get_local_rank() + 1))
-            keys = [slice(None), mine, mine] if fused else [(..., mine)]
-            self._cuts = [lambda tensor, key=key: tensor[key] for key in keys]
-        self._leaves = [
-            cut(tensor).detach().to(device).requires_grad_()
-            for cut, tensor in zip(self._cuts, whole, strict=False)
-        ]
-        if placed := MESH_LAYOUTS.get(layout):
-            tokens = [Replicate() if p == Shard(2) else p for p in placed]
-            classes = [Shard(0) if p == Shard(2) else Replicate() for p in placed]
-            placements = zip(whole, [tokens, classes, classes] if fused else [placed], strict=True)
-            self._leaves = [distribute(tensor, mesh(2, 2), p) for tensor, p in placements]
-        self.ours = (
-            sl.LinearLogits(*self._leaves, workspace_bytes=700) if fused else self._leaves[0]
-        )
-
-    def assert_gradients_match(self):
-        for leaf, exact, cut in zip(self._leaves, self._exact, self._cuts, strict=False):
-            # Entropy and KL gradients are differences of log-probabilities, each a few units large.
-            assert_near(leaf.grad, cut(exact.grad), floor=1.0)
-
-    def assert_no_gradient(self):
-        assert all(leaf.grad is None for leaf in self._leaves)
+def head(shape, fused, dtype=torch.float32, features=5, names=STUDENT):
+    """The arguments of a call that make up logits of this shape."""
+    sizes = [(*shape[:-1], features), (shape[-1], features), shape[-1:]] if fused else [shape]
+    return {
+        name: (torch.randn(size) * (1 if fused else 3)).to(dtype).requires_grad_()
+        for name, size in zip(names, sizes, strict=False)
+    }
 
 
-def compare(ours, exact):
-    """Check results, then backpropagate the same random gradient through both sides."""
-    totals = [0, 0]
-    for mine, theirs in zip(ours, exact, strict=True):
-        assert_near(mine, theirs, floor=1.0)
-        upstream = torch.randn(theirs.shape)
-        mine = mine.full_tensor() if hasattr(mine, "full_tensor") else mine
-        totals = [
-            totals[0] + (mine * upstream.to(mine.device)).sum(),
-            totals[1] + (theirs * upstream).sum(),
-        ]
-    for total in totals:
-        total.backward()
+def described(call, names=STUDENT, workspace_bytes=700, **options):
+    """Takes those arguments out of `call`, and gives what a loss of ours gets for them."""
+    first, weight, bias = (call.pop(name, None) for name in names)
+    options["workspace_bytes"] = workspace_bytes
+    return first if weight is None else sl.LinearLogits(first, weight, bias, **options)
+
+
+def computed(call, names=STUDENT):
+    """Takes those arguments out of `call`, and gives the logits."""
+    first, weight, bias = (call.pop(name, None) for name in names)
+    return first if weight is None else F.linear(first, weight, bias)
+
+
+def check_head(ours, exact, call, layout=None, **options):
+    """`check`, for functions that take the logits first. `layout` is one of `LAYOUTS`."""
+    if placed := MESH_LAYOUTS.get(layout):
+        tokens = [Replicate() if p == Shard(2) else p for p in placed]
+        classes = [Shard(0) if p == Shard(2) else Replicate() for p in placed]
+        first = tokens if "linear_weight" in call else placed
+        layout = OnMesh(mesh(2, 2), first, dict.fromkeys(STUDENT[1:], classes))
+    elif layout is not None:
+        layout = ClassShards(mesh(4))
+    functions = (lambda **x: ours(described(x), **x)), (lambda **x: exact(computed(x), **x))
+    # Entropy and KL gradients are differences of log-probabilities, each a few units large.
+    return check(*functions, call, layout, floor=1.0, draw=signed, **options)
 
 
 def weighted(probs, logs):

@@ -3,9 +3,11 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import math
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -16,25 +18,79 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tests.support.devices import current_backend, current_device, on_backend
+
 WORLD = 4
 COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=240)
 # Once one rank has failed, the others are probably waiting for it.
 GRACE_SECONDS = 5
+# Slow to import. Ranks are forked from one process, which imports those that this one needed.
+_SHARED_IMPORTS = (
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "torch.distributed.checkpoint.state_dict",
+    "numba",
+    "transformers.trainer",
+    "peft",
+    "torchtitan.components.loss",
+)
+_lone_meshes = itertools.count()
+
+
+def mesh(*shape, names=None):
+    """A mesh of this shape. A mesh smaller than the pool is repeated, so all ranks take part."""
+    return _mesh(current_device(), shape, names or tuple(f"axis{i}" for i in range(len(shape))))
 
 
 @functools.cache
-def mesh(*shape, names=None):
-    """A mesh of this shape. A mesh smaller than the pool is repeated, so all ranks take part."""
-    names = names or tuple(f"axis{i}" for i in range(len(shape)))
+def _mesh(device, shape, names):
     copies = WORLD // math.prod(shape)
     if copies == 1:
-        return DeviceMesh("cpu", torch.arange(WORLD).view(shape), mesh_dim_names=names)
+        return DeviceMesh(device, torch.arange(WORLD).view(shape), mesh_dim_names=names)
     ranks = torch.arange(WORLD).view(copies, *shape)
-    return DeviceMesh("cpu", ranks, mesh_dim_names=("copies", *names))[names]
+    return DeviceMesh(device, ranks, mesh_dim_names=("copies", *names))[names]
+
+
+def _use_loopback():
+    interface = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+
+
+@contextlib.contextmanager
+def alone():
+    """Makes this process a world of one rank, which is all that NCCL allows on one GPU."""
+    _use_loopback()
+    backend = "nccl" if current_device() == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=dist.HashStore(), rank=0, world_size=1, timeout=COLLECTIVE_TIMEOUT
+    )
+    try:
+        # DTensor's caches would take an equal mesh of an earlier group for this one.
+        yield DeviceMesh(current_device(), [0], mesh_dim_names=(f"alone {next(_lone_meshes)}",))
+    finally:
+        dist.destroy_process_group()
+
+
+def _gather(tensor, ranks, group):
+    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    tensor = tensor.contiguous()
+    parts = [torch.empty_like(tensor) for _ in range(ranks)]
+    dist.all_gather(parts, tensor, group)
+    return torch.cat(parts)
+
+
+def _run_on(backend, job):
+    with on_backend(backend), torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        if backend == "triton":
+            # DTensor gathers with this op, whose gloo kernel reads GPU memory from the host and
+            # crashes. gloo's other collectives, and so those of DDP and FSDP2, copy to the host.
+            library.impl("all_gather_into_tensor", _gather, current_device().upper())
+        torch.manual_seed(0)
+        return job()
 
 
 def _serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    _use_loopback()
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", init_method=store, rank=rank, world_size=WORLD, timeout=COLLECTIVE_TIMEOUT
@@ -43,7 +99,6 @@ def _serve(rank, store, pipe):
         while True:
             job = pipe.recv_bytes()
             try:
-                torch.manual_seed(0)
                 reply = cloudpickle.dumps((True, cloudpickle.loads(job)()))
             except BaseException:
                 reply = cloudpickle.dumps((False, traceback.format_exc()))
@@ -52,13 +107,18 @@ def _serve(rank, store, pipe):
 
 
 class Pool:
-    def __init__(self, start_method="spawn", grace_seconds=GRACE_SECONDS):
-        self._start_method, self._grace = start_method, grace_seconds
+    def __init__(self, grace_seconds=GRACE_SECONDS):
+        self._grace = grace_seconds
         self._workers = []
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context(self._start_method)
+        # A process that has so much as asked for a GPU cannot fork one that uses it.
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )
+        needed = [name for name in _SHARED_IMPORTS if name in sys.modules]
+        context.set_forkserver_preload([__name__, "torch._dynamo", *needed])
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
             args = (rank, f"file://{self._folder.name}/store", theirs)
@@ -68,10 +128,14 @@ class Pool:
             self._workers.append((process, ours))
 
     def attempt(self, function, *args, **kwargs):
-        """Call `function` on every rank, seeded alike. Returns results and errors, by rank."""
+        """Call `function` on every rank, seeded alike, and on the test's backend and device.
+
+        Returns results and errors, by rank.
+        """
         if not self._workers:
             self._start()
-        job = cloudpickle.dumps(functools.partial(function, *args, **kwargs))
+        call = functools.partial(function, *args, **kwargs)
+        job = cloudpickle.dumps(functools.partial(_run_on, current_backend(), call))
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
         for pipe in waiting:
             pipe.send_bytes(job)
@@ -100,8 +164,9 @@ class Pool:
             or len(set(errors.values())) > 1
             or results
             or "the process died" in errors.values()
+            or any("CUDA error" in error for error in errors.values())
         ):
-            self.close()  # the ranks may be out of step
+            self.close()  # the ranks may be out of step, or have lost their GPU for good
         report = f"failed: {sorted(errors)}; no answer: {waiting}"
         raise AssertionError(f"{report}\n{next(iter(errors.values()), '')}")
 
