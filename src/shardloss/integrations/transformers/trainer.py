@@ -98,6 +98,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         # Set here, so that a subclass which computes its own loss is scaled as the base would.
         self.loss_is_scaled_for_ga = True
+        if model.training and not hasattr(transformers.Trainer, "loss_is_scaled_for_ga"):
+            # An older base divides by this if the model takes no loss keywords, and then sets it
+            # again for the next optimizer step.
+            self.current_gradient_accumulation_steps = 1
         self._fuse_model()  # `model_init` makes a new one for each run
         count = self._count(inputs)
         total = self._step_count if model.training else self._count_on_average_rank([inputs])
