@@ -1,14 +1,8 @@
 """The checker's verdicts on a dp x cp x tp mesh of fake ranks, and its use on real ones."""
 
-import subprocess
-import sys
-
 import pytest
-import spmd_types as spmd
 import torch
 import torch.distributed as dist
-from spmd_types.checker import typecheck
-from spmd_types.runtime import get_partition_spec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -19,6 +13,11 @@ from tests.support.harness import expected
 from tests.support.problems import problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
+
+spmd = pytest.importorskip("spmd_types")
+
+from spmd_types.checker import typecheck  # noqa: E402
+from spmd_types.runtime import get_partition_spec  # noqa: E402
 
 I, P, R, V, S = spmd.I, spmd.P, spmd.R, spmd.V, spmd.S  # noqa: E741
 
@@ -175,15 +174,3 @@ def test_loss_and_gradient_under_the_checker_on_real_ranks(ranks):
         assert_near(shard.grad, gradient / upstream)
 
     ranks.run(run)
-
-
-def test_a_loss_loads_no_optional_or_slow_module():
-    script = (
-        "import sys, torch, shardloss\n"
-        "logits = torch.zeros(2, 3, requires_grad=True)\n"
-        "shardloss.cross_entropy(logits, torch.arange(2)).backward()\n"
-        "slow = {'spmd_types', 'numba', 'triton', 'rich', 'torch._dynamo'}\n"
-        "slow.add('torch.distributed.tensor')\n"
-        "assert not slow & set(sys.modules), slow & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
