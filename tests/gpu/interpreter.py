@@ -1,5 +1,6 @@
-"""Makes Triton's interpreter stricter, and about twice as fast."""
+"""Makes Triton's interpreter stricter, and about three times as fast."""
 
+import dataclasses
 import functools
 
 
@@ -29,6 +30,17 @@ def prepare():
         return call(function, *args, **kwargs)
 
     TensorHandle.set_attr, InterpretedFunction.__call__ = check_promise, call_helper
+    # The overflow checks are computed and then dropped, since the interpreter has no debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    find_dtype, dtypes = interpreter._get_np_dtype, {}
+
+    def remembered_dtype(kind):  # every operation would build a table of them all
+        if (name := kind.scalar.name) not in dtypes:
+            dtypes[name] = find_dtype(kind)
+        return dtypes[name]
+
+    interpreter._get_np_dtype = remembered_dtype
 
     if triton.__version__.startswith("3.6."):  # its loop bounds fail with NumPy 2.4
         patch_tensor = interpreter._patch_lang_tensor

@@ -1,18 +1,22 @@
 """Whole training steps on the Triton backend. Without a GPU they run at toy sizes."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor import Shard
 
 import shardloss as sl
 from tests.gpu.steps import LOSSES, make_batch, redraw, step
-from tests.support.devices import only_on_triton
-from tests.support.placing import ClassShards, place
+from tests.support.devices import on_backend, only_on_triton
+from tests.support.placing import ClassShards, OnMesh, place
 from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
+from tests.support.ranks import mesh
 from tests.support.reference import assert_near
+from tests.support.traffic import Traffic
 
 pytestmark = only_on_triton
 
@@ -127,8 +131,29 @@ def check_two_shards(classes, backend):
     group, _ = dist.new_subgroups(2, backend=backend)
     span = [(0, classes // 3), (classes // 3, classes - classes // 3)][group.rank()]
     layout, options = ClassShards(group, span), {*OPTIONS} - {"probabilities", "padding"}
-    check_loss("cross_entropy", problem((4, classes), options, dtype=torch.bfloat16), layout)
+    with Traffic() as traffic:
+        check_loss("cross_entropy", problem((4, classes), options, dtype=torch.bfloat16), layout)
+    # The pool mends gloo's gather of GPU memory, but nobody does that for a user.
+    assert (traffic.kinds, traffic.devices) == (
+        ["all_gather"],
+        ["cpu" if backend == "gloo" else "cuda"],
+    )
     check_loss("linear_cross_entropy", linear_problem((4, classes)), layout)
+
+
+def test_ranks_take_the_backend_and_the_device_of_the_test(device, ranks):
+    def run():
+        from triton.runtime.jit import KernelInterface
+
+        launch = KernelInterface.__getitem__
+        with mock.patch.object(KernelInterface, "__getitem__", autospec=True) as spy:
+            spy.side_effect = launch
+            loss = check_loss("cross_entropy", problem((2, 9)), OnMesh(mesh(4), [Shard(1)]))
+        return loss.to_local().device.type, spy.called
+
+    assert ranks.run(run) == [(device, True)] * 4
+    with on_backend("auto"):
+        assert ranks.run(run) == [("cpu", False)] * 4
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])

@@ -16,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
+from tests.support.devices import also_on_triton, current_device
 from tests.support.models import (
     CLASSES,
     FEATURES,
@@ -24,6 +25,7 @@ from tests.support.models import (
     assert_gradients,
     batch,
     expected,
+    gradient_error,
     stock_loss,
 )
 from tests.support.reference import assert_near
@@ -37,7 +39,7 @@ SHIFT = torch.linspace(-1, 1, CLASSES)
 def check(model, tolerance=1e-5, fused=True):
     tokens, labels = batch(16, 16)
     loss, gradients = expected(model, tokens, labels)
-    sl.fuse_head(model, workspace_bytes=2000)
+    sl.fuse_head(model.to(current_device()), workspace_bytes=2000)
     with Largest() as largest:
         if fused:
             actual = model(tokens, labels)
@@ -57,7 +59,9 @@ def through(change):
 FUSED = {
     "plain": stock_loss,
     "mean": lambda x, y: F.cross_entropy(x.view(-1, x.size(-1)), y.view(-1), label_smoothing=0.1),
-    "module": lambda x, y: nn.CrossEntropyLoss(SHIFT.to(x.dtype) + 2)(x.transpose(1, 2), y),
+    "module": lambda x, y: nn.CrossEntropyLoss(SHIFT.to(x.device, x.dtype) + 2)(
+        x.transpose(1, 2), y
+    ),
     "per token": lambda x, y: F.cross_entropy(x.mT, y, reduction="none").square().sum(),
     "permuted": lambda x, y: F.cross_entropy(x.permute(1, 2, 0).contiguous(), y.T),
     "shifted": lambda x, y: stock_loss(x[..., :-1, :].contiguous(), y[:, 1:]),
@@ -68,7 +72,7 @@ FUSED = {
     "capped": through(lambda x: torch.tanh(x / 0.7) * 0.7),
     "scaled around a cap": through(lambda x: (x * 2).tanh() * -3),
     "cast": through(lambda x: x.to(x.device).to(x.dtype).clone()),
-    "biased": through(lambda x: SHIFT.to(x.dtype) + x * 2),
+    "biased": through(lambda x: SHIFT.to(x.device, x.dtype) + x * 2),
     "scaled by a tensor": through(lambda x: x / torch.tensor(0.5)),
     "two losses": lambda x, y: stock_loss(x, y) + stock_loss(x * 2, y.flip(0)),
     "detached": lambda x, y: stock_loss(x, y) * stock_loss(x.detach(), y) / 100,
@@ -79,6 +83,7 @@ FUSED = {
 }
 
 
+@also_on_triton(loss=["plain", "module", "per token", "masked", "capped", "token_loss"])
 @pytest.mark.parametrize("loss", FUSED)
 def test_losses_that_fuse(loss):
     check(Model(bias=True, loss=FUSED[loss]))
@@ -190,6 +195,7 @@ HEADS = {
 }
 
 
+@also_on_triton(head=["lora", "frozen"])
 @pytest.mark.parametrize("head", HEADS)
 def test_heads_that_end_in_a_linear_layer(head):
     model = Model(bias=True)
@@ -197,6 +203,7 @@ def test_heads_that_end_in_a_linear_layer(head):
     check(model)
 
 
+@also_on_triton()
 def test_tied_head():
     check(Model(tied=True))
 
@@ -235,36 +242,38 @@ class Checkpointed(Model):
         return x
 
 
+@also_on_triton()
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("part", ["block", "head", "loss", "head and loss"])
 def test_checkpointing(part, reentrant):
     check(Checkpointed(part, reentrant), fused=part == "block")
 
 
-def test_checkpointing_around_the_whole_model():
+@also_on_triton()
+def test_checkpointing_around_the_whole_model(device):
     model, (tokens, labels) = Model(), batch()
     _, gradients = expected(model, tokens, labels)
-    checkpoint_wrapper(sl.fuse_head(model))(tokens, labels).backward()
+    checkpoint_wrapper(sl.fuse_head(model.to(device)))(tokens, labels).backward()
     assert_gradients(model, gradients)
 
 
+@also_on_triton(lora=[False])
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_half_precision_is_no_worse_than_stock(autocast, lora):
+def test_half_precision_is_no_worse_than_stock(device, autocast, lora):
     model = Model(bias=True, loss=through(lambda x: (x.float() / 3).tanh() * 3))
     model.lm_head = Lora(model.lm_head) if lora else model.lm_head
-    model = model if autocast else model.bfloat16()
+    model.to(device, torch.float32 if autocast else torch.bfloat16)
     tokens, labels = batch(64, 16)
     errors = []
     loss, gradients = expected(model, tokens, labels)
     for candidate in (copy.deepcopy(model), sl.fuse_head(model)):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
             actual = candidate(tokens, labels)
         actual.backward()
         assert actual.dtype == torch.float32
         assert_near(actual, loss, 2**-8)
-        pairs = zip(candidate.parameters(), gradients.values(), strict=True)
-        errors.append(sum((p.grad - g).norm() / g.norm() for p, g in pairs if g is not None))
+        errors.append(gradient_error(candidate, gradients))
     assert errors[1] <= 1.5 * errors[0]
 
 

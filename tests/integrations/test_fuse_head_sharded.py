@@ -19,7 +19,17 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import shardloss as sl
-from tests.support.models import CLASSES, Lora, Model, assert_gradients, batch, expected, stock_loss
+from tests.support.devices import also_on_triton, current_device
+from tests.support.models import (
+    CLASSES,
+    Lora,
+    Model,
+    assert_gradients,
+    batch,
+    expected,
+    gradient_error,
+    stock_loss,
+)
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near, whole
 from tests.support.traffic import Largest, Traffic
@@ -54,7 +64,7 @@ def problem(loss=capped, lora=False, **options):
     model.lm_head = Lora(model.lm_head) if lora else model.lm_head
     answer = expected(model, *data, divisor=4)
     model.loss = loss
-    return model, data, *answer
+    return model.to(current_device()), data, *answer
 
 
 def mine(data, parts=4, part=None):
@@ -65,6 +75,7 @@ def fuse(model, head="lm_head"):
     return sl.fuse_head(model, head, strict=True, workspace_bytes=2000)
 
 
+@also_on_triton(options=[{}], kind=[{"tied": True}])
 @pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
 @pytest.mark.parametrize("kind", [{"tied": True}, {"lora": True}])
 def test_ddp(ranks, options, kind):
@@ -105,6 +116,7 @@ def shard(model, layout, **options):
     return model
 
 
+@also_on_triton(layout=["with the norm", "tied, in the root"], loss=[capped])
 @pytest.mark.parametrize(("loss", "reshard"), [(capped, None), (entropy, True), (policy, True)])
 @pytest.mark.parametrize("layout", FSDP_LAYOUTS)
 def test_fsdp(ranks, layout, loss, reshard):
@@ -125,6 +137,18 @@ def test_fsdp(ranks, layout, loss, reshard):
         assert all(isinstance(p, DTensor) for p in wrapped.parameters())
 
     ranks.run(run)
+
+
+@also_on_triton()
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_world_of_one_rank(lone_rank, wrapper):
+    model, data, _, gradients = problem(bias=True)
+    if wrapper == "ddp":
+        wrapped = DistributedDataParallel(model)
+    else:
+        wrapped = shard(model, "alone", mesh=lone_rank)
+    (fuse(wrapped)(*data) / 4).backward()
+    assert_gradients(model, gradients)
 
 
 @pytest.mark.parametrize("layout", ["in the root", "alone", "with the norm"])
@@ -159,6 +183,7 @@ def test_fsdp_around_the_heads_parent(ranks):
     ranks.run(run)
 
 
+@also_on_triton(layout=["with the norm"])
 @pytest.mark.parametrize("layout", ["in the root", "with the norm", "lora"])
 def test_fsdp_mixed_precision_is_no_worse_than_stock(ranks, layout):
     def run():
@@ -172,10 +197,7 @@ def test_fsdp_mixed_precision_is_no_worse_than_stock(ranks, layout):
             actual.backward()
             dist.all_reduce(total := actual.detach() / 4)
             assert_near(total, loss, 2**-8)
-            pairs = zip(wrapped.parameters(), gradients.values(), strict=True)
-            errors.append(
-                sum((whole(p.grad) - g).norm() / g.norm() for p, g in pairs if g is not None)
-            )
+            errors.append(gradient_error(wrapped, gradients))
         assert errors[1] <= 1.5 * errors[0]
 
     ranks.run(run)
@@ -241,6 +263,7 @@ def parallel(model, tp, output, sequence):
     return parallelize_module(model, tp, plan)
 
 
+@also_on_triton(data_ranks=[2], output=["whole", "dtensor"])
 @pytest.mark.parametrize("sequence", [False, True])
 @pytest.mark.parametrize("output", ["whole", "shard", "dtensor"])
 @pytest.mark.parametrize("data_ranks", [1, 2])

@@ -22,6 +22,7 @@ from tests.integrations.calls import (
     real,
     triplet,
 )
+from tests.support.devices import also_on_triton
 from tests.support.placing import OnMesh, distribute, place
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
@@ -46,6 +47,7 @@ def _check_form(form, sizes, placements, alike):
         check_patched(function_of(form), call, OnMesh(_grid(placements), placements, others))
 
 
+@also_on_triton(form=["mse_loss", "kl_div", "binary_cross_entropy_with_logits"])
 @pytest.mark.parametrize("form", CALLS)
 def test_every_form_on_uneven_and_empty_shards(ranks, form):
     def run():

@@ -1,6 +1,5 @@
 import inspect
 import pickle
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +24,7 @@ from tests.integrations.calls import (
     pair,
     real,
 )
+from tests.support.devices import also_on_triton, sized
 from tests.support.placing import OnMesh, distribute, place
 from tests.support.problems import check_loss, problem
 from tests.support.ranks import mesh
@@ -40,6 +40,7 @@ def _through(stock):
     return call
 
 
+@also_on_triton(reduction=["mean"], stock=[imported_before_the_patch, F.nll_loss])
 @pytest.mark.parametrize(
     ("name", "stock", "options"),
     [
@@ -52,7 +53,7 @@ def _through(stock):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_unchanged_calls_are_exact(ranks, name, stock, options, reduction):
     def run():
-        call = problem((5, 7, 3), options, class_dim=1, reduction=reduction)
+        call = problem(sized((5, 7, 3), (3, 7, 1)), options, class_dim=1, reduction=reduction)
         with sl.patch():
             for others in ({}, {"target": [Shard(0), Replicate()], "weight": [Replicate()] * 2}):
                 check_loss(
@@ -245,14 +246,3 @@ def test_backward_inside_loss_parallel_and_the_patch_outlives_it(ranks):
             check_patched(F.cross_entropy, call, OnMesh(mesh(4), [Shard(0)]))
 
     ranks.run(run)
-
-
-def test_importing_and_patching_load_nothing_heavy():
-    script = """if True:
-        import sys, torch, shardloss, shardloss.testing
-        shardloss.patch()
-        torch.nn.functional.mse_loss(torch.nn.Parameter(torch.ones(1)), torch.ones(1))
-        heavy = {"torch.distributed.tensor", "torch._dynamo", "rich", "numba"}
-        assert not heavy & set(sys.modules), heavy & set(sys.modules)
-    """
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,21 +1,25 @@
+import contextlib
 import copy
 import os
 import tempfile
-import unittest.mock
 import warnings
+from unittest import mock
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
-from accelerate.state import AcceleratorState
+from torch.distributed.tensor import DTensor
 
-from shardloss.integrations.transformers import Trainer
+from tests.support.devices import also_on_triton, current_device, sized
 from tests.support.models import assert_gradients, expected
-from tests.support.pretrained import CLASSES, tiny
-from tests.support.reference import assert_near
+from tests.support.reference import assert_near, whole
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+
+from shardloss.integrations.transformers import Trainer  # noqa: E402
+from tests.support.pretrained import CLASSES, tiny  # noqa: E402
 
 ROWS, LENGTH = 24, 8
 WEIGHT = torch.tensor([0.2, 1.0, 5.0])
@@ -26,7 +30,7 @@ def rows(labels):
     tokens = torch.randint(3, CLASSES, (ROWS, LENGTH))
     labels = tokens.clone() if labels is None else labels
     if not labels.is_floating_point():
-        labels[torch.rand(labels.shape) < 0.3] = -100
+        labels[torch.rand(labels.shape) < sized(0.3, 0.7)] = -100
         labels[:2] = -100
     return tokens, labels
 
@@ -84,28 +88,59 @@ TASKS = {
 
 class Gradients(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.model = copy.deepcopy(model)
-        for copied, parameter in zip(self.model.parameters(), model.parameters(), strict=True):
-            copied.grad = None if parameter.grad is None else parameter.grad.clone()
+        self.model = torch.nn.ParameterList(torch.empty(p.shape) for p in model.parameters())
+        for copied, parameter in zip(self.model, model.parameters(), strict=True):
+            if parameter.grad is not None:
+                copied.grad = whole(parameter.grad).to("cpu", copy=True)
 
 
-def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, cls=Trainer, **options):
-    """One step of three micro-batches a rank, and an evaluation before it."""
-    world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    launch = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "RANK": rank, "LOCAL_RANK": rank}
-    launch = {**launch, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1} if world > 1 else {}
+@contextlib.contextmanager
+def launched():
+    """What torchrun would set if each rank had a machine of its own. So all take the first GPU."""
+    launch = {}
+    if dist.is_initialized():
+        launch = {"WORLD_SIZE": dist.get_world_size(), "RANK": dist.get_rank(), "LOCAL_RANK": 0}
+        launch |= {"LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
+    with mock.patch.dict(os.environ, {key: str(value) for key, value in launch.items()}):
+        accelerate.state.AcceleratorState._reset_state(True)
+        yield
+
+
+@contextlib.contextmanager
+def taking_the_cpu_for_a_gpu():
+    """accelerate shards no model on a CPU, and FSDP2's default mesh is on the accelerator."""
+    accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+    with mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")):
+        yield
+
+
+def train(
+    model,
+    tokens,
+    labels,
+    label_smoothing_factor=0.0,
+    bf16=False,
+    fsdp=False,
+    cls=Trainer,
+    **options,
+):
+    """One step of three micro-batches a rank, which changes no weight, and an evaluation."""
+    world, backend = (
+        (dist.get_world_size(), dist.get_backend()) if dist.is_initialized() else (1, None)
+    )
     data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-    environment = unittest.mock.patch.dict(os.environ, {k: str(v) for k, v in launch.items()})
-    with environment, tempfile.TemporaryDirectory() as folder:
-        AcceleratorState._reset_state(True)
+    with launched(), tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         arguments = transformers.TrainingArguments(
             folder,
-            use_cpu=True,
+            use_cpu=current_device() == "cpu",
+            ddp_backend=backend and str(backend),
+            fsdp=fsdp or None,
             bf16=bf16,
             per_device_train_batch_size=ROWS // world // 3,
             per_device_eval_batch_size=ROWS // world,
             gradient_accumulation_steps=3,
             max_steps=1,
+            learning_rate=0,
             max_grad_norm=0,
             remove_unused_columns=False,
             label_names=["labels"],
@@ -116,29 +151,64 @@ def train(model, tokens, labels, label_smoothing_factor=0.0, bf16=False, cls=Tra
             report_to=[],
             disable_tqdm=True,
         )
+        if fsdp and current_device() == "cpu":
+            stack.enter_context(taking_the_cpu_for_a_gpu())
         trainer = cls(
             model, arguments, train_dataset=data, callbacks=[seen := Gradients()], **options
         )
-        predicted = trainer.predict(data)
-        return trainer.train().training_loss, seen.model, predicted
+        if fsdp:  # accelerate shards no model without its optimizer, so training must come first
+            reported, predicted = trainer.train().training_loss, trainer.predict(data)
+        else:
+            predicted, reported = trainer.predict(data), trainer.train().training_loss
+    assert {p.device.type for p in model.parameters()} == {current_device()}
+    assert any(isinstance(p, DTensor) for p in model.parameters()) == fsdp
+    return reported, seen.model, predicted
 
 
+def check_task(task, fsdp=False):
+    model, labels, loss_of, options = TASKS[task]()
+    tokens, labels = rows(labels)
+    reference = copy.deepcopy(model).double()
+    logits = reference(tokens).logits
+    (loss := loss_of(logits, labels)).backward()
+    reported, stepped, predicted = train(model, tokens, labels, fsdp=fsdp, **options)
+    assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+    assert reported == pytest.approx(loss.item(), rel=1e-5)
+    assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert_near(torch.from_numpy(predicted.predictions), logits, 2e-5)
+    assert ("forward" in vars(model)) == (logits.shape[-1] == CLASSES and task != "unfused")
+
+
+@also_on_triton(task=["gpt2", "weighted sequences"])
 @pytest.mark.parametrize("task", TASKS)
 def test_ddp_with_accumulation_equals_one_process(ranks, task):
-    def run():
-        model, labels, loss_of, options = TASKS[task]()
-        tokens, labels = rows(labels)
-        reference = copy.deepcopy(model).double()
-        logits = reference(tokens).logits
-        (loss := loss_of(logits, labels)).backward()
-        reported, stepped, predicted = train(model, tokens, labels, **options)
-        assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
-        assert reported == pytest.approx(loss.item(), rel=1e-5)
-        assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
-        assert_near(torch.from_numpy(predicted.predictions), logits, 2e-5)
-        assert ("forward" in vars(model)) == (logits.shape[-1] == CLASSES and task != "unfused")
+    ranks.run(check_task, task)
 
-    ranks.run(run)
+
+@also_on_triton()
+@pytest.mark.parametrize("task", ["llama", "smoothed"])
+def test_fsdp2_with_accumulation_equals_one_process(ranks, task):
+    ranks.run(check_task, task, fsdp=True)
+
+
+@also_on_triton()
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_world_of_one_rank(lone_rank, fsdp):
+    check_task("llama", fsdp)
+
+
+class Averaged(torch.nn.Embedding):
+    def forward(self, input_ids, labels):
+        logits = super().forward(input_ids)
+        return {"loss": per_token(logits, labels), "logits": logits}
+
+
+@also_on_triton()
+def test_a_model_without_loss_keywords(lone_rank):
+    model, data = Averaged(CLASSES, 3), rows(tags())
+    _, gradients = expected(model, *data)
+    _, stepped, _ = train(model, *data, next_token=False)
+    assert_gradients(stepped, gradients, 2e-5)
 
 
 def test_an_auxiliary_loss_is_averaged_over_micro_batches(ranks):
@@ -154,7 +224,9 @@ def test_an_auxiliary_loss_is_averaged_over_micro_batches(ranks):
     ranks.run(run)
 
 
-def test_peft_under_autocast_stays_fused():
+@also_on_triton()
+def test_peft_under_autocast_stays_fused(lone_rank):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head"])
     model, (tokens, labels) = peft.get_peft_model(tiny("llama"), config), rows(None)
     loss = next_token(model(tokens).logits.double(), labels, label_smoothing=0.1)

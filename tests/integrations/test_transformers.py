@@ -2,25 +2,26 @@ import copy
 import inspect
 import pickle
 
-import accelerate
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
-from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import shardloss as sl
-from shardloss.integrations.transformers import fuse_loss
+from tests.support.devices import also_on_triton, current_device, sized
 from tests.support.models import assert_gradients, expected
-from tests.support.pretrained import CAUSAL, CLASSES, tiny
+from tests.support.placing import place
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Largest, Traffic
+
+transformers = pytest.importorskip("transformers")
+
+from shardloss.integrations.transformers import fuse_loss  # noqa: E402
+from tests.support.pretrained import CAUSAL, CLASSES, tiny  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:shardloss cannot fuse")
 
@@ -30,12 +31,14 @@ TOLERANCE = 2e-5
 
 def inputs(rows=8):
     tokens = torch.randint(3, CLASSES, (rows, 16))
-    return {"input_ids": tokens, "labels": tokens.where(torch.arange(16) >= 8, -100)}
+    labels = tokens.where(torch.arange(16) >= sized(8, 14), -100)
+    return place({"input_ids": tokens, "labels": labels})
 
 
 def check(model, prepare=lambda model: fuse_loss(model, strict=True, workspace_bytes=8000)):
     batch = inputs()
     loss, gradients = expected(model, **batch)
+    model.to(current_device())
     with Largest() as largest:
         actual = prepare(model)(**batch).loss
         actual.backward()
@@ -44,6 +47,7 @@ def check(model, prepare=lambda model: fuse_loss(model, strict=True, workspace_b
     assert_gradients(model, gradients, TOLERANCE)
 
 
+@also_on_triton(name=["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize("name", CAUSAL)
 def test_architectures(name):
     check(tiny(name))
@@ -53,6 +57,7 @@ def test_masked_language_model():
     check(tiny("bert", "MaskedLM"))
 
 
+@also_on_triton()
 def test_gradient_checkpointing():
     model = tiny("llama")
     model.gradient_checkpointing_enable()
@@ -114,7 +119,8 @@ def test_saving_copying_and_undoing(tmp_path):
 
 @pytest.mark.parametrize("fuse_first", [True, False])
 def test_accelerates_autocast_wrapper(fuse_first):
-    AcceleratorState._reset_state(True)
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)
     accelerator, batch = accelerate.Accelerator(cpu=True, mixed_precision="bf16"), inputs()
     steps = [lambda model: fuse_loss(model, strict=True), accelerator.prepare]
     model = tiny("llama")
@@ -133,7 +139,7 @@ def test_accelerates_autocast_wrapper(fuse_first):
     outputs = fuse_loss(accelerator.unwrap_model(model, keep_fp32_wrapper=False))(**batch)
     assert type(outputs.logits) is not torch.Tensor
     assert_near(outputs.loss, loss, TOLERANCE)
-    AcceleratorState._reset_state(True)
+    accelerate.state.AcceleratorState._reset_state(True)
 
 
 def compare_with_unfused(model, batch):
@@ -163,6 +169,7 @@ ADAPTERS = {
 @pytest.mark.parametrize("fuse_first", [False, True])
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_peft(adapter, fuse_first):
+    peft = pytest.importorskip("peft")
     model = fuse_loss(tiny("llama"), strict=True) if fuse_first else tiny("llama")
     options = {"task_type": "CAUSAL_LM", "r": 2, "init_lora_weights": False}
     model = peft.get_peft_model(model, peft.LoraConfig(**options, **ADAPTERS[adapter]))
@@ -172,6 +179,7 @@ def test_peft(adapter, fuse_first):
 
 
 def test_lora_dropout_draws_the_same_mask():
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["lm_head"], lora_dropout=0.5, init_lora_weights=False)
     model, batch = peft.get_peft_model(tiny("llama"), config), inputs()
     twin = fuse_loss(copy.deepcopy(model), strict=True)
@@ -210,10 +218,11 @@ def test_models_that_cannot_fuse_say_so():
         fuse_loss(model, strict=True)(**batch)
 
 
+@also_on_triton()
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_data_parallel(ranks, wrapper):
     def run():
-        model, batch = tiny("gemma2", tie_word_embeddings=False), inputs()
+        model, batch = tiny("gemma2", tie_word_embeddings=False).to(current_device()), inputs()
         _, gradients = expected(model, **batch)
         if wrapper == "ddp":
             wrapped = DistributedDataParallel(model, find_unused_parameters=True)
@@ -228,6 +237,7 @@ def test_data_parallel(ranks, wrapper):
 
 
 def test_a_tensor_parallel_head_gathers_no_logits(ranks, tmp_path):
+    pytest.importorskip("accelerate")
     sizes = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}
     model, batch = tiny("llama", **sizes), inputs()
     model.save_pretrained(tmp_path)

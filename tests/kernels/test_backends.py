@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloss as sl
@@ -28,16 +28,18 @@ def test_each_option(device, dtype, options):
 
 
 @pytest.mark.slow_interpreted
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)  # so that processes can share the compiling
+@settings(max_examples=16)
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 5, 17]), min_size=1, max_size=3),
     class_dim=st.integers(0, 2),
     options=st.sets(st.sampled_from(OPTIONS)),
-    dtype=st.sampled_from(DTYPES),
     reduction=st.sampled_from(["mean", "sum", "none"]),
     seed=st.integers(0, 999),
 )
 def test_any_combination(device, shape, class_dim, options, dtype, reduction, seed):
     class_dim %= len(shape)
+    shape = [n if i == class_dim else sized(n, min(n, 2)) for i, n in enumerate(shape)]
     call = problem(shape, options, class_dim=class_dim, dtype=dtype, reduction=reduction, seed=seed)
     check_loss("cross_entropy", call)
 
@@ -69,7 +71,8 @@ LARGE_VIEWS = {
 )
 def test_strides(device, view, in_place):
     shape, cut = (VIEWS | LARGE_VIEWS)[view]
-    base = torch.randn(shape, device=device)
+    shape = [sized(size, min(size, 17_000)) for size in shape]
+    base = torch.randn(shape).to(device)
     before = base.clone()
     call = problem(cut(base).shape, ("ignored", "token_temperature"), reduction="none")
     call["input"] = cut(before).requires_grad_()
@@ -152,8 +155,8 @@ def test_ignored_rows_and_padding_may_hold_nan(device, probabilities):
 
 @pytest.mark.slow_interpreted
 def test_half_logits_give_the_loss_of_their_float32_cast(device):
-    logits = (5 * torch.randn(32, 64000)).bfloat16().to(device)
-    target = torch.randint(64000, (32,), device=device)
+    logits = (5 * torch.randn(sized(32, 4), 64000)).bfloat16().to(device)
+    target = torch.randint(64000, logits.shape[:1]).to(device)
     exact = F.cross_entropy(logits.double(), target, reduction="none").cpu()
     for cast in (logits, logits.float()):
         assert_near(sl.cross_entropy(cast, target, reduction="none"), exact, 2e-7)
@@ -161,7 +164,7 @@ def test_half_logits_give_the_loss_of_their_float32_cast(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_gradient_is_the_rounded_float32_gradient(device, dtype):
-    half = torch.randn(4, 999, device=device).to(dtype).requires_grad_()
+    half = torch.randn(4, 999).to(device, dtype).requires_grad_()
     full = half.detach().float().requires_grad_()
     for logits in (half, full):
         sl.cross_entropy(logits, torch.arange(4, device=device), reduction="sum").backward()

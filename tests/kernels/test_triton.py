@@ -59,7 +59,7 @@ def test_half_logits_have_the_statistics_of_their_float32_cast(device):
 
 @only_on_triton
 def test_divergences_have_the_same_bits_at_any_address(device):
-    student, teacher = torch.randn(2, 4111, device=device)
+    student, teacher = torch.randn(2, 4111).to(device)
     norms = torch.tensor([[4.0, 4.8, 4.0, 4.8]], device=device)
     results = {
         tuple(
@@ -74,9 +74,9 @@ def test_divergences_have_the_same_bits_at_any_address(device):
 @only_on_triton
 def test_targets_at_every_seam_of_a_gradient_written_in_place(device):
     columns = 16384 + 200
-    (logits,) = placed(torch.randn(columns, device=device), [5])
+    (logits,) = placed(torch.randn(columns).to(device), [5])
     seams = [0, 58, 59, 2106, 2107, 16378, 16379, 16383, 16384, 16443, columns - 1]
-    targets, sparse = torch.tensor([seams], device=device), torch.rand(1, 11, device=device)
+    targets, sparse = torch.tensor([seams], device=device), torch.rand(1, 11).to(device)
     exact = logits.cpu().double().requires_grad_()
     (exact.log_softmax(1)[:, seams] * sparse.cpu()).sum().backward()
     numbers = torch.tensor([[0, exact.logsumexp(1).item(), 0, 0, 0]], device=device)

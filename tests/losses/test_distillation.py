@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import shardloss as sl
 from tests.support import reference
+from tests.support.devices import also_on_triton
 from tests.support.heads import LAYOUTS, check_head, computed, described, head, weighted
 from tests.support.placing import TEACHER
 from tests.support.ranks import mesh
@@ -58,6 +59,19 @@ def test_every_backend(device, divergence, fused, reduction, plain, dtype):
     check_head(ours, exact, call)
 
 
+@also_on_triton(divergence=["jsd"])
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+def test_class_shards(ranks, divergence):
+    def ours(student, teacher, vocab):
+        return sl.distillation_loss(student, teacher, divergence=divergence, beta=0.3, vocab=vocab)
+
+    def exact(student, teacher):
+        return exact_divergence(student, teacher, divergence).mean()
+
+    call = head((3, 37), False) | head((3, 37), False, names=TEACHER)
+    ranks.run(lambda: check_head(ours, exact, call, "plain shards").item())
+
+
 def test_the_gradient_is_not_scaled_by_the_rank_count(ranks):
     def run():
         group = mesh(2).get_group()
@@ -93,7 +107,7 @@ def test_minus_infinity_padding_and_ignored_nan(device, divergence):
 @pytest.mark.parametrize("divergence", DIVERGENCES)
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_scored_nan_reaches_the_loss(device, divergence, side):
-    pair = torch.randn(2, 1, 20, device=device)
+    pair = torch.randn(2, 1, 20).to(device)
     pair[side, 0, 7] = math.nan
     assert sl.distillation_loss(*pair, divergence=divergence).isnan()
 
@@ -168,6 +182,7 @@ def test_top_k(device, renormalize):
     check_top_k(False, renormalize)
 
 
+@also_on_triton(layout=["plain shards"], fused=[True])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_top_k_sharded(ranks, fused, layout):

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from tests.support import reference
+from tests.support.devices import also_on_triton, current_device
 from tests.support.placing import distribute
+from tests.support.problems import check_loss, problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
@@ -88,6 +90,7 @@ def _synchronizing(model, on):
         yield
 
 
+@also_on_triton(wrapper=["ddp", "fsdp x tp"], split=[0])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize(
     ("split", "no_sync", "deferred"),
@@ -100,6 +103,7 @@ def test_gradients_equal_one_process(ranks, wrapper, split, no_sync, deferred):
     def run():
         model, *batch, weight = _step()
         loss, gradients = _one_process(model, *batch, weight)
+        model, weight, *batch = (x.to(current_device()) for x in (model, weight, *batch))
         model, data = wrap(model)
         inputs, targets, token_weights = (
             tensor.chunk(data.size(), split)[data.rank()].chunk(3) for tensor in batch
@@ -164,6 +168,14 @@ def test_a_lone_token_among_micro_batches(ranks):
     assert ranks.run(run) == [pytest.approx((2, 2))] * 4
 
 
+@also_on_triton()
+def test_a_world_of_one_rank_with_targets_counted_on_the_host(device, lone_rank):
+    call = problem((5, 7), ("ignored",))
+    mean = sl.GlobalMean(call["target"], group=lone_rank, grad_reduction="mean", device=device)
+    loss = check_loss("cross_entropy", call, given={"normalizer": mean})
+    assert_near(mean.value(), loss.cpu().double())
+
+
 @pytest.mark.parametrize("placed_targets", [False, True])
 def test_dtensor_micro_batches(ranks, placed_targets):
     def run():
@@ -183,9 +195,10 @@ def test_dtensor_micro_batches(ranks, placed_targets):
     ranks.run(run)
 
 
+@also_on_triton()
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_counts_a_loss_once(reentrant):
-    logits, target = torch.randn(4, 5, requires_grad=True), torch.arange(4)
+def test_checkpointing_counts_a_loss_once(device, reentrant):
+    logits, target = torch.randn(4, 5).to(device).requires_grad_(), torch.arange(4, device=device)
     mean = sl.GlobalMean(target)
     with torch.utils.checkpoint.set_checkpoint_early_stop(False):
         loss = checkpoint(

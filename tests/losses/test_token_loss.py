@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from tests.support import reference
+from tests.support.devices import also_on_triton
 from tests.support.heads import LAYOUTS, check_head, computed, described, entropy_of, head
 from tests.support.placing import distribute
 from tests.support.ranks import mesh
@@ -57,12 +58,14 @@ def test_every_backend(device, fused, reduction):
     check(fused, reduction)
 
 
+@also_on_triton(layout=["batch x classes"])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sharded(ranks, fused, layout):
     ranks.run(lambda: [check(fused, reduction, layout) for reduction in ("mean", "sum", "none")])
 
 
+@also_on_triton()
 def test_under_activation_checkpointing():
     check(True, "mean", None, functools.partial(checkpoint, sl.token_loss, use_reentrant=False))
 

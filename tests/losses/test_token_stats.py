@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import shardloss as sl
 from tests.support import reference
+from tests.support.devices import sized
 from tests.support.heads import check_head, entropy_of, head
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
@@ -64,13 +65,12 @@ def test_rows_without_upstream_gradient_may_hold_nan(device):
 
 @pytest.mark.parametrize("classes", [5, 3001, 50257])
 def test_a_tokens_bits_do_not_depend_on_the_others(device, classes):
-    logits, target = (
-        3 * torch.randn(19, classes, device=device),
-        torch.arange(19, device=device) % 5,
-    )
+    count = sized(19, 5)
+    logits = 3 * torch.randn(count, classes).to(device)
+    target = torch.arange(count, device=device) % 5
     options = {"entropy": True, "softcap": 20.0, "temperature": 0.7}
     together = sl.token_stats(logits, target, **options)
-    for rows in (slice(0, 1), slice(18, 19), slice(3, 10)):
+    for rows in (slice(0, 1), slice(count - 1, count), slice(count // 5, count // 2 + 1)):
         alone = sl.token_stats(logits[rows].clone(), target[rows], **options)
         assert all(torch.equal(a, b[rows]) for a, b in zip(alone[:3], together[:3], strict=True))
 

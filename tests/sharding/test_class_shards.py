@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 
 import shardloss as sl
+from tests.support.devices import also_on_triton
 from tests.support.placing import ClassShards
-from tests.support.problems import check_loss
+from tests.support.problems import check_loss, problem
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -22,6 +23,7 @@ def test_shards_in_any_order_on_a_device_mesh(ranks):
     ranks.run(run)
 
 
+@also_on_triton()
 def test_smoothing_spreads_over_the_whole_vocabulary(ranks):
     def run():
         logits = torch.tensor([[0.5, 0.25, 0.125, 0.125]]).log().requires_grad_()
@@ -61,6 +63,13 @@ def test_a_confident_token_keeps_its_precision_across_shards(ranks):
         return sl.cross_entropy(shard, torch.tensor([10]), vocab=sl.Vocab(20, mesh(4))).item()
 
     assert ranks.run(run) == pytest.approx([19 * math.exp(-40)] * 4, rel=1e-5, abs=0)
+
+
+@also_on_triton()
+@pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
+def test_uneven_and_empty_shards(ranks, name):
+    call = problem((3, 5), ("weight", "ignored"))
+    ranks.run(lambda: check_loss(name, call, ClassShards(mesh(4))).item())
 
 
 def test_one_collective_forward_and_none_backward(ranks):

@@ -7,8 +7,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.placing import OnMesh, distribute
-from tests.support.problems import OPTIONS, check_loss, problem
+from tests.support.devices import also_on_triton, sized
+from tests.support.placing import ClassShards, OnMesh, distribute, place
+from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -29,10 +30,14 @@ LAYOUTS = {
 }
 
 
+@also_on_triton(
+    layout=["batch and classes", "classes twice", "partial and classes"], shape=[(5, 7, 5, 3)]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(4, 8, 4, 2), (5, 7, 5, 3), (1, 2, 1, 1)], ids=str)
 def test_even_uneven_and_empty_shards(ranks, layout, shape):
     mesh_shape, placements = LAYOUTS[layout]
+    shape = sized(shape, (3, shape[1], 1, 1))
 
     def run():
         for reduction in REDUCTIONS:
@@ -58,10 +63,11 @@ def test_result_placements(ranks):
     ranks.run(run)
 
 
+@also_on_triton()
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_backward_straight_from_the_dtensor(ranks, reduction):
     def run():
-        call = problem((5, 7), ("weight",), reduction=reduction)
+        call = place(problem((5, 7), ("weight",), reduction=reduction))
         logits = distribute(call["input"], mesh(2, 2), [Shard(0), Shard(1)])
         for input in (call["input"], logits):
             loss = sl.cross_entropy(**call | {"input": input})
@@ -148,6 +154,7 @@ def _rows_with_losses(losses, classes):
     return logprobs.requires_grad_()
 
 
+@also_on_triton(shards=[4])
 @pytest.mark.parametrize(
     ("shards", "losses", "target", "weight", "mean"),
     [
@@ -173,6 +180,14 @@ def test_one_scored_token_on_four_sequence_shards(ranks):
         check_loss("cross_entropy", call, OnMesh(mesh(4), [Shard(1)]))
 
     ranks.run(run)
+
+
+@also_on_triton()
+def test_a_world_of_one_rank(lone_rank):
+    stored, fused = problem((5, 7), INDEX_OPTIONS), linear_problem((5, 7), ("ignored",))
+    for layout in (OnMesh(lone_rank, [Shard(1)]), ClassShards(lone_rank)):
+        check_loss("cross_entropy", stored, layout)
+    check_loss("linear_cross_entropy", fused, OnMesh(lone_rank, [R], {"linear_weight": [Shard(0)]}))
 
 
 def test_in_place_backward_makes_a_later_use_of_the_dtensor_raise(ranks):

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import shardloss as sl
 from shardloss.kernels import matmul
 from tests.support import reference
-from tests.support.harness import expected
+from tests.support.devices import also_on_triton
+from tests.support.harness import check, evaluate, expected
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, linear_problem
 from tests.support.reference import assert_near
@@ -64,13 +65,11 @@ def test_half_precision_is_no_worse_than_eager(dtype, reduction):
     options = ("bias", "ignored", "weight", "label_smoothing", "token_weight")
     call = linear_problem((64, 500), options, features=32, dtype=dtype, reduction=reduction)
     call["workspace_bytes"] = 30_000
-    answer, (upstream,), gradients = expected(reference.linear_cross_entropy, call)
+    answer, _, gradients = expected(reference.linear_cross_entropy, call)
 
     def errors(function):
-        used = place(call)
-        loss = function(**used)
-        loss.backward(upstream.float())
-        return [(loss - answer).norm()] + [(used[k].grad - g).norm() for k, g in gradients.items()]
+        loss, _, found = evaluate(function, place(call))
+        return [(loss - answer).norm()] + [(found[k] - g).norm() for k, g in gradients.items()]
 
     def eager(input, linear_weight, linear_bias, workspace_bytes, skip_ignored, **options):
         logits = F.linear(input, linear_weight, linear_bias).float()
@@ -80,40 +79,46 @@ def test_half_precision_is_no_worse_than_eager(dtype, reduction):
         assert ours <= theirs
 
 
-@pytest.mark.usefixtures("operands")
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_fp16_gradients_survive_until_the_loss_scale(reduction):
+def scaled_gradients(reduction, dtype):
+    torch.manual_seed(0)
     tokens = 16384 if reduction == "mean" else 512
     hidden = (torch.randn(tokens, 4) * 0.1 + 0.3).half()
     weight = (torch.randn(32768, 4) * 0.1).half()
-    target = torch.randint(100, (tokens,))
-    results = []
-    for dtype in (torch.float16, torch.float32):
-        operands = [operand.to(dtype).requires_grad_() for operand in (hidden, weight)]
-        loss = sl.linear_cross_entropy(*operands, target, reduction=reduction).mean()
-        results.append(torch.autograd.grad(loss * 2**16, operands))
-    (half_hidden, half_weight), (full_hidden, full_weight) = results
+    operands = [operand.to(dtype).requires_grad_() for operand in (hidden, weight)]
+    loss = sl.linear_cross_entropy(*operands, torch.randint(100, (tokens,)), reduction=reduction)
+    return torch.autograd.grad(loss.mean() * 2**16, operands)
+
+
+@pytest.fixture(scope="module", params=["mean", "none"])
+def in_float32(request):
+    return request.param, scaled_gradients(request.param, torch.float32)
+
+
+@pytest.mark.usefixtures("operands")
+def test_fp16_gradients_survive_until_the_loss_scale(in_float32):
+    reduction, (full_hidden, full_weight) = in_float32
+    half_hidden, half_weight = scaled_gradients(reduction, torch.float16)
     assert_near(half_hidden, full_hidden.double())
     assert_near(half_weight[100:], full_weight[100:].double())  # classes that are never a target
 
 
+@also_on_triton(operands=["upcast"])
 @pytest.mark.usefixtures("operands")
 @pytest.mark.parametrize("bias", [(), ("bias",)])
-def test_autocast(bias):
+def test_autocast(device, bias):
     call = linear_problem((9, 30), bias)
     rounded = call | {
         key: value.detach().bfloat16().requires_grad_()
         for key, value in call.items()
         if getattr(value, "requires_grad", False)
     }
-    answer, (upstream,), gradients = expected(reference.linear_cross_entropy, rounded)
-    with torch.autocast("cpu", dtype=torch.bfloat16):
-        loss = sl.linear_cross_entropy(**call)
-    loss.backward(upstream.float())
+    answer, _, gradients = expected(reference.linear_cross_entropy, rounded)
+    autocast = torch.autocast(device, dtype=torch.bfloat16)
+    loss, _, found = evaluate(autocast(sl.linear_cross_entropy), place(call))
     assert_near(loss, answer)
     for key, gradient in gradients.items():
-        assert call[key].grad.dtype == torch.float32
-        assert_near(call[key].grad, gradient, reference.TOLERANCE[torch.bfloat16])
+        assert found[key].dtype == torch.float32
+        assert_near(found[key], gradient, reference.TOLERANCE[torch.bfloat16])
 
 
 def test_a_weight_too_large_to_convert_at_once():
@@ -195,6 +200,7 @@ def test_each_token_gets_its_own_upstream_gradient():
     torch.testing.assert_close(scaled, plain * torch.arange(4.0)[:, None])
 
 
+@also_on_triton()
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
     def checkpointed(input, **rest):
@@ -204,6 +210,7 @@ def test_activation_checkpointing(reentrant):
     check_loss(NAME, linear_problem((9, 30), ("bias", "ignored")), function=checkpointed)
 
 
+@also_on_triton(reduction=["mean"])
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_nan_in_ignored_tokens_and_padding(skip, reduction):
@@ -215,6 +222,7 @@ def test_nan_in_ignored_tokens_and_padding(skip, reduction):
     check_loss(NAME, call, given=poisoned)
 
 
+@also_on_triton(skip=[False])
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_nothing_scored(skip, tokens):
@@ -247,12 +255,8 @@ def test_whatever_torchs_function_takes(batch, space, probabilities, reduction):
     }
     if probabilities:
         call["target"] = torch.rand(*batch, 5, *space).requires_grad_()
-    answer, (upstream,), gradients = expected(F.linear_cross_entropy, call)
-    loss = sl.linear_cross_entropy(**call, options=torch.nn.LinearCrossEntropyOptions())
-    loss.backward(upstream.float())
-    assert_near(loss, answer)
-    for key, gradient in gradients.items():
-        assert_near(call[key].grad, gradient)
+    given = {"options": torch.nn.LinearCrossEntropyOptions()}
+    check(sl.linear_cross_entropy, F.linear_cross_entropy, call, given=given)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import shardloss as sl
 from tests.support import reference
+from tests.support.devices import also_on_triton, current_device
 from tests.support.harness import expected
 from tests.support.placing import OnMesh, distribute, place
 from tests.support.problems import check_loss, linear_problem
@@ -58,6 +59,7 @@ def test_a_partial_hidden_gradient_sums_to_the_whole(ranks):
     ranks.run(run)
 
 
+@also_on_triton(shards=[2], tokens=[8])
 @pytest.mark.parametrize("shards", [1, 2, 4])
 @pytest.mark.parametrize(("tokens", "classes"), [(8, 400), (400, 8)])
 def test_sequence_parallel_gathers_the_smaller_operand(ranks, shards, tokens, classes):
@@ -76,6 +78,7 @@ def test_sequence_parallel_gathers_the_smaller_operand(ranks, shards, tokens, cl
     ranks.run(run)
 
 
+@also_on_triton()
 def test_data_ranks_with_no_and_five_scored_tokens(ranks):
     def run():
         call = linear_problem((16, 16), workspace_bytes=4 * 80)
@@ -85,11 +88,12 @@ def test_data_ranks_with_no_and_five_scored_tokens(ranks):
     ranks.run(run)
 
 
+@also_on_triton(tensor_parallel=[True])
 @pytest.mark.parametrize("tensor_parallel", [False, True])
 def test_an_fsdp_weight_at_rest(ranks, tensor_parallel):
     def run():
         call = linear_problem((6, 16), ("bias", "ignored"))
-        head, grid = torch.nn.Linear(6, 16), mesh(2, 2, names=("dp", "tp"))
+        head, grid = torch.nn.Linear(6, 16).to(current_device()), mesh(2, 2, names=("dp", "tp"))
         head.load_state_dict({"weight": call["linear_weight"], "bias": call["linear_bias"]})
         if tensor_parallel:
             parallelize_module(head, grid["tp"], ColwiseParallel())

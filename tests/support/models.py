@@ -5,8 +5,10 @@ import copy
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
-from tests.support.reference import assert_near
+from tests.support.devices import current_device, sized
+from tests.support.reference import assert_near, whole
 
 CLASSES, FEATURES = 37, 8
 
@@ -48,17 +50,24 @@ def batch(rows=8, length=8):
     """Rows have unequal numbers of labels, and the first two have none."""
     tokens, labels = torch.randint(CLASSES, (2, rows, length))
     labels[torch.rand(rows, length) < torch.linspace(0.7, 0, rows)[:, None]] = -100
-    labels[:2] = -100
-    return tokens, labels
+    labels[:2] = labels[:, : -sized(length, 1)] = -100
+    return tokens.to(current_device()), labels.to(current_device())
 
 
 def expected(model, *inputs, divisor=1, **keywords):
     """The loss and the gradients by name of a float64 copy of `model`."""
-    reference = copy.deepcopy(model).double()
+    reference = copy.deepcopy(model).cpu().double()
+    inputs, keywords = tree_map_only(torch.Tensor, torch.Tensor.cpu, (inputs, keywords))
     loss = reference(*inputs, **keywords)
-    loss = getattr(loss, "loss", loss) / divisor
+    loss = (loss["loss"] if isinstance(loss, dict) else loss) / divisor
     loss.backward()
     return loss.detach(), {name: p.grad for name, p in reference.named_parameters()}
+
+
+def gradient_error(model, gradients):
+    """The sum of the parameters' relative errors."""
+    pairs = zip(model.parameters(), gradients.values(), strict=True)
+    return sum((whole(p.grad).cpu() - g).norm() / g.norm() for p, g in pairs if g is not None)
 
 
 def assert_gradients(model, gradients, tolerance=1e-5):

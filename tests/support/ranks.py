@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import itertools
 import math
 import multiprocessing
@@ -90,6 +91,7 @@ def _run_on(backend, job):
 
 
 def _serve(rank, store, pipe):
+    gc.freeze()  # so that collections skip all that has been imported
     _use_loopback()
     torch.set_num_threads(1)
     dist.init_process_group(

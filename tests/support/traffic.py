@@ -20,6 +20,7 @@ class Traffic(TorchDispatchMode):
         super().__init__()
         self.sent = []
         self.bytes = []  # of each of `sent`
+        self.devices = []  # of each of `sent`
         self.multiplications = 0  # in matmuls
 
     @property
@@ -36,6 +37,7 @@ class Traffic(TorchDispatchMode):
                 if kind.replace("_", "") in name.replace("_", ""):
                     self.sent.append(Sent(kind, tensors[-1].numel()))
                     self.bytes.append(tensors[-1].nbytes)
+                    self.devices.append(tensors[-1].device.type)
         elif name in ("mm", "addmm", "addmm_"):
             self.multiplications += tensors[-2].numel() * tensors[-1].shape[1]
         return function(*args, **(kwargs or {}))
