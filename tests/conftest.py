@@ -1,9 +1,17 @@
+import gc
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.devices import INTERPRETED, on_backend
 from tests.support.ranks import Pool, alone
+
+# Or each process that compiles would start others that import torch: to try the CPU's vector
+# instructions, and to compile in parallel on cores that are already full.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -60,9 +68,22 @@ def pytest_addoption(parser):
     parser.addoption("--stress-seed", type=int, default=0, help="draws other random calls")
 
 
+def pytest_xdist_auto_num_workers(config):
+    """Two for the whole default suite. A selection is over sooner, or needs the memory."""
+    everything = config.args_source == config.ArgsSource.TESTPATHS and not config.option.keyword
+    selected = config.option.triton_part or config.option.markexpr != "not slow"
+    return 2 if everything and not selected else 0
+
+
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # idle threads spin, on the other worker's core
     config.addinivalue_line("markers", "triton_cases: the parameters that also run on Triton")
     config.addinivalue_line("markers", "slow_interpreted: slow under Triton's interpreter")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all that has been imported
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -47,7 +47,6 @@ def after_steps(step, steps, measure=census, warm_up=2):
         yield lambda: measure() - collections.Counter(json.loads(before))
     finally:
         gc.enable()
-        gc.unfreeze()
 
 
 def leaks(step, steps, patience=10):
