@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import shardloss as sl
 from tests.support import reference
 from tests.support.devices import also_on_triton, current_device
-from tests.support.harness import expected
+from tests.support.harness import check, expected
 from tests.support.placing import OnMesh, distribute, place
 from tests.support.problems import check_loss, linear_problem
 from tests.support.ranks import mesh
@@ -110,24 +110,15 @@ def test_an_fsdp_weight_at_rest(ranks, tensor_parallel):
 
 
 def test_a_spatial_weight(ranks):
+    def exact(input, linear_weight, target):
+        return F.cross_entropy(torch.einsum("nf,cdf->ncd", input, linear_weight), target)
+
     def run():
-        hidden, weight = (
-            torch.randn(3, 6, requires_grad=True),
-            torch.randn(5, 2, 6, requires_grad=True),
-        )
-        target = torch.randint(5, (3, 2))
-        loss = F.cross_entropy(
-            torch.einsum("nf,cdf->ncd", hidden.double(), weight.double()), target
-        )
-        gradients = torch.autograd.grad(loss, (hidden, weight))
-        placed = (
-            distribute(hidden, mesh(2, 2), [Shard(0), R]),
-            distribute(weight, mesh(2, 2), [R, Shard(0)]),
-        )
-        result = sl.linear_cross_entropy(*placed, target)
-        assert_near(result, loss)
-        for ours, theirs in zip(torch.autograd.grad(result, placed), gradients, strict=True):
-            assert_near(ours, theirs.double())
+        call = {"input": torch.randn(3, 6, requires_grad=True)}
+        call["linear_weight"] = torch.randn(5, 2, 6, requires_grad=True)
+        call["target"] = torch.randint(5, (3, 2))
+        layout = OnMesh(mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]})
+        check(sl.linear_cross_entropy, exact, call, layout)
 
     ranks.run(run)
 
