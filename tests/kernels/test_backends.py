@@ -6,14 +6,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloss as sl
 from shardloss.kernels import dispatch
 from shardloss.kernels.backends import requested_backend
 from shardloss.kernels.contract import Dense, Logits
-from tests.support.problems import OPTIONS, check_whole, compare, problem
+from tests.support.devices import sized
+from tests.support.placing import place
+from tests.support.problems import OPTIONS, check_loss, problem
 from tests.support.reference import assert_near, double
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -22,28 +24,30 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("options", [(), *((name,) for name in OPTIONS), OPTIONS], ids="+".join)
 def test_each_option(device, dtype, options):
-    check_whole("cross_entropy", problem((5, 131), options, dtype=dtype, reduction="sum"), device)
+    check_loss("cross_entropy", problem((5, 131), options, dtype=dtype, reduction="sum"))
 
 
 @pytest.mark.slow_interpreted
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)  # so that processes can share the compiling
+@settings(max_examples=16)
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 5, 17]), min_size=1, max_size=3),
     class_dim=st.integers(0, 2),
     options=st.sets(st.sampled_from(OPTIONS)),
-    dtype=st.sampled_from(DTYPES),
     reduction=st.sampled_from(["mean", "sum", "none"]),
     seed=st.integers(0, 999),
 )
 def test_any_combination(device, shape, class_dim, options, dtype, reduction, seed):
     class_dim %= len(shape)
+    shape = [n if i == class_dim else sized(n, min(n, 2)) for i, n in enumerate(shape)]
     call = problem(shape, options, class_dim=class_dim, dtype=dtype, reduction=reduction, seed=seed)
-    check_whole("cross_entropy", call, device)
+    check_loss("cross_entropy", call)
 
 
 @pytest.mark.parametrize("classes", [1, 15, 16, 17, 2047, 2048, 2049, 50257])
 def test_row_lengths(device, classes):
-    check_whole("cross_entropy", problem((3, classes), ("weight", "label_smoothing")), device)
-    check_whole("cross_entropy", problem((3, classes)), device)
+    check_loss("cross_entropy", problem((3, classes), ("weight", "label_smoothing")))
+    check_loss("cross_entropy", problem((3, classes)))
 
 
 VIEWS = {
@@ -67,15 +71,13 @@ LARGE_VIEWS = {
 )
 def test_strides(device, view, in_place):
     shape, cut = (VIEWS | LARGE_VIEWS)[view]
-    base = torch.randn(shape, device=device)
+    shape = [sized(size, min(size, 17_000)) for size in shape]
+    base = torch.randn(shape).to(device)
     before = base.clone()
     call = problem(cut(base).shape, ("ignored", "token_temperature"), reduction="none")
     call["input"] = cut(before).requires_grad_()
-    sharded = {
-        key: value.to(device) if torch.is_tensor(value) else value for key, value in call.items()
-    }
-    sharded |= {"input": cut(base).requires_grad_(), "inplace_backward": in_place}
-    compare("cross_entropy", call, sharded)
+    sharded = {"input": cut(base).requires_grad_(), "inplace_backward": in_place}
+    check_loss("cross_entropy", call, given=sharded)
     changed = base != before
     if in_place and view != "expanded":
         assert cut(changed).all()
@@ -98,7 +100,7 @@ def test_confident_tokens_keep_relative_precision(device):
 def test_large_offsets(device, offset):
     call = problem((4, 300), ("label_smoothing", "temperature"))
     call["input"] = (call["input"].detach() + offset).requires_grad_()
-    check_whole("cross_entropy", call, device)
+    check_loss("cross_entropy", call)
 
 
 @pytest.mark.parametrize("peak", [-3e5, -77.5, 1e4, 7e5, 8e5, 1e30])
@@ -108,7 +110,7 @@ def test_bfloat16_at_large_offsets(device, peak, temperature):
     logits = (peak - abs(peak) * 2**-7 * torch.randint(4, (4, 300))).bfloat16()
     logits[:, 5::7] = -math.inf
     call = {"input": logits.requires_grad_(), "target": logits.argmax(-1), "class_dim": -1}
-    check_whole("cross_entropy", call | {"temperature": temperature, "reduction": "none"}, device)
+    check_loss("cross_entropy", call | {"temperature": temperature, "reduction": "none"})
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -118,7 +120,7 @@ def test_minus_infinity_has_no_probability(device, dtype, options):
     call["target"] = torch.tensor([40, 41, 42, 69])
     with torch.no_grad():
         call["input"][:, :40] = -math.inf
-    check_whole("cross_entropy", call, device)
+    check_loss("cross_entropy", call)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -141,23 +143,20 @@ def test_ignored_rows_and_padding_may_hold_nan(device, probabilities):
     options = {*OPTIONS} - {"learned"} - (set() if probabilities else {"probabilities"})
     call = problem((9, 60), options)
     call["token_weight"][2] = 0
-    poisoned = {
-        key: value.detach().clone().to(device) if torch.is_tensor(value) else value
-        for key, value in call.items()
-    }
+    poisoned = place(call | {"input": call["input"].detach()})
     for key in ("input", "target") if probabilities else ("input",):
         poisoned[key][2] = poisoned[key][:, 40:] = math.nan
     poisoned["temperature"][2] = 0
     poisoned["input"].requires_grad_()
-    compare("cross_entropy", call, poisoned)
+    check_loss("cross_entropy", call, given=poisoned)
     assert not poisoned["input"].grad[2].any()
     assert not poisoned["input"].grad[:, 40:].any()
 
 
 @pytest.mark.slow_interpreted
 def test_half_logits_give_the_loss_of_their_float32_cast(device):
-    logits = (5 * torch.randn(32, 64000)).bfloat16().to(device)
-    target = torch.randint(64000, (32,), device=device)
+    logits = (5 * torch.randn(sized(32, 4), 64000)).bfloat16().to(device)
+    target = torch.randint(64000, logits.shape[:1]).to(device)
     exact = F.cross_entropy(logits.double(), target, reduction="none").cpu()
     for cast in (logits, logits.float()):
         assert_near(sl.cross_entropy(cast, target, reduction="none"), exact, 2e-7)
@@ -165,7 +164,7 @@ def test_half_logits_give_the_loss_of_their_float32_cast(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_gradient_is_the_rounded_float32_gradient(device, dtype):
-    half = torch.randn(4, 999, device=device).to(dtype).requires_grad_()
+    half = torch.randn(4, 999).to(device, dtype).requires_grad_()
     full = half.detach().float().requires_grad_()
     for logits in (half, full):
         sl.cross_entropy(logits, torch.arange(4, device=device), reduction="sum").backward()
@@ -195,16 +194,16 @@ def test_padding_gets_no_probability(device):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_no_tokens(device, reduction):
-    check_whole("cross_entropy", problem((0, 9), ("weight",), reduction=reduction), device)
+    check_loss("cross_entropy", problem((0, 9), ("weight",), reduction=reduction))
 
 
 @pytest.mark.slow
-@pytest.mark.large
 def test_offsets_past_two_to_the_31(device):
-    logits = torch.zeros(43000, 50257, dtype=torch.bfloat16, device=device, requires_grad=True)
-    target = torch.full((43000,), 50256, device=device)
+    rows = sized(43000, 4)
+    logits = torch.zeros(rows, 50257, dtype=torch.bfloat16, device=device, requires_grad=True)
+    target = torch.full((rows,), 50256, device=device)
     loss = sl.cross_entropy(logits, target)
-    (loss * 43000).backward()
+    (loss * rows).backward()
     assert loss.item() == pytest.approx(10.8249, abs=5e-5)
     expected = torch.full((3, 50257), 1 / 50257, dtype=torch.float64)
     expected[:, -1] -= 1

@@ -7,14 +7,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import (
-    OPTIONS,
-    check_dtensor,
-    compare,
-    copied,
-    distribute,
-    problem,
-)
+from tests.support.devices import also_on_triton, sized
+from tests.support.placing import ClassShards, OnMesh, distribute, place
+from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -35,10 +30,14 @@ LAYOUTS = {
 }
 
 
+@also_on_triton(
+    layout=["batch and classes", "classes twice", "partial and classes"], shape=[(5, 7, 5, 3)]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(4, 8, 4, 2), (5, 7, 5, 3), (1, 2, 1, 1)], ids=str)
 def test_even_uneven_and_empty_shards(ranks, layout, shape):
     mesh_shape, placements = LAYOUTS[layout]
+    shape = sized(shape, (3, shape[1], 1, 1))
 
     def run():
         for reduction in REDUCTIONS:
@@ -48,7 +47,7 @@ def test_even_uneven_and_empty_shards(ranks, layout, shape):
                 ("nll_loss", ("weight", "ignored")),
             ]:
                 call = problem(shape, options, class_dim=1, reduction=reduction)
-                check_dtensor(name, call, mesh(*mesh_shape), placements)
+                check_loss(name, call, OnMesh(mesh(*mesh_shape), placements))
 
     ranks.run(run)
 
@@ -58,16 +57,17 @@ def test_result_placements(ranks):
         placed = {"mean": (R, R), "sum": (P, R), "none": (Shard(1), R)}
         for reduction, placements in placed.items():
             call = problem((3, 7, 5), class_dim=1, reduction=reduction)
-            result = check_dtensor("cross_entropy", call, mesh(2, 2), [Shard(2), Shard(1)])
+            result = check_loss("cross_entropy", call, OnMesh(mesh(2, 2), [Shard(2), Shard(1)]))
             assert result.placements == placements
 
     ranks.run(run)
 
 
+@also_on_triton()
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_backward_straight_from_the_dtensor(ranks, reduction):
     def run():
-        call = problem((5, 7), ("weight",), reduction=reduction)
+        call = place(problem((5, 7), ("weight",), reduction=reduction))
         logits = distribute(call["input"], mesh(2, 2), [Shard(0), Shard(1)])
         for input in (call["input"], logits):
             loss = sl.cross_entropy(**call | {"input": input})
@@ -99,7 +99,7 @@ def test_strided_shards(ranks, dim, reduction):
             # torch 2.11 can convert only the strided shards that stand for an order of mesh axes.
             unreadable = torch.__version__ < "2.12" and placements[1:] != [Shard(dim)]
             with pytest.raises(ValueError, match="shard_order") if unreadable else nullcontext():
-                compare("cross_entropy", call, copied(call) | {"input": logits.requires_grad_()})
+                check_loss("cross_entropy", call, given={"input": logits.requires_grad_()})
 
     ranks.run(run)
 
@@ -143,7 +143,7 @@ def test_a_dtensor_normalizer(ranks):
         target = distribute(call["target"], mesh(4), [Shard(0)])
         logits = distribute(call["input"], mesh(4), [Shard(0)])
         sharded = {"input": logits, "target": target, "normalizer": (target != -100).sum()}
-        compare("cross_entropy", call, call | sharded)
+        check_loss("cross_entropy", call, given=sharded)
 
     ranks.run(run)
 
@@ -154,6 +154,7 @@ def _rows_with_losses(losses, classes):
     return logprobs.requires_grad_()
 
 
+@also_on_triton(shards=[4])
 @pytest.mark.parametrize(
     ("shards", "losses", "target", "weight", "mean"),
     [
@@ -167,7 +168,7 @@ def test_the_mean_is_not_a_mean_of_means(ranks, shards, losses, target, weight, 
     def run():
         call = {"input": _rows_with_losses(losses, [max(t, 0) for t in target])}
         call |= {"target": torch.tensor(target), "weight": weight and torch.tensor(weight)}
-        assert check_dtensor("nll_loss", call, mesh(shards), [Shard(0)]).item() == mean
+        assert check_loss("nll_loss", call, OnMesh(mesh(shards), [Shard(0)])).item() == mean
 
     ranks.run(run)
 
@@ -176,9 +177,17 @@ def test_one_scored_token_on_four_sequence_shards(ranks):
     def run():
         call = problem((1, 8, 5))
         call["target"][0, torch.arange(8) != 5] = -100
-        check_dtensor("cross_entropy", call, mesh(4), [Shard(1)])
+        check_loss("cross_entropy", call, OnMesh(mesh(4), [Shard(1)]))
 
     ranks.run(run)
+
+
+@also_on_triton()
+def test_a_world_of_one_rank(lone_rank):
+    stored, fused = problem((5, 7), INDEX_OPTIONS), linear_problem((5, 7), ("ignored",))
+    for layout in (OnMesh(lone_rank, [Shard(1)]), ClassShards(lone_rank)):
+        check_loss("cross_entropy", stored, layout)
+    check_loss("linear_cross_entropy", fused, OnMesh(lone_rank, [R], {"linear_weight": [Shard(0)]}))
 
 
 def test_in_place_backward_makes_a_later_use_of_the_dtensor_raise(ranks):

@@ -10,14 +10,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.problems import (
-    check_dtensor,
-    compare,
-    copied,
-    distribute,
-    expected,
-    linear_problem,
-)
+from tests.support.devices import also_on_triton, current_device
+from tests.support.harness import check, expected
+from tests.support.placing import OnMesh, distribute, place
+from tests.support.problems import check_loss, linear_problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
 from tests.support.traffic import Traffic
@@ -49,7 +45,7 @@ def test_tensor_parallel_collectives(ranks, reduction):
 def test_a_partial_hidden_gradient_sums_to_the_whole(ranks):
     def run():
         call = linear_problem((4, 16), features=8)
-        _, upstream, gradients = expected(reference.linear_cross_entropy, call)
+        _, (upstream,), gradients = expected(reference.linear_cross_entropy, call)
         call["linear_weight"] = call["linear_weight"].chunk(4)[dist.get_rank()]
         with Traffic() as traffic:
             loss = sl.linear_cross_entropy(
@@ -63,72 +59,66 @@ def test_a_partial_hidden_gradient_sums_to_the_whole(ranks):
     ranks.run(run)
 
 
+@also_on_triton(shards=[2], tokens=[8])
 @pytest.mark.parametrize("shards", [1, 2, 4])
 @pytest.mark.parametrize(("tokens", "classes"), [(8, 400), (400, 8)])
 def test_sequence_parallel_gathers_the_smaller_operand(ranks, shards, tokens, classes):
     def run():
         call = linear_problem((1, tokens, classes), workspace_bytes=None)
         with Traffic() as traffic:
-            sharded = copied(call) | {
+            sharded = place(call) | {
                 "input": distribute(call["input"], mesh(shards), [Shard(1)]),
                 "linear_weight": distribute(call["linear_weight"], mesh(shards), [Shard(0)]),
             }
             sl.linear_cross_entropy(**sharded).backward()
         assert all(sent.elements <= 8 * 6 for sent in traffic.sent)
         assert traffic.kinds.count("reduce_scatter") == (shards > 1)
-        check_dtensor(NAME, call, mesh(shards), [Shard(1)], {"linear_weight": [Shard(0)]})
+        check_loss(NAME, call, OnMesh(mesh(shards), [Shard(1)], {"linear_weight": [Shard(0)]}))
 
     ranks.run(run)
 
 
+@also_on_triton()
 def test_data_ranks_with_no_and_five_scored_tokens(ranks):
     def run():
         call = linear_problem((16, 16), workspace_bytes=4 * 80)
         call["target"][:11] = -100
-        check_dtensor(NAME, call, mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]})
+        check_loss(NAME, call, OnMesh(mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]}))
 
     ranks.run(run)
 
 
+@also_on_triton(tensor_parallel=[True])
 @pytest.mark.parametrize("tensor_parallel", [False, True])
 def test_an_fsdp_weight_at_rest(ranks, tensor_parallel):
     def run():
         call = linear_problem((6, 16), ("bias", "ignored"))
-        head, grid = torch.nn.Linear(6, 16), mesh(2, 2, names=("dp", "tp"))
+        head, grid = torch.nn.Linear(6, 16).to(current_device()), mesh(2, 2, names=("dp", "tp"))
         head.load_state_dict({"weight": call["linear_weight"], "bias": call["linear_bias"]})
         if tensor_parallel:
             parallelize_module(head, grid["tp"], ColwiseParallel())
         fully_shard(head, mesh=grid["dp"])
-        sharded = copied(call) | {"linear_weight": head.weight, "linear_bias": head.bias}
+        sharded = place(call) | {"linear_weight": head.weight, "linear_bias": head.bias}
         with pytest.raises(ValueError, match=r"ambiguous.*DTensor\.from_local"):
             sl.linear_cross_entropy(**sharded)
         placed = head.weight.device_mesh
         sharded["input"] = distribute(call["input"], placed, [Shard(0), R][: placed.ndim])
-        compare(NAME, call, sharded)
+        check_loss(NAME, call, given=sharded)
         assert head.weight.grad.placements == head.weight.placements
 
     ranks.run(run)
 
 
 def test_a_spatial_weight(ranks):
+    def exact(input, linear_weight, target):
+        return F.cross_entropy(torch.einsum("nf,cdf->ncd", input, linear_weight), target)
+
     def run():
-        hidden, weight = (
-            torch.randn(3, 6, requires_grad=True),
-            torch.randn(5, 2, 6, requires_grad=True),
-        )
-        target = torch.randint(5, (3, 2))
-        loss = F.cross_entropy(
-            torch.einsum("nf,cdf->ncd", hidden.double(), weight.double()), target
-        )
-        gradients = torch.autograd.grad(loss, (hidden, weight))
-        placed = (
-            distribute(hidden, mesh(2, 2), [Shard(0), R]),
-            distribute(weight, mesh(2, 2), [R, Shard(0)]),
-        )
-        result = sl.linear_cross_entropy(*placed, target)
-        assert_near(result, loss)
-        for ours, theirs in zip(torch.autograd.grad(result, placed), gradients, strict=True):
-            assert_near(ours, theirs.double())
+        call = {"input": torch.randn(3, 6, requires_grad=True)}
+        call["linear_weight"] = torch.randn(5, 2, 6, requires_grad=True)
+        call["target"] = torch.randint(5, (3, 2))
+        layout = OnMesh(mesh(2, 2), [Shard(0), R], {"linear_weight": [R, Shard(0)]})
+        check(sl.linear_cross_entropy, exact, call, layout)
 
     ranks.run(run)
 

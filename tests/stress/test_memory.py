@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from tests.support.problems import distribute
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
 
 
@@ -47,7 +47,6 @@ def after_steps(step, steps, measure=census, warm_up=2):
         yield lambda: measure() - collections.Counter(json.loads(before))
     finally:
         gc.enable()
-        gc.unfreeze()
 
 
 def leaks(step, steps, patience=10):
