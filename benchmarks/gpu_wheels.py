@@ -1,0 +1,57 @@
+"""The other libraries' wheels: fetched where there is a network, unpacked where there is none."""
+
+import pathlib
+import shutil
+import subprocess
+import sys
+
+FOLDER = pathlib.Path(__file__).resolve().parents[1] / ".peers"
+
+# By module, with what each imports beyond torch, Triton and what those two bring.
+REQUIREMENTS = {
+    "liger_kernel": ["liger-kernel==0.8.7"],
+    "cut_cross_entropy": ["cut-cross-entropy==25.1.1"],
+    "quack": ["quack-kernels==0.6.5", "torch-c-dlpack-ext==0.1.5", "einops==0.8.2"],
+    # The compiler of quack, and of Liger's CuTe kernels.
+    "cutlass": [
+        "nvidia-cutlass-dsl==4.7.1",
+        "nvidia-cutlass-dsl-libs-core==4.7.1",
+        "nvidia-cutlass-dsl-libs-base==4.7.1",
+        "nvidia-cutlass-dsl-libs-cu13==4.7.1",
+        "apache-tvm-ffi==0.1.16",
+    ],
+}
+# pip matches these exactly, and not as lower bounds.
+_PLATFORMS = ["manylinux_2_28_x86_64", "manylinux2014_x86_64"]
+
+
+def fetch(module, python_version):
+    """Download one library's wheels afresh. Returns their MiB."""
+    discard(module)
+    target = [f"--python-version={python_version}", *(f"--platform={tag}" for tag in _PLATFORMS)]
+    options = ["--only-binary=:all:", *target, "--dest", FOLDER / module]
+    _pip("download", *options, *REQUIREMENTS[module])
+    return sum(wheel.stat().st_size for wheel in (FOLDER / module).iterdir()) / 2**20
+
+
+def discard(module):
+    shutil.rmtree(FOLDER / module, ignore_errors=True)
+
+
+def site_of(module, root):
+    # quack's fused loss fails to import unless its compiler lies in a folder of this name.
+    return root / module / "site-packages"
+
+
+def unpack(module, root, timeout):
+    """Install one library's fetched wheels at its `site_of`, once. Returns whether it has any."""
+    wheels, destination = sorted((FOLDER / module).glob("*.whl")), site_of(module, root)
+    if wheels and not destination.exists():
+        options = ["--no-index", "--no-compile", "--no-cache-dir", "--target", destination]
+        _pip("install", *options, *wheels, timeout=timeout)
+    return bool(wheels)
+
+
+def _pip(command, *arguments, timeout=None):
+    words = [sys.executable, "-m", "pip", command, "--quiet", "--no-deps", *arguments]
+    subprocess.run(words, capture_output=True, text=True, check=True, timeout=timeout)
