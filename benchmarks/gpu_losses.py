@@ -1,0 +1,62 @@
+"""A case's loss by shardloss and by PyTorch. Each function takes the case and its inputs."""
+
+import torch
+import torch.nn.functional as F
+
+import shardloss as sl
+
+
+def ours(case, inputs, **layer_options):
+    """`layer_options` are keywords of `LinearLogits`."""
+
+    def logits(side):
+        return sl.LinearLogits(*side, **layer_options) if len(side) == 2 else side[0]
+
+    return _our_loss(case, inputs, logits)
+
+
+def ours_in_place(case, inputs):
+    """From stored bf16 logits, which their gradient then replaces."""
+    return _our_loss(case, inputs, _stored, inplace_backward=True)
+
+
+def eager(case, inputs):
+    logits = _stored(inputs.student).float()
+    if case.softcap:
+        logits = case.softcap * torch.tanh(logits / case.softcap)
+    if case.loss == "cross_entropy":
+        return F.cross_entropy(logits, *inputs.per_token)
+    logp = logits.log_softmax(-1)
+    if case.loss == "forward_kl":
+        logq = _stored(inputs.teacher).float().log_softmax(-1)
+        return F.kl_div(logp, logq, reduction="batchmean", log_target=True)
+    target, advantage = inputs.per_token
+    logprob = logp.gather(-1, target[:, None])[:, 0]
+    return _policy(logprob, -(logp.exp() * logp).sum(-1), advantage).mean()
+
+
+def _stored(side):
+    return F.linear(*side) if len(side) == 2 else side[0]
+
+
+def _our_loss(case, inputs, logits_of, **options):
+    logits, options = logits_of(inputs.student), options | {"softcap": case.softcap}
+    with sl.use_backend("triton"):
+        if case.loss == "cross_entropy":
+            return sl.cross_entropy(logits, *inputs.per_token, **options)
+        if case.loss == "forward_kl":
+            return sl.distillation_loss(logits, logits_of(inputs.teacher), **options)
+        target, advantage = inputs.per_token
+        if case.loss == "token_loss":
+            return sl.token_loss(logits, target, _our_policy, advantage, entropy=True, **options)
+        stats = sl.token_stats(logits, target, entropy=True, **options)
+        return _our_policy(stats, advantage).mean()
+
+
+def _policy(logprob, entropy, advantage):
+    ratio = (logprob + 10).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) - 0.01 * entropy
+
+
+def _our_policy(stats, advantage):
+    return _policy(stats.logprob, stats.entropy, advantage)

@@ -1,0 +1,102 @@
+"""The rivals in the GPU benchmark, and how each is called. A library is imported on first use."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gpu_losses
+import torch
+
+
+class Peer(NamedTuple):
+    name: str
+    modules: list  # that it needs, as named in gpu_wheels
+    serves: Callable  # takes a case
+    loss: Callable  # takes a case and its inputs
+
+
+def _liger(case, inputs):
+    import liger_kernel.transformers as liger
+
+    summing = {"accum_dtype": torch.float32}  # the weight's gradient, as the others do
+    if case.loss == "forward_kl":
+        loss = liger.LigerFusedLinearJSD(jsd_beta=0.0, **summing)
+        return loss(*inputs.student, *inputs.teacher, None)
+    if not case.fused:
+        return liger.LigerCrossEntropyLoss(softcap=case.softcap)(*inputs.student, *inputs.per_token)
+    hidden, weight = inputs.student
+    loss = liger.LigerFusedLinearCrossEntropyLoss(softcap=case.softcap, **summing)
+    return loss(weight, hidden, *inputs.per_token)
+
+
+def _liger_cute(case, inputs):
+    os.environ["LIGER_KERNEL_IMPL"] = "cutedsl"  # read on import; each peer has its own process
+    return _liger(case, inputs)
+
+
+def _cut_cross_entropy(case, inputs):
+    from cut_cross_entropy import linear_cross_entropy
+
+    # By default it drops small probabilities from the gradient.
+    options = {"softcap": case.softcap, "filter_eps": None}
+    return linear_cross_entropy(*inputs.student, *inputs.per_token, **options)
+
+
+def _quack(case, inputs):
+    from quack import cross_entropy
+
+    if not case.fused:
+        return cross_entropy(*inputs.student, *inputs.per_token)
+    hidden, weight = inputs.student
+    layer = _quack_layer(case)
+    return torch.func.functional_call(layer, {"weight": weight}, (hidden, *inputs.per_token))
+
+
+@functools.cache
+def _quack_layer(case):
+    """Its module picks a method from the sizes. Its autotuner would take minutes a shape."""
+    from quack.linear_cross_entropy import LinearCrossEntropy
+
+    options = {"chunk_size": 4096, "inplace_backward": True, "tuned": False, "device": "meta"}
+    return LinearCrossEntropy(case.features, case.classes, **options)
+
+
+def _torch_compile(case, inputs):
+    return _compiled_eager()(case, inputs)
+
+
+@functools.cache
+def _compiled_eager():
+    return torch.compile(gpu_losses.eager, dynamic=False, fullgraph=True)
+
+
+# Time that one leaves goes to the rest, so those that compile longest come last.
+PEERS = [
+    Peer("eager", [], lambda case: True, gpu_losses.eager),
+    Peer(
+        "Liger-Kernel",
+        ["liger_kernel"],
+        lambda case: case.loss == "cross_entropy" or (case.loss == "forward_kl" and case.fused),
+        _liger,
+    ),
+    Peer(
+        "cut-cross-entropy, exact",
+        ["cut_cross_entropy"],
+        lambda case: case.loss == "cross_entropy" and case.fused,
+        _cut_cross_entropy,
+    ),
+    Peer(
+        "quack",
+        ["quack", "cutlass"],
+        lambda case: case.loss == "cross_entropy" and not case.softcap,
+        _quack,
+    ),
+    Peer(
+        "Liger-Kernel, CuTe",
+        ["liger_kernel", "cutlass"],
+        lambda case: case.loss == "cross_entropy",
+        _liger_cute,
+    ),
+    Peer("torch.compile", [], lambda case: True, _torch_compile),
+]

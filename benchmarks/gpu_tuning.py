@@ -1,0 +1,176 @@
+"""The tuning stage: times other settings beside the default ones, and reports the best.
+
+To compare something new, add a `Comparison` to `comparisons`.
+"""
+
+import contextlib
+import functools
+import importlib
+import pkgutil
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import gpu_cases
+import gpu_losses
+import gpu_rows
+from gpu_machine import share
+from gpu_measure import measure, measure_floor
+from gpu_worker import Worker
+
+# Against the default's result. Another order of summing may round a bf16 gradient the other way.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 2**-7
+# A gain under this, or under the gap between the default's two timings, is noise.
+LEAST_GAIN = 0.01
+DEFAULT, DEFAULT_AGAIN = "default", "default, again"
+
+
+class Candidate(NamedTuple):
+    name: str
+    constants: dict  # of the Triton backend
+    layer_options: dict  # keywords of LinearLogits
+
+
+class Comparison(NamedTuple):
+    name: str
+    cases: list
+    candidates: list
+
+
+def comparisons(toy):
+    def sizes(**constants):
+        name = " ".join(f"{key.lstrip('_')}={value}" for key, value in constants.items())
+        return Candidate(name, constants, {})
+
+    def workspace(mebibytes):
+        shrink = gpu_cases.TOY_TOKENS * gpu_cases.TOY_CLASSES if toy else 1
+        options = {"workspace_bytes": mebibytes * 2**20 // shrink}
+        return Candidate(f"workspace of {mebibytes} MiB", {}, options)
+
+    def sized(*cases):
+        return [case.toy() if toy else case for case in cases]
+
+    stored = sized(gpu_cases.STORED, gpu_cases.STORED_SHARD, gpu_cases.STORED_KL)
+    summing = [
+        sizes(STAGES=1),
+        sizes(STAGES=2),
+        sizes(STAGES=4),
+        sizes(STEP=1024),
+        sizes(STEP=4096),
+        sizes(LANES=2048),
+        sizes(SUM_SEGMENT=16384),
+        sizes(SUM_SEGMENT=65536),
+    ]
+    writing = [
+        sizes(WRITE_TILE=1024),
+        sizes(WRITE_TILE=4096),
+        sizes(WRITE_SEGMENT=8192),
+        sizes(WRITE_SEGMENT=32768),
+    ]
+    # The tiles grow with the threads, so that each thread still moves 16 bytes at a time.
+    warps = [
+        sizes(_THREADS=64, LANES=512, STEP=1024, WRITE_TILE=1024),
+        sizes(_THREADS=256, LANES=2048, STEP=4096, WRITE_TILE=4096),
+    ]
+    workspaces = [workspace(mebibytes) for mebibytes in (256, 512, 1024, 2048, 4096, 8192)]
+    return [
+        Comparison("kernel sizes", stored, [*summing, *writing, *warps]),
+        Comparison("workspace", sized(gpu_cases.FUSED, gpu_cases.FUSED_NARROW), workspaces),
+    ]
+
+
+def run(record, comparisons, workers, deadline):
+    """Returns the problems: a default that did not run, or a candidate with another result."""
+    problems, work = [], [len(each.cases) * len(each.candidates) for each in comparisons]
+    for index, comparison in enumerate(comparisons):
+        end = share(deadline, work[index] / sum(work[index:]))
+        problems += _compare(record, comparison, workers, end)
+    return problems
+
+
+def best(tables):
+    """The best candidate over these cases' rows, and its time as a multiple of the default's.
+
+    It must have run, with the right result, in every case where the default did.
+    """
+    tables = [rows for rows in tables if "ms" in rows[DEFAULT]]
+    if not tables:
+        return None
+    ratios = {
+        name: statistics.geometric_mean(rows[name]["ms"] / rows[DEFAULT]["ms"] for rows in tables)
+        for name in tables[0]
+        if all(rows[name].get("wrong") is False for rows in tables)
+    }
+    noise = max(LEAST_GAIN, abs(ratios.pop(DEFAULT_AGAIN, 1.0) - 1))
+    winners = [name for name, ratio in ratios.items() if ratio < 1 - noise]
+    winner = min(winners, key=ratios.get, default=DEFAULT)
+    return {"name": winner, "over_default": ratios.get(winner, 1.0), "noise": noise}
+
+
+def _compare(record, comparison, workers, deadline):
+    default = Candidate(DEFAULT, {}, {})
+    candidates = [default, *comparison.candidates, default._replace(name=DEFAULT_AGAIN)]
+    tables, problems = {}, []
+    with contextlib.ExitStack() as stack:
+        # Compiled kernels keep their constants, so each set of them needs its own process.
+        process = functools.cache(lambda constants: stack.enter_context(Worker(record.log_path)))
+        processes = {each.name: process(tuple(each.constants.items())) for each in candidates}
+
+        def call(candidate, case):
+            return processes[candidate.name].call(deadline, _measure, case, candidate)
+
+        def compile_kernels(candidate):
+            for case in comparison.cases:
+                call(candidate, case if case.is_toy else case.toy())
+
+        # Compiling takes longer than timing, and unlike timing can go on side by side.
+        pool = ThreadPoolExecutor(workers)
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        list(pool.map(compile_kernels, {processes[c.name]: c for c in candidates}.values()))
+
+        for case in comparison.cases:
+            floor = processes[DEFAULT].call(deadline, measure_floor, case)
+            path, rows = ("tuning", comparison.name, "cases", case.title), {}
+            record.say(f"\n{comparison.name}: {case.title}\n{'':<34}{gpu_rows.HEADINGS}")
+            record.put(*path, "floor", value=floor)
+            for candidate in candidates:
+                measured = call(candidate, case)
+                if candidate is default:
+                    expected = measured
+                row = gpu_rows.compared(measured, floor, expected)
+                rows[candidate.name] = row = gpu_rows.judged(
+                    row, LOSS_TOLERANCE, GRADIENT_TOLERANCE
+                )
+                record.put(*path, candidate.name, value=row)
+                record.say(gpu_rows.line(candidate.name, row))
+                if row.get("wrong"):
+                    problems.append(f"{case.title}, {candidate.name}: differs from the default")
+            if missing := floor.get("missing") or expected.get("missing"):
+                problems.append(f"{case.title}, {comparison.name}: {missing}")
+            tables[case.title] = rows
+    choices = {title: best([rows]) for title, rows in tables.items()}
+    choices["all cases"] = best(tables.values())
+    record.put("tuning", comparison.name, "best", value=choices)
+    for title, choice in choices.items():
+        if choice:
+            gain = f"{choice['over_default']:.3f} x default, noise {choice['noise']:.3f}"
+            record.say(f"best for {title}: {choice['name']} ({gain})")
+    return problems
+
+
+def _measure(case, candidate):
+    for name, value in candidate.constants.items():
+        _set_constant(name, value)
+    return measure(case, functools.partial(gpu_losses.ours, **candidate.layer_options))
+
+
+def _set_constant(name, value):
+    """In every module that has it. Triton reads it, into its cache key too, on first use."""
+    package = importlib.import_module("shardloss.kernels.triton_backend")
+    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    modules = [package, *(importlib.import_module(each.name) for each in found)]
+    holders = [module for module in modules if hasattr(module, name)]
+    if not holders:
+        raise AttributeError(f"the Triton backend has no constant {name}")
+    for module in holders:
+        setattr(module, name, type(getattr(module, name))(value))  # an int or a tl.constexpr
