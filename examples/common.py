@@ -7,18 +7,24 @@ import pydoc_data.topics
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 
 @contextlib.contextmanager
-def ranks(expected):
+def ranks(expected, use_gpus=False):
+    """Gives this rank's device. With fewer GPUs than ranks they share, which NCCL refuses."""
     if int(os.environ.get("WORLD_SIZE", 1)) != expected:
         raise SystemExit(f"Run this with torchrun --nproc-per-node {expected}.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    dist.init_process_group("gloo")
+    cards, device = torch.cuda.device_count() if use_gpus else 0, torch.device("cpu")
+    if cards and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % cards)
+        torch.cuda.set_device(device)
+        torch.cuda.init()  # or a DeviceMesh would choose a card itself
+    dist.init_process_group("nccl" if device.type == "cuda" and cards >= expected else "gloo")
     torch.manual_seed(0)
-    yield
+    yield device
     dist.destroy_process_group()
 
 
@@ -55,14 +61,23 @@ def encode(tokenizer, texts, length):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """`full_tensor`, without its all-gather, which crashes on gloo with GPU tensors."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    mesh = tensor.device_mesh
+    summed = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    local = tensor.detach().redistribute(mesh, summed).to_local()
+    for axis in reversed(range(mesh.ndim)):
+        if summed[axis].is_shard():
+            local = gather(local, mesh.get_group(axis), summed[axis].dim)
+    return local
 
 
-def gather_classes(shard):
-    """A plain class shard's gradient, made whole for the comparison."""
-    shards = [None] * dist.get_world_size()
-    dist.all_gather_object(shards, shard)
-    return torch.cat(shards)
+def gather(shard, group=None, dim=0):
+    """Shards of any sizes, made whole by way of the host."""
+    shards = [None] * dist.get_world_size(group)
+    dist.all_gather_object(shards, shard.cpu(), group)
+    return torch.cat(shards, dim).to(shard.device)
 
 
 def relative_error(gradients, exact):
@@ -72,6 +87,6 @@ def relative_error(gradients, exact):
     return (error / sum(theirs.square().sum() for _, theirs in pairs)).sqrt().item()
 
 
-def require(error, limit=1e-4):
+def require(error, limit=1e-4, of="gradient"):
     if not error < limit:
-        raise SystemExit(f"shardloss's gradient error is {error:.1e}; it must be under {limit}.")
+        raise SystemExit(f"shardloss's {of} error is {error:.1e}; it must be under {limit}.")

@@ -36,11 +36,11 @@ def main():
         loss.backward(retain_graph=True)
 
         # The same step in one process.
-        head = common.gather_classes(shard.detach()).requires_grad_()
+        head = common.gather(shard.detach()).requires_grad_()
         logp = (F.linear(hidden[mask], head) / TEMPERATURE).double().log_softmax(-1)
         logq = (F.linear(teacher_hidden[mask], teacher_head) / TEMPERATURE).double().log_softmax(-1)
         exact = F.kl_div(logp, logq, log_target=True, reduction="batchmean")
-        gradients = [*(p.grad for p in student.parameters()), common.gather_classes(shard.grad)]
+        gradients = [*(p.grad for p in student.parameters()), common.gather(shard.grad)]
         error = common.relative_error(
             gradients, torch.autograd.grad(exact, [*student.parameters(), head])
         )

@@ -52,12 +52,12 @@ def main():
         loss.backward(retain_graph=True)
 
         # The same step in one process.
-        head = common.gather_classes(shard.detach()).requires_grad_()
+        head = common.gather(shard.detach()).requires_grad_()
         logp = F.linear(hidden, head).double().log_softmax(-1)
         logprob = logp.gather(-1, actions.clamp(min=0)[..., None])[..., 0]
         stats = sl.TokenStats(logprob, None, -(logp.exp() * logp).sum(-1), None)
         exact = objective(stats, *extras)[actions != -100].mean()
-        gradients = [*(p.grad for p in trunk.parameters()), common.gather_classes(shard.grad)]
+        gradients = [*(p.grad for p in trunk.parameters()), common.gather(shard.grad)]
         error = common.relative_error(
             gradients, torch.autograd.grad(exact, [*trunk.parameters(), head])
         )

@@ -1,11 +1,20 @@
-"""The peak-memory probe of the examples and the benchmark."""
+"""The peak-memory probes of the examples and the benchmark."""
 
 import ctypes
+
+import torch
 
 
 def _status_mib(field):
     with open("/proc/self/status") as lines:
         return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def with_peak_gpu_memory(function, *args):
+    """The result, and how many MiB this process's tensors on its GPU grew by at the most."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return function(*args), (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def with_peak_memory(function, *args):
