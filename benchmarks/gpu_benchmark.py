@@ -37,7 +37,8 @@ def run(record, cases, deadline, peers_deadline, peers=PEERS):
     with tempfile.TemporaryDirectory() as root:
         for index, peer in enumerate(peers):
             # An equal share of what is left, so that one that hangs cannot starve the others.
-            end = share(peers_deadline, 1 / (len(peers) - index))
+            later = sum(not _lacking(each) for each in peers[index + 1 :])
+            end = share(peers_deadline, 1 / (1 + later))
             _run_peer(record, peer, baselines, pathlib.Path(root), end)
     for title, rows in record.figures["cases"].items():
         lines = [gpu_rows.line(name, row) for name, row in rows.items()]
@@ -67,17 +68,21 @@ def _run_peer(record, peer, baselines, root, deadline):
             _enter(record, case, peer.name, _judged(measured, *baselines[case], rounded=True))
 
 
+def _lacking(peer):
+    return [x for x in peer.modules if not (gpu_wheels.fetched(x) or importlib.util.find_spec(x))]
+
+
 def _install(peer, root, deadline):
     """Returns the row to show if it cannot be had. Fetched wheels go before an installed copy."""
-    for module in peer.modules:
-        try:
-            fetched = gpu_wheels.unpack(module, root, seconds_until(deadline))
-        except subprocess.TimeoutExpired:
-            return {"missing": OUT_OF_TIME}
-        except subprocess.CalledProcessError as error:
-            return {"missing": f"pip refused the wheels: {error.stderr.strip()[-100:]}"}
-        if not (fetched or importlib.util.find_spec(module)):
-            return {"missing": f"{module} is not installed"}
+    if lacking := _lacking(peer):
+        return {"missing": f"{lacking[0]} is not installed"}
+    try:
+        for module in peer.modules:
+            gpu_wheels.unpack(module, root, seconds_until(deadline))
+    except subprocess.TimeoutExpired:
+        return {"missing": OUT_OF_TIME}
+    except subprocess.CalledProcessError as error:
+        return {"missing": f"pip refused the wheels: {error.stderr.strip()[-100:]}"}
     return None
 
 

@@ -27,7 +27,6 @@ class Case(NamedTuple):
     softcap: float | None = None
     frozen_head: bool = False
     goal: float | None = None  # for shardloss, as a multiple of the floor
-    is_toy: bool = False
 
     @property
     def fused(self):
@@ -47,7 +46,6 @@ class Case(NamedTuple):
             features=self.features and self.features // TOY_FEATURES,
             classes=self.classes // TOY_CLASSES // 16 * 16 + self.classes % 16,
             goal=None,
-            is_toy=True,
         )
 
     def inputs(self, device):

@@ -14,6 +14,7 @@ from gpu_cases import Inputs
 from gpu_machine import DEVICE, GPU, ROOT
 
 BURSTS, BURST_MILLISECONDS = 5, 60
+SLOW_MILLISECONDS = 100  # a slower call is timed only three times
 # Work in float32 goes this many rows at a time.
 ROWS = 2048
 
@@ -46,7 +47,6 @@ def _prepare_interpreter():
 @_row
 def measure(case, loss, as_graph=False):
     """Forward plus backward of ``loss(case, inputs)``. A CUDA graph leaves out the host's time."""
-    torch.compiler.reset()  # after eight shapes, a compiled function would silently run eagerly
     inputs = case.inputs(DEVICE)
     leaves = inputs.leaves
     originals = [leaf.detach().clone() for leaf in leaves]
@@ -61,8 +61,8 @@ def measure(case, loss, as_graph=False):
     if as_graph:
         graph, result, figures["MiB"] = _capture(step)
         graph.replay()
-        return figures | _summary(*result) | {"ms": _milliseconds(case, graph.replay)}
-    return figures | {"MiB": _peak_mebibytes(step), "ms": _milliseconds(case, step)}
+        return figures | _summary(*result) | {"ms": _milliseconds(graph.replay)}
+    return figures | {"MiB": _peak_mebibytes(step), "ms": _milliseconds(step)}
 
 
 @_row
@@ -71,7 +71,7 @@ def measure_floor(case):
     inputs = case.inputs(DEVICE)
     with torch.no_grad():
         work, run, repeats = _matmuls(inputs) if case.fused else _passes(inputs)
-        return {"work": work, "ms": repeats * _milliseconds(case, run)}
+        return {"work": work, "ms": repeats * _milliseconds(run)}
 
 
 @_row
@@ -143,7 +143,7 @@ def _matmuls(inputs):
     return f"{len(products)} matmuls", run, 1
 
 
-def _milliseconds(case, run):
+def _milliseconds(run):
     """The median over some bursts. A burst is queued whole, as the steps of training are."""
     if not GPU:
         start = time.perf_counter()
@@ -160,7 +160,10 @@ def _milliseconds(case, run):
         end.synchronize()
         return start.elapsed_time(end) / calls
 
-    calls = min(2 if case.is_toy else 50, math.ceil(BURST_MILLISECONDS / max(burst(1), 1e-3)))
+    once = burst(1)
+    if once > SLOW_MILLISECONDS:
+        return statistics.median([once, burst(1), burst(1)])
+    calls = min(50, math.ceil(BURST_MILLISECONDS / max(once, 1e-3)))
     return statistics.median(burst(calls) for _ in range(BURSTS))
 
 

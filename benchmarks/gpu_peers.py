@@ -1,7 +1,6 @@
 """The rivals in the GPU benchmark, and how each is called. A library is imported on first use."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,9 +29,11 @@ def _liger(case, inputs):
     return loss(weight, hidden, *inputs.per_token)
 
 
-def _liger_cute(case, inputs):
-    os.environ["LIGER_KERNEL_IMPL"] = "cutedsl"  # read on import; each peer has its own process
-    return _liger(case, inputs)
+def _liger_scaled(case, inputs):
+    """On Hopper, this is Liger's CuTe kernel."""
+    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Loss
+
+    return Loss.apply(*inputs.student, *inputs.per_token, accum_dtype=torch.float32).mean()
 
 
 def _cut_cross_entropy(case, inputs):
@@ -63,11 +64,12 @@ def _quack_layer(case):
 
 
 def _torch_compile(case, inputs):
-    return _compiled_eager()(case, inputs)
+    return _compiled_eager(case)(case, inputs)
 
 
 @functools.cache
-def _compiled_eager():
+def _compiled_eager(case):
+    torch.compiler.reset()  # it allows a function only eight shapes
     return torch.compile(gpu_losses.eager, dynamic=False, fullgraph=True)
 
 
@@ -93,10 +95,10 @@ PEERS = [
         _quack,
     ),
     Peer(
-        "Liger-Kernel, CuTe",
+        "Liger-Kernel, scaled",
         ["liger_kernel", "cutlass"],
-        lambda case: case.loss == "cross_entropy",
-        _liger_cute,
+        lambda case: case.loss == "cross_entropy" and case.fused and not case.softcap,
+        _liger_scaled,
     ),
     Peer("torch.compile", [], lambda case: True, _torch_compile),
 ]

@@ -121,7 +121,7 @@ def _compare(record, comparison, workers, deadline):
 
         def compile_kernels(candidate):
             for case in comparison.cases:
-                call(candidate, case if case.is_toy else case.toy())
+                call(candidate, case._replace(tokens=2))  # the binaries do not depend on it
 
         # Compiling takes longer than timing, and unlike timing can go on side by side.
         pool = ThreadPoolExecutor(workers)

@@ -31,7 +31,11 @@ def fetch(module, python_version):
     target = [f"--python-version={python_version}", *(f"--platform={tag}" for tag in _PLATFORMS)]
     options = ["--only-binary=:all:", *target, "--dest", FOLDER / module]
     _pip("download", *options, *REQUIREMENTS[module])
-    return sum(wheel.stat().st_size for wheel in (FOLDER / module).iterdir()) / 2**20
+    return sum(wheel.stat().st_size for wheel in fetched(module)) / 2**20
+
+
+def fetched(module):
+    return sorted((FOLDER / module).glob("*.whl"))
 
 
 def discard(module):
@@ -44,12 +48,11 @@ def site_of(module, root):
 
 
 def unpack(module, root, timeout):
-    """Install one library's fetched wheels at its `site_of`, once. Returns whether it has any."""
-    wheels, destination = sorted((FOLDER / module).glob("*.whl")), site_of(module, root)
+    """Install one library's fetched wheels, if any, at its `site_of`."""
+    wheels, destination = fetched(module), site_of(module, root)
     if wheels and not destination.exists():
         options = ["--no-index", "--no-compile", "--no-cache-dir", "--target", destination]
         _pip("install", *options, *wheels, timeout=timeout)
-    return bool(wheels)
 
 
 def _pip(command, *arguments, timeout=None):
