@@ -54,8 +54,9 @@ def _own_rows(worker, deadline, case, floor, exact):
     yield "shardloss", first | ({"goal": case.goal} if case.goal and "over_floor" in first else {})
     if GPU:
         yield "shardloss, CUDA graph", row(gpu_losses.ours, as_graph=True)
-    name = "shardloss, unfused in place" if case.fused else "shardloss, in place"
-    yield name, row(gpu_losses.ours_in_place, rounded=case.fused)
+    if case.loss == "cross_entropy":  # no other loss works in place
+        name = "shardloss, unfused in place" if case.fused else "shardloss, in place"
+        yield name, row(gpu_losses.ours_in_place, rounded=case.fused)
 
 
 def _run_peer(record, peer, baselines, root, deadline):

@@ -9,15 +9,27 @@ import shardloss as sl
 def ours(case, inputs, **layer_options):
     """`layer_options` are keywords of `LinearLogits`."""
 
-    def logits(side):
-        return sl.LinearLogits(*side, **layer_options) if len(side) == 2 else side[0]
+    def logits_of(side):
+        return sl.LinearLogits(*side, **layer_options) if case.fused else side[0]
 
-    return _our_loss(case, inputs, logits)
+    logits, options = logits_of(inputs.student), {"softcap": case.softcap}
+    with sl.use_backend("triton"):
+        if case.loss == "cross_entropy":
+            return sl.cross_entropy(logits, *inputs.per_token, **options)
+        if case.loss == "forward_kl":
+            return sl.distillation_loss(logits, logits_of(inputs.teacher), **options)
+        target, advantage = inputs.per_token
+        if case.loss == "token_loss":
+            return sl.token_loss(logits, target, _our_policy, advantage, entropy=True, **options)
+        stats = sl.token_stats(logits, target, entropy=True, **options)
+        return _our_policy(stats, advantage).mean()
 
 
 def ours_in_place(case, inputs):
-    """From stored bf16 logits, which their gradient then replaces."""
-    return _our_loss(case, inputs, _stored, inplace_backward=True)
+    """Cross entropy of stored bf16 logits, which their gradient then replaces."""
+    options = {"softcap": case.softcap, "inplace_backward": True}
+    with sl.use_backend("triton"):
+        return sl.cross_entropy(_stored(inputs.student), *inputs.per_token, **options)
 
 
 def eager(case, inputs):
@@ -37,20 +49,6 @@ def eager(case, inputs):
 
 def _stored(side):
     return F.linear(*side) if len(side) == 2 else side[0]
-
-
-def _our_loss(case, inputs, logits_of, **options):
-    logits, options = logits_of(inputs.student), options | {"softcap": case.softcap}
-    with sl.use_backend("triton"):
-        if case.loss == "cross_entropy":
-            return sl.cross_entropy(logits, *inputs.per_token, **options)
-        if case.loss == "forward_kl":
-            return sl.distillation_loss(logits, logits_of(inputs.teacher), **options)
-        target, advantage = inputs.per_token
-        if case.loss == "token_loss":
-            return sl.token_loss(logits, target, _our_policy, advantage, entropy=True, **options)
-        stats = sl.token_stats(logits, target, entropy=True, **options)
-        return _our_policy(stats, advantage).mean()
 
 
 def _policy(logprob, entropy, advantage):

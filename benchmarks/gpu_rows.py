@@ -29,7 +29,7 @@ def line(name, row):
     text = f"  {name:<32}"
     for key, width, form in [*columns, ("gradient_error", 9, ".0e")]:
         value = row.get(key)
-        text += f"{format(value, form) if isinstance(value, float) else value or '':>{width}}"
+        text += f" {format(value, form) if isinstance(value, float) else '':>{width - 1}}"
     if row.get("wrong"):
         text += "  WRONG"
     if not row.get("intact", True):

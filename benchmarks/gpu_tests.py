@@ -18,6 +18,7 @@ def run(record, workers, deadline, pytest_arguments=()):
     has_path = any(word and (ROOT / word.partition("::")[0]).exists() for word in pytest_arguments)
     command = [sys.executable, "-u", "-m", "pytest", *([] if has_path else ["tests"]), "-m", ""]
     command += ["-q", "--tb=short", "--no-summary", "-p", "no:cacheprovider"]
+    command += ["-o", "console_output_style=classic"]
     # One module that cannot be imported is a failure, but must not cost the others' results.
     command += ["-p", "gpu_test_events", "--continue-on-collection-errors", *pytest_arguments]
     with contextlib.ExitStack() as stack:

@@ -25,14 +25,14 @@ class Worker(contextlib.AbstractContextManager):
     """Its output goes to `log_path`, and it can also import from the folders `sites`."""
 
     def __init__(self, log_path=None, sites=()):
-        self._settings, self._process = (log_path, sites), None
+        self._settings, self._process, self._closed = (log_path, sites), None, False
 
     def call(self, deadline, function, *arguments):
         """The dict that `function` returns, or ``{"missing": reason}``.
 
         Any failure may have spoilt the CUDA context, so the next call gets a new process.
         """
-        if time.monotonic() >= deadline:
+        if self._closed or time.monotonic() >= deadline:
             return {"missing": OUT_OF_TIME}
         if self._process is None:
             self._pipe, far_end = _processes.Pipe()
@@ -63,6 +63,7 @@ class Worker(contextlib.AbstractContextManager):
             self._process = None
 
     def __exit__(self, *_):
+        self._closed = True  # a thread that is still calling must start no new process
         self.stop()
 
 
