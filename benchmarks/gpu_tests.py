@@ -31,10 +31,11 @@ def run(record, workers, deadline, pytest_arguments=()):
     problems = []
     for part, exit_code in zip(parts, exit_codes, strict=True):
         problems += [f"{test} failed" for test in part.state["failed"]]
+        explained = pytest.ExitCode.TESTS_FAILED if part.state["failed"] else pytest.ExitCode.OK
         last = part.state["last_started"] or "collection"
         if exit_code is None:
             problems.append(f"part {part.name} ran out of time in {last}")
-        elif exit_code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        elif exit_code not in (explained, pytest.ExitCode.NO_TESTS_COLLECTED):
             problems.append(f"part {part.name} ended with exit code {exit_code} after {last}")
     collected, passed, skipped = (
         sum(part.state[key] for part in parts) for key in ("collected", "passed", "skipped")
