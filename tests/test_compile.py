@@ -223,7 +223,7 @@ class _Calls(TorchDispatchMode):
 
 def test_every_op_passes_opcheck(ranks):
     def run():
-        from shardloss.losses.tabled import ctc
+        from shardloss.patching import ctc
         from shardloss.softmax import fused
 
         args = _post_training_inputs()

@@ -9,7 +9,7 @@ import time
 import torch.distributed as dist
 
 from shardloss.audit import cli, ranks
-from shardloss.integrations import torch_losses
+from shardloss.patching import torch_losses
 
 run_trial, exact_loss = ranks.run_trial, torch_losses.exact_loss
 

@@ -12,7 +12,7 @@ from shardloss.audit import report
 from shardloss.audit.matrix import Case, loss_names, select_cases
 from shardloss.audit.outcome import Outcome, worst
 from shardloss.audit.trial import run_trial
-from shardloss.integrations.torch_patch import LOSS_NAMES
+from shardloss.patching.patch import LOSS_NAMES
 
 
 def test_the_matrix_has_every_patched_loss():

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardloss.kernels import dispatch, triton_backend
-from shardloss.kernels.contract import SoftTargets, Logits
+from shardloss.kernels.contract import Logits, SoftTargets
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardloss as sl
-from shardloss import _torch_private
+from shardloss import _private
 from shardloss.kernels import matmul
 from shardloss.sharding import collectives
 from tests.gpu.steps import LOSSES, make_batch, step
@@ -76,5 +76,5 @@ def test_counts_move_to_where_the_group_can_send_them(monkeypatch):
     cpu, gpu, axes = torch.device("cpu"), torch.device("cuda"), [collectives.Axis("data", 2)]
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: gpu)
     for backends, expected in (({"cuda": "nccl"}, gpu), ({"cpu": "gloo", "cuda": "nccl"}, cpu)):
-        monkeypatch.setattr(_torch_private, "backend_of", lambda _, kind, b=backends: b.get(kind))
+        monkeypatch.setattr(_private, "backend_of", lambda _, kind, b=backends: b.get(kind))
         assert collectives.usable_device(axes, cpu) == expected

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
-from shardloss.losses.tabled.table import LOSSES
+from shardloss.patching.table import LOSSES
 from tests.integrations.calls import (
     CALLS,
     check_patched,

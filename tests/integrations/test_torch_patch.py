@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
-from shardloss.integrations.torch_patch import LOSS_NAMES
+from shardloss.patching.patch import LOSS_NAMES
 from tests.integrations.calls import CALLS, check_patched, fraction, function_of, pair, real
 from tests.support.devices import also_on_triton, sized
 from tests.support.placing import OnMesh, distribute, place

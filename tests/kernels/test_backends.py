@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shardloss as sl
 from shardloss.kernels import dispatch
 from shardloss.kernels.backends import requested_backend
-from shardloss.kernels.contract import Dense, Logits
+from shardloss.kernels.contract import Logits, SoftTargets
 from tests.support.devices import sized
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, problem
@@ -215,7 +215,7 @@ def test_offsets_past_two_to_the_31(device):
 
 def run(kernel, arguments, convert):
     def converted(value):
-        if isinstance(value, Logits | Dense):
+        if isinstance(value, Logits | SoftTargets):
             return type(value)(*map(converted, value))
         return convert(value) if torch.is_tensor(value) else value
 
@@ -242,7 +242,7 @@ def shard(columns, dtype=torch.float32, transformed=True, rows=3):
 
 def norms(logits):
     exact = run(
-        dispatch.row_stats, (logits, Dense(), no_targets(logits), None, False, False), double
+        dispatch.row_stats, (logits, SoftTargets(), no_targets(logits), None, False, False), double
     )
     return torch.stack([exact.sums[:, 0], exact.sums[:, 1].log1p()], 1).float()
 
@@ -260,7 +260,7 @@ def repeating_targets(logits, count):
 
 def soft_targets(logits):
     probs = torch.rand(logits.values.shape).masked_fill(logits.values == -math.inf, 0)
-    return Dense(torch.rand(logits.size) + 0.5, probs.to(logits.values.dtype), 0.9, 0.0)
+    return SoftTargets(torch.rand(logits.size) + 0.5, probs.to(logits.values.dtype), 0.9, 0.0)
 
 
 # Columns, dtype, whether there is a transform, and targets a row.
@@ -294,7 +294,7 @@ def test_row_stats_at_the_ends_of_float32(device):
     values[2], values[2, 1030] = lowest, 1.0
     values[3, :2] = torch.tensor([0, highest])
     logits = Logits(values, 10, 2000)
-    arguments = (logits, Dense(), no_targets(logits), None, True, True)
+    arguments = (logits, SoftTargets(), no_targets(logits), None, True, True)
     stats, exact = both(device, dispatch.row_stats, *arguments)
     assert stats.sums.tolist() == exact.sums.tolist()
     assert stats.argmax.tolist() == [10, 15, 1040, 11]
@@ -303,7 +303,7 @@ def test_row_stats_at_the_ends_of_float32(device):
 @pytest.mark.parametrize("columns", [0, 5])
 def test_a_shard_with_no_classes(device, columns):
     logits = Logits(torch.full((2, columns), math.nan), 10, 10)
-    targets, dense = torch.tensor([[3], [9]]), Dense(torch.ones(10), None, 0.9, 0.01)
+    targets, dense = torch.tensor([[3], [9]]), SoftTargets(torch.ones(10), None, 0.9, 0.01)
     stats, _ = both(device, dispatch.row_stats, logits, dense, targets, None, True, True)
     assert stats.sums.tolist() == [[-math.inf, 0, 0, 0, 0]] * 2
     assert not stats.picked.any()
@@ -333,7 +333,14 @@ def test_logit_grad(device, columns, dtype, transformed, picks):
 def test_gradient_into_another_dtype_and_stride(device, dtype, stride):
     logits = shard(2300, rows=2)
     numbers = torch.cat([norms(logits), torch.zeros(2, 3)], 1)
-    arguments = (logits, Dense(), repeating_targets(logits, 1), torch.ones(2, 1), numbers, False)
+    arguments = (
+        logits,
+        SoftTargets(),
+        repeating_targets(logits, 1),
+        torch.ones(2, 1),
+        numbers,
+        False,
+    )
     full, _ = both(device, dispatch.logit_grad, torch.empty(2, 2300), *arguments)
     buffer = torch.full((2, stride), 7, dtype=dtype, device=device)
     run(dispatch.logit_grad, (buffer[:, :2300], *arguments), lambda tensor: tensor.to(device))

@@ -36,7 +36,7 @@ def meshes(request):
 @pytest.fixture(autouse=True)
 def _deaf(monkeypatch):
     """Fake ranks answer nonsense, which would be reported as their bad input."""
-    monkeypatch.setattr(Faults, "hear", lambda self, record: None)
+    monkeypatch.setattr(Faults, "receive", lambda self, record: None)
 
 
 def gather(n, tokens=TOKENS):
