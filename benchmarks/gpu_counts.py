@@ -129,8 +129,8 @@ def count(forward):
     return Work(tally.launches, tally.flops, tally.peak, held)
 
 
-def _always_triton(name, logits):
-    """Unlike a Mock, this does not keep `logits` alive."""
+def _always_triton(name, *tensors):
+    """Unlike a Mock, this does not keep `tensors` alive."""
     return "triton"
 
 

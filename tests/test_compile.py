@@ -198,12 +198,12 @@ def test_post_training_losses():
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, args[:2])) for loss in losses])
 
 
-def test_fused_distillation_runs_outside_the_graph():
+def test_fused_distillation():
     def loss(hidden, weight, teacher, _):
         return sl.distillation_loss(sl.LinearLogits(hidden, weight), teacher)
 
     args = _post_training_inputs()
-    losses = [function(*args) for function in (torch.compile(loss, backend=TRACED), loss)]
+    losses = [function(*args) for function in (compiled(loss, TRACED), loss)]
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, args[:2])) for loss in losses])
 
 
@@ -223,8 +223,8 @@ class _Calls(TorchDispatchMode):
 
 def test_every_op_passes_opcheck(ranks):
     def run():
+        from shardloss import _private
         from shardloss.patching import ctc
-        from shardloss.softmax import fused
 
         args = _post_training_inputs()
         with _Calls() as calls, pytest.MonkeyPatch.context() as patch:
@@ -236,7 +236,7 @@ def test_every_op_passes_opcheck(ranks):
             ctc._losses_and_gradient(
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False
             )
-            patch.setattr(fused, "sweeps", fused.sweep_ops)
+            patch.setattr(_private, "is_traced", lambda tensor: True)  # so the loop runs as an op
             sl.linear_cross_entropy(*args[:2], args[3], z_loss=0.1)
             sl.linear_cross_entropy(*args[:2], args[3], reduction="none").sum().backward()
         names = [name for name in torch._C._dispatch_get_all_op_names() if "shardloss::" in name]

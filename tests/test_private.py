@@ -1,8 +1,10 @@
-"""Fails, by name, when a private PyTorch name that shardloss uses moves or changes its meaning."""
+"""Fails, by name, when another package's private name that we use moves or changes its meaning."""
 
+import ast
 import pathlib
-import re
+import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -14,15 +16,42 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardloss import _private as private
-from tests.support.problems import distribute
+from tests.support.placing import distribute
 from tests.support.ranks import mesh
+
+HOME = pathlib.Path(private.__file__)
+OTHERS = [ast.parse(path.read_text()) for path in HOME.parent.rglob("*.py") if path != HOME]
 
 
 def test_no_other_module_uses_a_private_name():
-    pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
-    home = pathlib.Path(private.__file__)
-    users = [path for path in home.parent.rglob("*.py") if pattern.search(path.read_text())]
-    assert users == [home]
+    """Each name with an underscore that we read or import is one that we define."""
+    ours = {
+        "_fields",
+        "_replace",
+        "_exit",
+        "_getframe",
+        "_current_frames",
+    }  # Python documents these
+    ours.add("_backend")  # the end of a module's name
+    ours |= {path.stem for path in HOME.parent.rglob("*.py")}
+    used = set()
+    for node in (node for tree in OTHERS for node in ast.walk(tree)):
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+                ours.add(name)
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                ours.add(name)
+            case ast.Attribute(_, name) | ast.alias(name) | ast.ImportFrom(str(name)):
+                used.update(name.split("."))
+            case ast.Constant(str(name)) if name.isidentifier() and "shardloss" not in name:
+                used.add(name)
+    assert {name for name in used - ours if name[0] == "_" and name.strip("_") == name[1:]} == set()
+
+
+def test_each_helper_is_tested_here():
+    tests = pathlib.Path(__file__).read_text()
+    functions = [x.name for x in ast.parse(HOME.read_text()).body if isinstance(x, ast.FunctionDef)]
+    assert [name for name in functions if name[0] != "_" and f"private.{name}(" not in tests] == []
 
 
 def test_collectives(ranks):
@@ -55,20 +84,22 @@ def test_autograd_state():
         assert private.saved_tensors_are_hooked()
 
 
-def test_direct_apply():
-    class Double(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, x: 2 * x)
-
-    x = torch.ones((), requires_grad=True)
-    assert torch.autograd.grad(private.direct_apply(Double)(x), x) == (2,)
+def test_node_numbers():
+    x, seen = torch.ones((), requires_grad=True), []
+    before = private.next_node_number()
+    y = x * 2
+    assert private.next_node_number() == before + 1
+    y.grad_fn.register_hook(lambda *_: seen.append(private.running_node_number()))
+    y.backward()
+    assert (seen, private.running_node_number()) == ([before], None)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_is_eager_and_is_on_host():
+def test_is_eager():
     x, seen = torch.ones(2), []
 
     def look(value):
-        seen.append((private.is_eager(), private.is_on_host(x)))
+        seen.append(private.is_eager())
         return value + 1
 
     look(x)
@@ -80,19 +111,18 @@ def test_is_eager_and_is_on_host():
     torch.vmap(look)(x)
     if hasattr(torch.jit, "trace"):  # torch 2.16 has none
         torch.jit.trace(look, x, check_trace=False)
-    assert seen[:2] == [(True, True), (True, False)]
-    assert set(seen[2:]) == {(False, False)}
-    assert not private.is_on_host(x.to("meta"))
+    assert seen[:2] == [True, True]
+    assert set(seen[2:]) == {False}
 
 
-def test_a_dtensor_from_its_parts(ranks):
+def test_the_parts_of_a_dtensor(ranks):
     def run():
         stock = distribute(torch.randn(5, 3), mesh(4), [Shard(0)])
-        local = private.local_tensor(stock)
-        assert torch.equal(local, stock.to_local())
-        spec = private.dtensor_spec(mesh(4), (Shard(0),), stock.shape, (3, 1), local.dtype)
-        rebuilt = type(stock)(local, spec, requires_grad=False)
-        assert torch.equal(rebuilt.full_tensor(), stock.full_tensor())
+        assert torch.equal(private.local_tensor(stock), stock.to_local())
+        assert private.is_dtensor_slot("_local_tensor")
+        assert private.is_dtensor_slot("_spec")
+        assert not private.is_dtensor_slot("placements")
+        assert not vars(stock), "a DTensor has state outside its slots"
 
     ranks.run(run)
 
@@ -221,11 +251,17 @@ def test_watch_collectives(ranks):
 
 
 def test_import_compiler():
-    private.import_compiler()
-    assert "torch._dynamo" in sys.modules
+    script = """if True:
+        import sys
+        from shardloss import _private as private
+        assert "torch._dynamo" not in sys.modules
+        private.import_compiler()
+        assert "torch._dynamo" in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
-def test_what_the_deferred_head_reads_of_autograd():
+def test_what_a_fused_head_reads_of_autograd():
     seen = []
 
     class Probe(torch.autograd.Function):
@@ -278,3 +314,61 @@ def test_is_fsdp_hook(ranks):
 def test_runs_while_tracing():
     ours, theirs = private.runs_while_tracing(lambda: None), lambda: None
     assert vars(ours) == vars(torch.compiler.assume_constant_result(theirs))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_wrapper_attributes(ranks):
+    def run():
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+        layer = checkpoint_wrapper(torch.nn.Linear(1, 1, bias=False))
+        model = torch.nn.parallel.DistributedDataParallel(torch.compile(torch.nn.Sequential(layer)))
+        ((name, _),) = model.named_parameters()
+        assert [x for x in name.split(".") if x not in private.WRAPPER_ATTRIBUTES] == [
+            "0",
+            "weight",
+        ]
+        assert set(private.WRAPPER_ATTRIBUTES) < set(name.split("."))
+
+    ranks.run(run)
+
+
+def test_the_state_of_the_spmd_checker():
+    spmd = pytest.importorskip("spmd_types")
+    from spmd_types.checker import typecheck
+
+    assert private.spmd_checker() is None
+    for local, strict in [(True, "strict"), (False, "permissive")]:
+        with typecheck(local=local, strict_mode=strict):
+            assert private.spmd_checker() is spmd
+            assert private.spmd_checks_globally() != local
+            assert private.spmd_is_strict() == (strict == "strict")
+
+
+def test_the_matmul_method_of_torchtitan(monkeypatch):
+    """Its models import its trainer's dependencies, so the two methods come from their source."""
+    folder = pathlib.Path(pytest.importorskip("torchtitan").__file__).parent
+    source = ast.parse((folder / "models/common/linear/linear.py").read_text())
+    (linear,) = (x for x in source.body if getattr(x, "name", None) == "Linear")
+    methods = {x.name: ast.unparse(x) for x in linear.body if isinstance(x, ast.FunctionDef)}
+    assert "self.num_linears = " in methods["__init__"]
+    kind = type("Linear", (), methods | {"__init__": object.__init__, "num_linears": 1})
+    module = types.SimpleNamespace(Linear=kind)
+    monkeypatch.setitem(sys.modules, "torchtitan.models.common.linear", module)
+    method = private.torchtitan_matmul_method(kind())
+    assert f"self.{method}" in methods["forward"]
+    assert f"def {method}(self, input: torch.Tensor, weight: torch.Tensor, bias" in methods[method]
+    assert private.torchtitan_matmul_method(type("LoRA", (kind,), {method: None})()) is None
+
+
+def test_accelerate_prepares_again():
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        wrapped_once = model.forward
+        assert accelerator.prepare(model).forward is wrapped_once
+        private.let_accelerate_prepare_again(model)
+        assert accelerator.prepare(model).forward is not wrapped_once
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -41,16 +41,15 @@ def check_tensor(name: str, value: Any) -> None:
 
 
 def check_floats(name: str, value: Any) -> None:
-    check_tensor(name, value)
-    if value.dtype not in FLOATS:
+    if not isinstance(value, Tensor) or value.dtype not in FLOATS:
+        check_tensor(name, value)
         raise TypeError(
             f"{name} must be float64, float32, bfloat16 or float16, got {value.dtype}; "
             "convert it with .float()"
         )
 
 
-def check_indices(name: str, value: Any) -> None:
-    check_tensor(name, value)
+def check_indices(name: str, value: Tensor) -> None:
     if value.dtype not in (torch.int64, torch.uint8):
         raise TypeError(
             f"{name} must hold int64 class indices, got {value.dtype}; convert it with .long()"

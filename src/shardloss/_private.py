@@ -209,6 +209,9 @@ def shards_in_mesh_order(tensor: Any) -> bool:
 
 # Data parallelism
 
+# What DDP, torch.compile and the checkpoint wrapper put into a parameter's name.
+WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+
 
 def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
     """The mesh and the gradient divisor of each FSDP2 parameter group that `module` owns."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardloss._checks import check_integer, check_number, is_dtensor
+from shardloss._private import WRAPPER_ATTRIBUTES
 from shardloss.sharding.layout import whole
 
 __all__ = ["assert_gradients_match"]
@@ -17,8 +18,6 @@ Gradients = nn.Module | Mapping[str, Tensor | None]
 
 # Relative error in the 2-norm that a different order of summation stays under.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-# What DDP, torch.compile and the checkpoint wrapper put into a parameter's name.
-_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 _MOST_LISTED = 10
 
 
@@ -129,7 +128,7 @@ def _read(argument: str, source: Gradients) -> dict[str, _Entry]:
 
 def _without_wrappers(name: str) -> str:
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPERS), last])
+    return ".".join([*(part for part in path if part not in WRAPPER_ATTRIBUTES), last])
 
 
 def _rank_counts(entry: _Entry, ranks: int) -> dict[int, str]:

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardloss.kernels import dispatch, triton_backend
-from shardloss.kernels.contract import Logits, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -87,9 +87,11 @@ def call_all_kernels(case):
     scored = given("scored", torch.empty(ROWS, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
     numbers, out = torch.empty(ROWS, 6), matrix(case.out_dtype, 1)
-    stats = dispatch.zeroed_stats(logits.values, targets)
-    triton_backend.row_stats(logits, soft, targets, scored, entropy, argmax, stats)
-    triton_backend.logit_grad(logits, soft, targets, numbers, numbers, entropy, out)
+    stats = dispatch.zeroed_stats(logits, soft, targets, entropy, argmax)
+    triton_backend.row_stats(logits, soft, targets, scored, stats)
+    a = stats.peak if entropy or soft.used else None
+    rows = Coefficients(stats.peak, stats.rest, stats.picked, a, stats.moment, stats.soft_sum)
+    triton_backend.logit_grad(logits, soft, targets, rows, out)
     triton_backend.divergence_terms(logits, teacher, numbers, scored, case.beta, numbers)
     triton_backend.divergence_grad(logits, teacher, numbers, case.beta, out)
 

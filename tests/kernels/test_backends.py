@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shardloss as sl
 from shardloss.kernels import dispatch
 from shardloss.kernels.backends import requested_backend
-from shardloss.kernels.contract import Logits, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
 from tests.support.devices import sized
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, problem
@@ -215,7 +215,7 @@ def test_offsets_past_two_to_the_31(device):
 
 def run(kernel, arguments, convert):
     def converted(value):
-        if isinstance(value, Logits | SoftTargets):
+        if isinstance(value, Logits | SoftTargets | Coefficients):
             return type(value)(*map(converted, value))
         return convert(value) if torch.is_tensor(value) else value
 
@@ -244,7 +244,7 @@ def norms(logits):
     exact = run(
         dispatch.row_stats, (logits, SoftTargets(), no_targets(logits), None, False, False), double
     )
-    return torch.stack([exact.sums[:, 0], exact.sums[:, 1].log1p()], 1).float()
+    return torch.stack([exact.peak, exact.rest.log1p()], 1).float()
 
 
 def no_targets(logits):
@@ -280,9 +280,8 @@ def test_row_stats(device, columns, dtype, transformed, picks):
     logits.values[1] = math.nan
     arguments = (logits, soft_targets(logits), targets, scored, True, True)
     stats, exact = both(device, dispatch.row_stats, *arguments)
-    for field in range(5):
-        assert_near(stats.sums[:, field], exact.sums[:, field])
-    assert_near(stats.picked, exact.picked)
+    for field, exact_field in zip(stats[:-1], exact[:-1], strict=True):
+        assert_near(field, exact_field)
     assert stats.argmax.tolist() == exact.argmax.tolist()
     assert stats.argmax[0] == 10 + columns // 2
 
@@ -296,18 +295,20 @@ def test_row_stats_at_the_ends_of_float32(device):
     logits = Logits(values, 10, 2000)
     arguments = (logits, SoftTargets(), no_targets(logits), None, True, True)
     stats, exact = both(device, dispatch.row_stats, *arguments)
-    assert stats.sums.tolist() == exact.sums.tolist()
+    for name in ("peak", "rest", "moment"):
+        assert getattr(stats, name).tolist() == getattr(exact, name).tolist()
     assert stats.argmax.tolist() == [10, 15, 1040, 11]
 
 
 @pytest.mark.parametrize("columns", [0, 5])
 def test_a_shard_with_no_classes(device, columns):
     logits = Logits(torch.full((2, columns), math.nan), 10, 10)
-    targets, dense = torch.tensor([[3], [9]]), SoftTargets(torch.ones(10), None, 0.9, 0.01)
-    stats, _ = both(device, dispatch.row_stats, logits, dense, targets, None, True, True)
-    assert stats.sums.tolist() == [[-math.inf, 0, 0, 0, 0]] * 2
-    assert not stats.picked.any()
-    arguments = (logits, dense, targets, torch.ones(2, 1), torch.ones(2, 5), True)
+    targets, soft = torch.tensor([[3], [9]]), SoftTargets(torch.ones(10), None, 0.9, 0.01)
+    stats, _ = both(device, dispatch.row_stats, logits, soft, targets, None, True, True)
+    assert stats.peak.tolist() == [-math.inf] * 2
+    assert not any(field.any() for field in stats[1:-1])
+    ones = torch.ones(2)
+    arguments = (logits, soft, targets, Coefficients(ones, ones, ones[:, None], ones, ones, ones))
     assert not both(device, dispatch.logit_grad, logits.values, *arguments)[0].any()
     pair = (logits, logits.values, None)
     assert not both(device, dispatch.divergence_terms, *pair, torch.ones(2, 4), None, 0.5)[0].any()
@@ -319,10 +320,11 @@ def test_a_shard_with_no_classes(device, columns):
 def test_logit_grad(device, columns, dtype, transformed, picks):
     logits = shard(columns, dtype, transformed)
     targets, sparse = repeating_targets(logits, picks), torch.randn(3, picks)
-    numbers = torch.cat([norms(logits), torch.randn(3, 3) * torch.tensor([1, 1, 1 / columns])], 1)
-    logits.values[1], sparse[1], numbers[1, 2:] = math.nan, 0, 0
+    factors = torch.randn(3, 3) * torch.tensor([1, 1, 1 / columns])
+    rows = Coefficients(*norms(logits).T, sparse, *factors.T)
+    logits.values[1], sparse[1], factors[1] = math.nan, 0, 0
     out = torch.full_like(logits.values, math.nan)
-    arguments = (logits, soft_targets(logits), targets, sparse, numbers, True)
+    arguments = (logits, soft_targets(logits), targets, rows)
     gradient, exact = both(device, dispatch.logit_grad, out, *arguments)
     assert_near(gradient, exact)
     assert not gradient[1].any()
@@ -332,15 +334,8 @@ def test_logit_grad(device, columns, dtype, transformed, picks):
 @pytest.mark.parametrize("stride", [2300, 2301, 2304])
 def test_gradient_into_another_dtype_and_stride(device, dtype, stride):
     logits = shard(2300, rows=2)
-    numbers = torch.cat([norms(logits), torch.zeros(2, 3)], 1)
-    arguments = (
-        logits,
-        SoftTargets(),
-        repeating_targets(logits, 1),
-        torch.ones(2, 1),
-        numbers,
-        False,
-    )
+    rows = Coefficients(*norms(logits).T, torch.ones(2, 1))
+    arguments = (logits, SoftTargets(), repeating_targets(logits, 1), rows)
     full, _ = both(device, dispatch.logit_grad, torch.empty(2, 2300), *arguments)
     buffer = torch.full((2, stride), 7, dtype=dtype, device=device)
     run(dispatch.logit_grad, (buffer[:, :2300], *arguments), lambda tensor: tensor.to(device))

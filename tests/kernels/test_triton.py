@@ -11,7 +11,7 @@ import torch
 
 import shardloss as sl
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import Logits, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
 from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near
 
@@ -81,9 +81,9 @@ def test_targets_at_every_seam_of_a_gradient_written_in_place(device):
     targets, sparse = torch.tensor([seams], device=device), torch.rand(1, 11).to(device)
     exact = logits.cpu().double().requires_grad_()
     (exact.log_softmax(1)[:, seams] * sparse.cpu()).sum().backward()
-    numbers = torch.tensor([[0, exact.logsumexp(1).item(), 0, 0, 0]], device=device)
+    rows = Coefficients(*torch.tensor([[0], [exact.logsumexp(1).item()]], device=device), sparse)
     source = Logits(logits, 0, columns)
-    dispatch.logit_grad(logits, source, SoftTargets(), targets, sparse, numbers, False, "triton")
+    dispatch.logit_grad(logits, source, SoftTargets(), targets, rows, "triton")
     assert_near(logits, exact.grad)
 
 
@@ -103,15 +103,8 @@ def test_a_row_that_starts_past_two_to_the_31(device):
 @only_on_triton
 def test_softcap_keeps_float32_precision(device):
     x = torch.cat([torch.logspace(-6, 3, 96), torch.linspace(-60, 60, 160)])[None]
-    arguments = (
-        SoftTargets(),
-        torch.arange(256, device=device)[None],
-        None,
-        False,
-        False,
-        "triton",
-    )
-    y = dispatch.row_stats(Logits(x.to(device), 0, 256, 30.0), *arguments).picked
+    logits, every = Logits(x.to(device), 0, 256, 30.0), torch.arange(256, device=device)[None]
+    y = dispatch.row_stats(logits, SoftTargets(), every, None, False, False, "triton").picked
     # The bound allows for a GPU's exp2 and reciprocal, each two units in the last place off.
     torch.testing.assert_close(y.cpu().double(), 30 * (x.double() / 30).tanh(), rtol=5e-7, atol=0)
 

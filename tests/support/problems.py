@@ -5,10 +5,6 @@ import torch
 import shardloss as sl
 from tests.support import reference
 from tests.support.harness import check
-from tests.support.placing import distribute, place
-
-# For the tests that still import these two from here.
-copied, distribute = place, distribute
 
 OPTIONS = (
     "weight",

@@ -180,9 +180,11 @@ def _copy(folded: FoldedLogits, name: str, **options: Any) -> FoldedLogits:
 
 
 def detached(folded: FoldedLogits, name: str = "detach") -> FoldedLogits:
-    return folded.then(
-        lambda layer: Layer(*[x if x is None else x.detach() for x in layer.tensors])
-    )
+    def detach(layer: Layer) -> Layer:
+        hidden, weight, bias = layer.tensors
+        return Layer(hidden.detach(), weight.detach(), None if bias is None else bias.detach())
+
+    return folded.then(detach)
 
 
 # Views

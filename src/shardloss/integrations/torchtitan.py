@@ -217,7 +217,7 @@ def _summed_loss(
     )
     if vocab is not None:
         # torchtitan has no padding columns. Checked last, so that no peer is left in a collective.
-        width = len(pred.weight) if isinstance(pred, _UnmadeLogits) else pred.shape[-1]
+        width = len(pred.tensors[1]) if isinstance(pred, _UnmadeLogits) else pred.shape[-1]
         if width and (end := place(vocab)[0] + width) > vocab.size:
             raise ValueError(
                 f"global_vocab_size is {vocab.size}, but this rank's logits end at class {end}; "

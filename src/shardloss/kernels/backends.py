@@ -79,15 +79,16 @@ def for_any_rows(name: str, device: torch.device, classes: int) -> str:
     return "numba" if classes >= _NUMBA_MIN_CLASSES else "torch"
 
 
-def resolve(name: str, logits: Tensor) -> str:
-    """The backend that serves `logits` when `name` is requested."""
+def resolve(name: str, logits: Tensor, *others: Tensor | None) -> str:
+    """The backend that serves a kernel's arguments when `name` is requested."""
     on_cpu = logits.device.type == "cpu"
     if name == "numba" and not on_cpu:
         raise ValueError(
             f"backend 'numba' needs CPU tensors, got input on {logits.device}; use 'torch'"
         )
-    if logits.dtype == torch.float64:
-        return "torch"
+    for tensor in (logits, *others):
+        if tensor is not None and tensor.dtype == torch.float64:
+            return "torch"
     if name == "triton":
         _check_triton_serves(logits)
     if name != "auto":

@@ -22,11 +22,6 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def class_columns(start: int, columns: int, size: int) -> int:
-    """How many of a shard's `columns`, the first of which is class `start`, are not padding."""
-    return max(0, min(columns, size - start))
-
-
 def locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
     """Each target's column, or a harmless one, and whether a shard of `width` > 0 holds it."""
     columns = targets - start
@@ -45,7 +40,7 @@ class Logits(NamedTuple):
 
     @property
     def width(self) -> int:
-        return class_columns(self.start, self.values.shape[-1], self.size)
+        return max(0, min(self.values.shape[-1], self.size - self.start))
 
 
 class SoftTargets(NamedTuple):

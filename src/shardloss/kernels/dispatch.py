@@ -42,15 +42,15 @@ def row_stats(
     backend: str,
 ) -> RowStats:
     stats = zeroed_stats(logits, soft, targets, entropy, argmax)
-    kernels, bounded = _backend(backend, logits, soft.probs)
+    name = backends.resolve(backend, logits.values, logits.scale, soft.probs)
     out = stats
     if targets.dim() < logits.values.dim():
         targets, out = targets.unsqueeze(-1), stats._replace(picked=stats.picked.unsqueeze(-1))
     for values, probs, _, scale, *rows in blocks(
-        (logits.values, soft.probs), None, (logits.scale, targets, scored, *out), bounded
+        (logits.values, soft.probs), None, (logits.scale, targets, scored, *out), name
     ):
         part = logits._replace(values=values, scale=scale), soft._replace(probs=probs)
-        kernels.row_stats(*part, rows[0], rows[1], RowStats(*rows[2:]))
+        backends.load(name).row_stats(*part, rows[0], rows[1], RowStats(*rows[2:]))
     return stats
 
 
@@ -62,15 +62,15 @@ def logit_grad(
     coefficients: Coefficients,
     backend: str,
 ) -> None:
-    kernels, bounded = _backend(backend, logits, soft.probs, out)
+    name = backends.resolve(backend, logits.values, logits.scale, soft.probs, out)
     if targets.dim() < logits.values.dim():
         targets = targets.unsqueeze(-1)
         coefficients = coefficients._replace(sparse=coefficients.sparse.unsqueeze(-1))
     for values, probs, matrix, scale, *rows in blocks(
-        (logits.values, soft.probs), out, (logits.scale, targets, *coefficients), bounded
+        (logits.values, soft.probs), out, (logits.scale, targets, *coefficients), name
     ):
         part = logits._replace(values=values, scale=scale), soft._replace(probs=probs)
-        kernels.logit_grad(*part, rows[0], Coefficients(*rows[1:]), matrix)
+        backends.load(name).logit_grad(*part, rows[0], Coefficients(*rows[1:]), matrix)
 
 
 def divergence_terms(
@@ -83,13 +83,13 @@ def divergence_terms(
     backend: str,
 ) -> Tensor:
     terms = zeroed_terms(student.values)
-    kernels, bounded = _backend(backend, student, teacher)
-    for values, others, _, scale, *rows, out in blocks(
-        (student.values, teacher), None, (student.scale, norms, scored, terms), bounded
+    name = backends.resolve(backend, student.values, student.scale, teacher)
+    for values, others, _, scale, rows, kept, out in blocks(
+        (student.values, teacher), None, (student.scale, norms, scored, terms), name
     ):
         part = student._replace(values=values, scale=scale)
         other = part._replace(values=others, softcap=teacher_softcap)
-        kernels.divergence_terms(part, other, *rows, beta, out)
+        backends.load(name).divergence_terms(part, other, rows, kept, beta, out)
     return terms
 
 
@@ -102,21 +102,10 @@ def divergence_grad(
     beta: float,
     backend: str,
 ) -> None:
-    kernels, bounded = _backend(backend, student, teacher, out)
+    name = backends.resolve(backend, student.values, student.scale, teacher, out)
     for values, others, matrix, scale, rows in blocks(
-        (student.values, teacher), out, (student.scale, coefficients), bounded
+        (student.values, teacher), out, (student.scale, coefficients), name
     ):
         part = student._replace(values=values, scale=scale)
         other = part._replace(values=others, softcap=teacher_softcap)
-        kernels.divergence_grad(part, other, rows, beta, matrix)
-
-
-def _backend(requested: str, logits: Logits, *others: Tensor | None) -> tuple[Any, bool]:
-    """The kernels, and whether their blocks must be bounded."""
-    widest = logits.values
-    for tensor in (*others, logits.scale):
-        if tensor is not None and tensor.dtype == torch.float64:
-            widest = tensor
-    name = backends.resolve(requested, widest)
-    # The torch backend makes float32 temporaries as large as its block.
-    return backends.load(name), name == "torch"
+        backends.load(name).divergence_grad(part, other, rows, beta, matrix)

@@ -21,7 +21,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     kernel for huge pages, and torch by default does not.
     """
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or _private.is_simulated() or size < _FRESH_PAGES_BYTES:
+    small = not isinstance(size, int) or size < _FRESH_PAGES_BYTES  # or one for each simulated rank
+    if small or device.type != "cpu" or _private.is_simulated():
         return torch.empty(shape, dtype=dtype, device=device)
     import numpy as np
 
@@ -43,27 +44,27 @@ def blocks(
     inputs: Sequence[Tensor | None],
     out: Tensor | None,
     per_token: Sequence[Tensor | None],
-    bounded: bool,
+    backend: str,
 ) -> Iterator[list[Any]]:
     """For each run of tokens, its rows of `inputs`, of `out` and of `per_token`, in one list.
 
     `inputs` and `out` are ``[..., columns]``, and become matrices with unit column stride. Where
     no view has that, they are copied, and `out` is copied back. A block that needs a copy has a
-    bounded size; with `bounded`, every block has. `per_token` tensors become contiguous, so one
-    that is written to must be so already.
+    bounded size. For the torch backend all have, since its temporaries are as large as its block.
+    `per_token` tensors become contiguous, so one that is written to must be so already.
     """
     matrices: list[Any] = [*inputs, out]
     *tokens, columns = matrices[0].shape
     rows = math.prod(tokens)
     # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
     most_rows = max(1, (2**20 if matrices[0].is_cpu else 2**25) // max(1, columns))
-    if rows > most_rows and (bounded or not all(map(_is_matrix, matrices))):
+    if rows > most_rows and (backend == "torch" or not all(map(_is_matrix, matrices))):
         step = most_rows // (rows // tokens[0])
         for i in range(0, tokens[0], step or 1):
             key = slice(i, i + step) if step else i
             parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
             cut = len(inputs)
-            yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], bounded)
+            yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], backend)
     elif rows:
         block: list[Any] = []
         for x in matrices:

@@ -25,6 +25,7 @@ Upstream = Stats | Callable[[Stats, Take], Stats]
 _Results = tuple[Stats, list[Tensor | None]]
 
 
+@torch.no_grad()
 def run(
     student: Layer,
     teacher: Layer,
@@ -43,16 +44,12 @@ def run(
     batched = isinstance(upstream, Stats) and any(map(_private.is_batched, upstream))
     if not (batched or _private.is_traced(student.hidden)):
         return _loop(student, teacher, request, faults, known, upstream, wanted)
-    probs, record = request.soft.probs, faults.to_send(student.hidden.device)
-    request = request._replace(soft=request.soft._replace(probs=_detached(probs)))
-    student = Layer(*map(_detached, student))
-    upstream = upstream.map(Tensor.detach)
+    record = faults.to_send(student.hidden.device)
     faults.record, *results = _op(student, teacher, request, record, known, upstream, list(wanted))
     results = [None if x.dtype == torch.bool else x for x in results]
     return Stats(*results[: len(known)]), results[len(known) :]
 
 
-@torch.no_grad()
 def _loop(
     student: Layer,
     teacher: Layer,
@@ -70,7 +67,7 @@ def _loop(
     ]
     probs: Any = request.soft.probs
     for_probs = probs.new_zeros(probs.shape) if wanted[3] else None
-    found = Stats()
+    found: Any = Stats()
     for index, chunk in enumerate(schedule):
         part, logits = chunk.of(request), head.project(chunk)
         beside = other[0].project(chunk) if other else None
@@ -97,10 +94,6 @@ def _loop(
 
 def _holds_any(stats: Stats) -> bool:
     return any(field is not None for field in stats)
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _op_body(
@@ -141,5 +134,5 @@ _op = define(
     _op_body,
     _op_shapes,
     results=["Tensor"] * (1 + len(Stats._fields) + 4),
-    spellings={Axes: (axes_to_text, axes_from_text)},
+    spellings={Axes: (axes_to_text, axes_from_text), tuple[str, ...]: (" ".join, str.split)},
 )

@@ -102,8 +102,9 @@ def open_input(input: Any, class_dim: int | None, vocab: Vocab | None) -> tuple[
     ndim = input.dim()
     if ndim == 0:
         raise ValueError("input is a scalar; it needs a dimension of classes")
+    if class_dim is not None:
+        check_integer("class_dim", class_dim)
     class_dim = min(1, ndim - 1) if class_dim is None else class_dim
-    check_integer("class_dim", class_dim)
     if not -ndim <= class_dim < ndim:
         raise ValueError(
             f"class_dim must be from {-ndim} to {ndim - 1} for input of shape "
@@ -144,7 +145,7 @@ def claim_for_gradient(input: Any, local: Tensor) -> bool:
 
 
 def read_tokens(call: Call, layout: Layout) -> Tokens:
-    weight = class_weight = None
+    weight: Any = None
     if call.token_weight is not None:
         check_tensor("token_weight", call.token_weight)
         if call.token_weight.is_complex():
@@ -158,7 +159,7 @@ def read_tokens(call: Call, layout: Layout) -> Tokens:
         weight = tokens.scored.to(layout.dtype)
     elif call.maths is not None:
         weight = torch.ones(layout.local_tokens, dtype=layout.dtype, device=layout.device)
-    share = weight
+    share, class_weight = weight, None
     if call.weight is not None:
         check_floats("weight", call.weight)
         if _checks.wants_gradient(call.weight):

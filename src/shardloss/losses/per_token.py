@@ -1,5 +1,6 @@
 """`per_token`: the one entry point of every softmax loss."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,10 @@ from shardloss.kernels import backends
 from shardloss.kernels.contract import SoftTargets
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import NO_LAYER
-from shardloss.losses import arguments, mixing, typecheck
+from shardloss.losses import arguments, mixing
 from shardloss.losses.arguments import Call, Tokens, only_scored
 from shardloss.losses.token_function import TokenFunction, visible
+from shardloss.losses.typecheck import typechecked
 from shardloss.means.step_mean import Counting, StepMean
 from shardloss.sharding.layout import Layout
 from shardloss.softmax import gradient, statistics
@@ -36,7 +38,7 @@ def per_token(input: Any, target: Any, maths: Any, *extras: Any, **options: Any)
     torch.compile. With None, the result is the statistics. `options` are the fields of `Call`.
     """
     call = Call(input, target, maths, extras, **options)
-    run = _run if _private.spmd_checker() is None else _run_typechecked
+    run = _run if _private.spmd_checker() is None else functools.partial(typechecked, _run)
     for value in (*call, *extras):
         if isinstance(value, LazyLogits):
             return value.run_loss(run, call)
@@ -51,10 +53,10 @@ def _run(call: Call) -> Any:
     scale = arguments.read_scale(call.temperature, layout, tokens.scored)
     teacher = NO_LAYER if call.teacher is None else arguments.open_teacher(call.teacher, layout)
     function = TokenFunction(call, tokens, layout) if callable(call.maths) else None
-    factors = _factors(call.maths, tokens) if isinstance(call.maths, dict) else None
+    factors: Any = _factors(call.maths, tokens) if isinstance(call.maths, dict) else None
 
     # 2. Read the statistics: from stored logits at once, or from a layer in chunks.
-    learns_scale = wants_gradient(scale)
+    learns_scale = scale is not None and wants_gradient(scale)
     request, zero = _request(call, layout, tokens, scale, learns_scale), None
     stored = student.weight is None and teacher.weight is None
     if call.read_stats is not None:
@@ -74,7 +76,8 @@ def _run(call: Call) -> Any:
 
     # 3. Apply the per-token maths.
     if factors is not None:
-        losses = only_scored(_weighted_sum(stats, factors), tokens.scored)
+        terms = [x * factor for x, factor in zip(stats, factors, strict=True) if factor is not None]
+        losses = only_scored(sum(terms[1:], terms[0]), tokens.scored)
     elif function is None:
         return visible(stats, tokens.targets, None).map(layout.token_result)
     elif call.check_maths:
@@ -89,10 +92,6 @@ def _run(call: Call) -> Any:
     if call.reduction == "sum":
         return layout.partial_result(total)
     return _mean(call, layout, tokens, total)
-
-
-def _run_typechecked(call: Call) -> Any:
-    return typecheck.typechecked(_run, call)
 
 
 def _request(
@@ -121,10 +120,7 @@ def _request(
         soft=soft,
         teacher_softcap=None if call.teacher_softcap is None else float(call.teacher_softcap),
         beta=call.beta,
-        logsumexp="logsumexp" in needs,
-        squared_logsumexp="squared_logsumexp" in needs,
-        entropy="entropy" in needs or learns_scale,
-        argmax="argmax" in needs,
+        needs=(*needs, "entropy") if learns_scale else needs,
     )
 
 
@@ -136,15 +132,6 @@ def _factors(maths: dict[str, float], tokens: Tokens) -> Stats:
         weight = tokens.weight if name == "soft_logprob" else tokens.share
         factors[name] = weight if factor == 1 else weight * factor
     return Stats(**factors)
-
-
-def _weighted_sum(stats: Any, factors: Stats) -> Any:
-    total: Any = None
-    for value, factor in zip(stats, factors, strict=True):
-        if factor is not None:
-            term = value * factor
-            total = term if total is None else total + term
-    return total
 
 
 def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from shardloss.softmax.statistics import DIFFERENTIABLE, Stats
 
 def visible(stats: Any, targets: Tensor, scored: Tensor | None) -> Stats:
     """What a caller sees. Selection keeps whatever ignored tokens hold out of the gradients."""
-    others = Stats(None, *stats[1 : len(DIFFERENTIABLE)], argmax=stats.argmax)
+    others = Stats(*stats[: len(DIFFERENTIABLE)])._replace(logprob=None, argmax=stats.argmax)
     logprob = None if stats.logprob is None else stats.logprob.where(targets != NO_TARGET, 0)
     return others.map(lambda x: only_scored(x, scored))._replace(logprob=logprob)
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from shardloss._ops import define
-from shardloss.kernels.contract import class_columns
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axes
 from shardloss.sharding.faults import RECORD_SIZE, Faults, note
@@ -26,7 +25,7 @@ class ClassShard(NamedTuple):
 
     @property
     def width(self) -> int:
-        return class_columns(self.start, self.columns, self.size)
+        return max(0, min(self.columns, self.size - self.start))
 
     def exchange(
         self, values: Sequence[Tensor], targets: Tensor, faults: Faults, capacity: int | None = None
@@ -64,7 +63,7 @@ class ClassShard(NamedTuple):
 def _write_header(record: Tensor, targets: Tensor, start: int, columns: int, size: int) -> Tensor:
     header = record.new_empty(_HEADER_SIZE)
     header[:RECORD_SIZE] = record
-    width = class_columns(start, columns, size)
+    width = ClassShard(start, columns, size, ()).width
     for slot, value in enumerate((start, width, size), RECORD_SIZE):
         header[slot].fill_(value)  # a copy from the host would wait for the device
     positions = torch.arange(1, targets.numel() + 1, device=targets.device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_tensor, is_dtensor
+from shardloss._checks import is_dtensor
 from shardloss.kernels.contract import compute_dtype
 from shardloss.sharding import collectives
 from shardloss.sharding.classes import ClassShard
@@ -46,7 +46,6 @@ class Layout:
 
     def per_token(self, name: str, tensor: Tensor, *, trailing: int = 0) -> Tensor:
         """This rank's part of an argument shaped like the tokens, plus `trailing` dimensions."""
-        check_tensor(name, tensor)
         extra = tuple(tensor.shape[tensor.dim() - trailing :])
         expected, local = (*self.token_shape, *extra), (*self.local_tokens, *extra)
         # In a sharded matrix with its classes last, a match would be chance, on this rank alone.

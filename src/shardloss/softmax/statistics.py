@@ -25,10 +25,7 @@ class Request(NamedTuple):
     soft: SoftTargets
     teacher_softcap: float | None
     beta: float  # picks the divergence, as in `shardloss.kernels.contract`
-    logsumexp: bool
-    squared_logsumexp: bool
-    entropy: bool
-    argmax: bool
+    needs: tuple[str, ...]  # of the `Stats` to make, beside `logprob`
 
     def logits(self, values: Tensor) -> Logits:
         classes = self.classes
@@ -80,7 +77,7 @@ def read(
     if classes.axes:
         sent = [x for sums in sides for x in sums if x is not None]
         received = classes.exchange(sent, request.targets, faults, capacity)
-        gathered = [[x if x is None else received.pop(0) for x in sums] for sums in sides]
+        gathered: Any = [[x if x is None else received.pop(0) for x in sums] for sums in sides]
         sides = [merge_shards(RowStats(*fields), scale) for fields in gathered]
     if teacher is None:
         return _normalize(sides[0], request)
@@ -105,8 +102,8 @@ def as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:
 def _shard_sums(logits: Tensor, request: Request) -> RowStats:
     soft = request.soft
     soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
-    asked = (request.targets, request.scored, request.entropy, request.argmax, request.backend)
-    return RowStats(*ops.row_stats(request.logits(logits), soft, *asked))
+    asked = (request.targets, request.scored, "entropy" in request.needs, "argmax" in request.needs)
+    return RowStats(*ops.row_stats(request.logits(logits), soft, *asked, request.backend))
 
 
 def _normalize(sums: RowStats, request: Request) -> Stats:
@@ -115,9 +112,9 @@ def _normalize(sums: RowStats, request: Request) -> Stats:
     centred = picked - like_targets(peak, picked)
     centred = centred if scale is None else centred * like_targets(scale, picked)
     found = {"logprob": centred - like_targets(log_sum, picked), "peak": peak, "log_sum": log_sum}
-    if request.logsumexp or request.squared_logsumexp:
+    if "logsumexp" in request.needs or "squared_logsumexp" in request.needs:
         found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
-    if request.squared_logsumexp:
+    if "squared_logsumexp" in request.needs:
         found["squared_logsumexp"] = found["logsumexp"].square()
     if sums.moment is not None:
         found["entropy"] = log_sum - sums.moment / (sums.rest + 1)
