@@ -68,6 +68,7 @@ def pytest_addoption(parser):
     parser.addoption("--stress-seed", type=int, default=0, help="draws other random calls")
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """Two for the whole default suite. A selection is over sooner, or needs the memory."""
     everything = config.args_source == config.ArgsSource.TESTPATHS and not config.option.keyword

@@ -25,14 +25,8 @@ OTHERS = [ast.parse(path.read_text()) for path in HOME.parent.rglob("*.py") if p
 
 def test_no_other_module_uses_a_private_name():
     """Each name with an underscore that we read or import is one that we define."""
-    ours = {
-        "_fields",
-        "_replace",
-        "_exit",
-        "_getframe",
-        "_current_frames",
-    }  # Python documents these
-    ours.add("_backend")  # the end of a module's name
+    # Python documents the first six, and the last is the end of a module's name.
+    ours = {"_asdict", "_fields", "_replace", "_exit", "_getframe", "_current_frames", "_backend"}
     ours |= {path.stem for path in HOME.parent.rglob("*.py")}
     used = set()
     for node in (node for tree in OTHERS for node in ast.walk(tree)):

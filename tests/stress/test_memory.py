@@ -128,6 +128,9 @@ def test_other_losses_on_dtensors(ranks, name):
                 with sl.use_backend(backend):
                     LOSSES[name](logits, target, teacher).to_local().sum().backward()
 
+        for _ in range(5000):  # `use_backend` remembers a bounded number of its blocks
+            with sl.use_backend("torch"):
+                pass
         return leaks(step, 6)
 
     assert ranks.run(run) == [{}] * 4

@@ -26,7 +26,7 @@ def read(
     """
     wanted = [wants_gradient(tensor) for tensor in (*student.tensors, request.soft.probs)]
     # A function cannot cross into the loop's op, and a logit-sized gradient is not worth holding.
-    hidden_function = callable(upstream) and _private.is_traced(student.hidden)
+    hidden_function = not isinstance(upstream, Stats) and _private.is_traced(student.hidden)
     logit_sized = student.weight is None or wanted[3]
     if upstream is None or hidden_function or logit_sized or not any(wanted):
         stats, _ = loop.run(student, teacher, request, faults, Stats(), Stats(), [False] * 4)

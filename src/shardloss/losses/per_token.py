@@ -52,8 +52,8 @@ def _run(call: Call) -> Any:
     tokens = arguments.read_tokens(call, layout)
     scale = arguments.read_scale(call.temperature, layout, tokens.scored)
     teacher = NO_LAYER if call.teacher is None else arguments.open_teacher(call.teacher, layout)
-    function = TokenFunction(call, tokens, layout) if callable(call.maths) else None
     factors: Any = _factors(call.maths, tokens) if isinstance(call.maths, dict) else None
+    function = None if factors or call.maths is None else TokenFunction(call, tokens, layout)
 
     # 2. Read the statistics: from stored logits at once, or from a layer in chunks.
     learns_scale = scale is not None and wants_gradient(scale)
