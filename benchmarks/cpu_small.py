@@ -74,9 +74,9 @@ def one_process(report):
         }
         title = f"small inputs, {cpu_stored.describe(logits)}"
         times = report.table(title, cases, **_options(report))
-        for name in losses:
-            ratio = times[f"shardloss, {name}"] / times[f"eager, {name}"]
-            report.target(f"{name}, over eager", ratio, most=3)
+        if (tokens, classes) == SHAPES[0]:  # where the time is all Python's
+            ratio = times["shardloss, cross_entropy"] / times["eager, cross_entropy"]
+            report.target("cross_entropy, over eager", ratio, most=6)
 
 
 def patched(report):

@@ -53,7 +53,7 @@ class Layout:
         if tuple(tensor.shape) != expected and not usual:
             for dim in range(len(self.shape)):
                 if tuple(tensor.shape) == (*without(self.shape, dim), *extra):
-                    # Not deferred: with the wrong class_dim, the ranks' messages differ in size.
+                    # Raised at once: with the wrong class_dim, the ranks' messages differ in size.
                     raise ValueError(
                         f"{name} has shape {tuple(tensor.shape)}, which does not fit input of "
                         f"shape {self.shape} with its classes in dimension {self.class_dim}; "
