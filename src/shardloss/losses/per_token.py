@@ -76,7 +76,10 @@ def _run(call: Call) -> Any:
 
     # 3. Apply the per-token maths.
     if factors is not None:
-        terms = [x * factor for x, factor in zip(stats, factors, strict=True) if factor is not None]
+        terms = []
+        for value, factor in zip(stats, factors, strict=True):
+            if factor is not None:
+                terms.append(value * factor)
         losses = only_scored(sum(terms[1:], terms[0]), tokens.scored)
     elif function is None:
         return visible(stats, tokens.targets, None).map(layout.token_result)

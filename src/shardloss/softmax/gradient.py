@@ -68,11 +68,13 @@ def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
 def of_probs(logits: Tensor, request: Request, stats: Any, upstream: Any) -> Tensor:
     """The gradient for probability targets, which few callers want, so it has no kernel."""
     soft, (start, _, size, _) = request.soft, request.classes
-    y = logits.to(stats.peak.dtype)
+    y, peak = logits.to(stats.peak.dtype), stats.peak.unsqueeze(-1)
     if request.softcap is not None:
         y = (y / request.softcap).tanh() * request.softcap
+        # A kernel's tanh rounds unlike torch's, which would swamp a confident class's tiny log p.
+        y = torch.where(y.isclose(peak, 4 * torch.finfo(y.dtype).eps, 0), peak, y)
     scale = 1 if request.scale is None else request.scale.unsqueeze(-1)
-    logp = (y - stats.peak.unsqueeze(-1)) * scale - stats.log_sum.unsqueeze(-1)
+    logp = (y - peak) * scale - stats.log_sum.unsqueeze(-1)
     classes = torch.arange(start, start + y.shape[-1], device=y.device)
     factor = upstream.soft_logprob.unsqueeze(-1) * (classes < size) * soft.confidence
     if soft.class_weight is not None:
