@@ -6,7 +6,7 @@ import random
 import torch
 
 import shardloss as sl
-from tests.integrations.calls import CALLS
+from tests.patching.calls import CALLS
 from tests.support.placing import STUDENT, TEACHER
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")

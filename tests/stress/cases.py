@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from tests.integrations.calls import CALLS
+from tests.patching.calls import CALLS
 
 
 class DrawnShards(NamedTuple):

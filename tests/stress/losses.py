@@ -6,7 +6,7 @@ import warnings
 import torch
 
 import shardloss as sl
-from tests.integrations.calls import function_of
+from tests.patching.calls import function_of
 from tests.stress.arguments import DIVERGENCES
 from tests.support import reference
 from tests.support.heads import computed, described

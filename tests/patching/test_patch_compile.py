@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from tests.integrations.calls import CALLS, check_patched, fraction, function_of, pair, real
+from tests.patching.calls import CALLS, check_patched, fraction, function_of, pair, real
 from tests.support.placing import OnMesh, place
 from tests.support.ranks import mesh
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from shardloss.patching.patch import LOSS_NAMES
-from tests.integrations.calls import CALLS, check_patched, fraction, function_of, pair, real
+from tests.patching.calls import CALLS, check_patched, fraction, function_of, pair, real
 from tests.support.devices import also_on_triton, sized
 from tests.support.placing import OnMesh, distribute, place
 from tests.support.problems import check_loss, problem

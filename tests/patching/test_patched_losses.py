@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
 from shardloss.patching.table import LOSSES
-from tests.integrations.calls import (
+from tests.patching.calls import (
     CALLS,
     check_patched,
     fraction,

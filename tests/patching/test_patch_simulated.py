@@ -6,7 +6,7 @@ from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardloss as sl
-from tests.integrations.calls import CALLS, function_of
+from tests.patching.calls import CALLS, function_of
 from tests.sharding.test_simulated_ranks import meshes, on_each_rank  # noqa: F401
 from tests.support.harness import expected
 from tests.support.reference import assert_near
