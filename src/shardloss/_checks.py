@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -24,7 +25,12 @@ def is_dtensor(value: Any) -> bool:
 
 
 def wants_gradient(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+    """Raises if it wants one in forward mode, which the kernels would silently drop."""
+    if tensor is None:
+        return False
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError("shardloss does not support forward-mode differentiation")
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def refuse_double_backward() -> None:

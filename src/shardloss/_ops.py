@@ -83,26 +83,45 @@ def define(
     body: Callable[..., Any],
     shapes: Callable[..., Any],
     *,
-    results: Sequence[str] = ("Tensor",),
+    results: int = 1,
     parameters: Mapping[str, Any] | None = None,
     spellings: Spellings | None = None,
 ) -> Callable[..., Any]:
     """`body` as an op for all devices, with no autograd formula. `shapes` runs on fake tensors.
 
-    It takes `parameters`, by default those of `body`, and returns `results`, as a schema spells
-    them. An op that returns nothing writes to its first argument.
+    It takes `parameters`, by default those of `body`, and returns `results` tensors. Of several,
+    all but the first may be None. An op that returns nothing writes to its first argument.
     """
     parameters = parameters or parameters_of(body)
     arguments = FlatArguments(parameters, spellings)
     types = [_SCHEMA_TYPES[kind] for kind in arguments.types]
     types[0] = types[0] if results else "Tensor(a!)"
     listed = ", ".join(f"{kind} {each}" for kind, each in zip(types, arguments.names, strict=True))
-    returned = ", ".join(results)
+    returned = ", ".join(["Tensor"] * results)
     _library.define(f"{name}({listed}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.shardloss, name).default
     if len(arguments.names) > len(parameters):
         op = functools.partial(arguments.call_flat, op)
         body, shapes = (functools.partial(arguments.call_with_records, f) for f in (body, shapes))
+    if results > 1:
+        op = functools.partial(_with_nones, op)
+        body, shapes = (functools.partial(_with_placeholders, f) for f in (body, shapes))
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"shardloss::{name}", shapes, lib=_library)
     return op  # type: ignore[no-any-return]
+
+
+def _with_placeholders(function: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
+    """An empty bool tensor stands for None: vmap and `torch.jit.trace` take only tensor results."""
+    results = list(function(*arguments))
+    for place, result in enumerate(results):
+        if result is None:
+            results[place] = results[0].new_empty(0, dtype=torch.bool)
+    return tuple(results)
+
+
+def _with_nones(op: Callable[..., Any], *arguments: Any) -> list[Tensor | None]:
+    results = []
+    for result in op(*arguments):
+        results.append(None if result.dtype == torch.bool else result)
+    return results

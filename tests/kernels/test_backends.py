@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import shardloss as sl
 from shardloss.kernels import dispatch
-from shardloss.kernels.backends import requested_backend
 from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
-from tests.support.devices import sized
+from tests.support.devices import current_backend, sized
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, problem
 from tests.support.reference import assert_near, double
@@ -220,7 +219,7 @@ def run(kernel, arguments, convert):
         return convert(value) if torch.is_tensor(value) else value
 
     arguments = [converted(value) for value in arguments]
-    result = kernel(*arguments, requested_backend())
+    result = kernel(*arguments, current_backend())
     return arguments[0] if result is None else result
 
 

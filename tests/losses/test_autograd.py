@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.autograd.functional import jacobian
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -137,3 +138,95 @@ def test_a_checkpoint_runs_again_on_the_backend_of_its_forward(
         else:
             loss.backward()
         assert requested == [name, name]  # the second forward, and the gradient
+
+
+def test_a_block_in_another_thread_leaves_a_checkpoint_alone():
+    def elsewhere():
+        with sl.use_backend("triton"):
+            for _ in range(20):
+                torch.ones(1, requires_grad=True).exp()
+
+    def here():
+        logits = torch.randn(4, 6, requires_grad=True)
+        loss = checkpoint(sl.cross_entropy, logits, torch.arange(4), use_reentrant=True)
+        loss.grad_fn.register_prehook(
+            lambda _: seen.append(backends.requested_backend(loss.device))
+        )
+        loss.backward()
+
+    seen = []
+    for work in (elsewhere, here):  # each new thread numbers its nodes from zero
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    assert seen == ["auto"]
+
+
+def test_the_entropy_that_a_learned_temperature_needs_is_not_shown():
+    def fn(stats):
+        return -stats.logprob if stats.entropy is None else -stats.logprob - stats.entropy
+
+    def loss(input, linear_weight, target, temperature, **_):
+        logits = sl.LinearLogits(input, linear_weight, workspace_bytes=600)
+        return sl.token_loss(logits, target, fn, temperature=temperature)
+
+    call = linear_problem((9, 8), ("temperature", "learned"))
+    check_loss("linear_cross_entropy", call, function=loss)
+
+
+LOSSES = {
+    "cross_entropy": lambda x: sl.cross_entropy(x, torch.arange(3)),
+    "fused": lambda x: sl.linear_cross_entropy(x, torch.eye(5), torch.arange(3)),
+    "entropy": lambda x: sl.token_stats(x, entropy=True).entropy,
+    "distillation": lambda x: sl.distillation_loss(x, torch.eye(3, 5)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", LOSSES)
+def test_forward_mode_is_refused(name):
+    logits = torch.randn(3, 5)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(LOSSES[name], (logits,), (torch.ones(3, 5),))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        LOSSES[name](forward_ad.make_dual(logits, torch.ones(3, 5)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["cross_entropy", "entropy"])
+def test_a_forward_pass_can_be_mapped_and_traced(name):
+    loss, batches = LOSSES[name], torch.randn(2, 3, 5)
+    expected = torch.stack([loss(logits) for logits in batches])
+    torch.testing.assert_close(torch.vmap(loss)(batches), expected)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        assert torch.equal(torch.jit.trace(loss, batches[0])(batches[1]), expected[1])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_fused_teacher_from_inference_mode(compiled):
+    def loss(student, hidden):
+        return sl.distillation_loss(student, sl.LinearLogits(hidden, weight))
+
+    student, (hidden, weight) = torch.randn(4, 4, requires_grad=True), torch.randn(2, 4, 3)
+    exact = torch.autograd.grad(loss(student, hidden), student)
+    with torch.inference_mode():
+        hidden = hidden.clone()
+    run = torch.compile(loss, backend="aot_eager") if compiled else loss
+    torch.testing.assert_close(torch.autograd.grad(run(student, hidden), student), exact)
+
+
+def test_an_operand_from_inference_mode_may_be_overwritten_before_backward():
+    call = linear_problem((9, 8), reduction="none")
+    exact = torch.autograd.grad(sl.linear_cross_entropy(**call).sum(), call["linear_weight"])
+    with torch.inference_mode():
+        call["input"] = call["input"].clone()
+    losses = sl.linear_cross_entropy(**call)
+    with torch.inference_mode():
+        call["input"].zero_()
+    assert torch.equal(*torch.autograd.grad(losses.sum(), call["linear_weight"]), *exact)
+
+
+def test_a_spatial_layer_ignores_inplace_backward():
+    hidden, weight = torch.randn(3, 4, requires_grad=True), torch.randn(5, 2, 4)
+    loss = sl.linear_cross_entropy(hidden, weight, torch.ones(3, 2).long(), inplace_backward=True)
+    first, second = (torch.autograd.grad(loss, hidden, retain_graph=True) for _ in range(2))
+    assert torch.equal(*first, *second)

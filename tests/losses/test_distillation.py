@@ -227,3 +227,17 @@ def test_a_mismatched_teacher_shard_raises_on_every_rank(ranks, fused):
             sl.distillation_loss(logits(2, fused[0]), teacher, vocab=sl.Vocab(8, mesh(4)))
 
     ranks.run(run)
+
+
+def test_a_misshapen_temperature_beside_a_cached_teacher_raises_on_every_rank(ranks):
+    def run():
+        hidden = torch.ones(2, 3, 4, requires_grad=True)
+        layer = sl.LinearLogits(hidden, torch.ones(2, 4), workspace_bytes=100)
+        teacher = sl.TopK(torch.ones(2, 3, 1, dtype=torch.long), torch.zeros(2, 3, 1))
+        odd = dist.get_rank() == 1
+        temperature = torch.ones((2, 3, 1) if odd else (2, 3))
+        options = {"temperature": temperature, "vocab": sl.Vocab(8, dist.group.WORLD)}
+        with pytest.raises(ValueError, match="temperature has shape" if odd else "another rank"):
+            sl.distillation_loss(layer, teacher, **options)
+
+    ranks.run(run)

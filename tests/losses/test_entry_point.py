@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
+from shardloss.kernels import backends
 from tests.support.devices import also_on_triton
 from tests.support.harness import check
 from tests.support.placing import ClassShards, OnMesh
@@ -31,6 +32,7 @@ def test_a_stored_cross_entropy_makes_few_python_calls():
         if event == "call" and frame.f_code.co_filename.startswith(sl.__path__[0]):
             calls.append(frame.f_code.co_filename)
 
+    backends._recent_blocks.clear()  # as if no test had chosen a backend
     sl.cross_entropy(logits, target).backward()  # loads the backend
     sys.setprofile(watch)
     try:

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import importlib
 import math
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,14 +23,24 @@ _NUMBA_MIN_ELEMENTS = 2**19
 _NUMBA_MIN_CLASSES = 256  # where the number of rows may not count
 
 
+@dataclasses.dataclass
+class _Block:
+    """One `use_backend` block, with the numbers of the autograd nodes made under it."""
+
+    name: str
+    first: int
+    end: float = math.inf
+    device_types: set[str] = dataclasses.field(default_factory=set)  # of its losses
+
+
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name = "auto"
+        self.block: _Block | None = None
 
 
 _choice = _Choice()
-# Each is a backend's name, and the range of numbers of the autograd nodes made under it.
-_recent_blocks: collections.deque[list[Any]] = collections.deque(maxlen=4096)
+_recent_blocks: collections.deque[_Block] = collections.deque(maxlen=4096)
 
 
 @contextlib.contextmanager
@@ -50,26 +61,31 @@ def use_backend(name: str) -> Iterator[None]:
     previous, _choice.name = _choice.name, name
     eager = not torch.compiler.is_compiling()
     if eager:
-        _recent_blocks.append(block := [name, _private.next_node_number(), math.inf])
+        outer, block = _choice.block, _Block(name, _private.next_node_number())
+        _choice.block = block
+        _recent_blocks.append(block)
     try:
         yield
     finally:
         _choice.name = previous
         if eager:
-            block[2] = _private.next_node_number()
+            _choice.block, block.end = outer, _private.next_node_number()
 
 
-def requested_backend() -> str:
+def requested_backend(device: torch.device) -> str:
     """The name given to `use_backend`, or ``"auto"``. Backward reuses its forward's answer."""
-    if _choice.name != "auto" or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return _choice.name
+    if _choice.block is not None:
+        _choice.block.device_types.add(device.type)
     # A checkpoint runs its forward again inside a node's backward: after the block has ended, or
     # on a GPU's own thread. The node's number says in which block it was made.
-    if _recent_blocks and (node := _private.running_node_number()) is not None:
-        for name, first, end in reversed(list(_recent_blocks)):
-            if first <= node < end:
-                return str(name)
-    return "auto"
+    elif _recent_blocks and (node := _private.running_node_number()) is not None:
+        for block in reversed(list(_recent_blocks)):
+            # Another thread's block may hold the same numbers, so it must have served this device.
+            if block.first <= node < block.end and device.type in block.device_types:
+                return block.name
+    return _choice.name
 
 
 def for_any_rows(name: str, device: torch.device, classes: int) -> str:

@@ -32,7 +32,7 @@ def _define_gradient(write: Callable[..., None]) -> tuple[Any, Any]:
     without_out = {key: kind for key, kind in with_out.items() if key != "out"}
     return (
         define(name, fresh, shapes, parameters=without_out),
-        define(f"{name}_", into, lambda *_: None, results=(), parameters=with_out),
+        define(f"{name}_", into, lambda *_: None, results=0, parameters=with_out),
     )
 
 
@@ -43,7 +43,7 @@ def _row_stats_shapes(
 
 
 row_stats = define(
-    "row_stats", dispatch.row_stats, _row_stats_shapes, results=["Tensor?"] * len(RowStats._fields)
+    "row_stats", dispatch.row_stats, _row_stats_shapes, results=len(RowStats._fields)
 )
 logit_grad, logit_grad_ = _define_gradient(dispatch.logit_grad)
 divergence_terms = define(

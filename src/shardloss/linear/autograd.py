@@ -26,11 +26,14 @@ def read(
     """
     wanted = [wants_gradient(tensor) for tensor in (*student.tensors, request.soft.probs)]
     # A function cannot cross into the loop's op, and a logit-sized gradient is not worth holding.
-    hidden_function = not isinstance(upstream, Stats) and _private.is_traced(student.hidden)
-    logit_sized = student.weight is None or wanted[3]
-    if upstream is None or hidden_function or logit_sized or not any(wanted):
-        stats, _ = loop.run(student, teacher, request, faults, Stats(), Stats(), [False] * 4)
-        return _attach(stats, student, teacher, request) if any(wanted) else stats, None
+    traced_function = not isinstance(upstream, Stats) and _private.is_traced(student.hidden)
+    logit_sized = student.weight is None or wants_gradient(request.soft.probs)
+    if upstream is None or traced_function or logit_sized or not any(wanted):
+        stats, _ = loop.run(student, teacher, request, faults, Stats(), Stats(), loop.NO_GRADIENTS)
+        # A compiled graph could not save a teacher that ran under inference mode.
+        untraced = teacher.hidden is not None and any(wanted) and torch.compiler.is_compiling()
+        attach = torch.compiler.disable(_attach) if untraced else _attach
+        return attach(stats, student, teacher, request) if any(wanted) else stats, None
     stats, gradients = loop.run(student, teacher, request, faults, Stats(), upstream, wanted)
     pairs = [(x, g) for x, g in zip(student.tensors, gradients, strict=False) if g is not None]
     return stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])

@@ -22,6 +22,8 @@ from shardloss.softmax.statistics import Request, Stats
 Take = Callable[[Tensor], Tensor]
 # The gradients that arrive for the statistics: known ahead, or a function of one chunk's.
 Upstream = Stats | Callable[[Stats, Take], Stats]
+# Whether the student's hidden states, weight and bias, and the probability targets, want one.
+NO_GRADIENTS = (False,) * 4
 _Results = tuple[Stats, list[Tensor | None]]
 
 
@@ -35,10 +37,7 @@ def run(
     upstream: Any,
     wanted: Sequence[bool],
 ) -> _Results:
-    """The statistics, unless they are `known`; and from an `Upstream`, the `wanted` gradients.
-
-    Those are of the student's hidden states, weight and bias, and of the probability targets.
-    """
+    """The statistics, unless they are `known`; and from an `Upstream`, the `wanted` gradients."""
     # A traced loop would be unrolled for one token count, so it runs as an op. Otherwise it does
     # not, so that profilers and dispatch modes see its matmuls and collectives.
     batched = isinstance(upstream, Stats) and any(map(_private.is_batched, upstream))
@@ -46,7 +45,6 @@ def run(
         return _loop(student, teacher, request, faults, known, upstream, wanted)
     record = faults.to_send(student.hidden.device)
     faults.record, *results = _op(student, teacher, request, record, known, upstream, list(wanted))
-    results = [None if x.dtype == torch.bool else x for x in results]
     return Stats(*results[: len(known)]), results[len(known) :]
 
 
@@ -61,12 +59,13 @@ def _loop(
 ) -> _Results:
     layers = [student] if teacher.hidden is None else [student, teacher]
     schedule, tokens = Schedule(layers, request), student.hidden.shape[:-1]
+    *layer_wants, probs_want = wanted
     head, *other = [
         StoredRows(x.hidden, wants[0]) if x.weight is None else Matmuls(x, schedule, request, wants)
-        for x, wants in zip(layers, (wanted[:3], [False] * 3), strict=False)
+        for x, wants in zip(layers, (layer_wants, [False] * 3), strict=False)
     ]
     probs: Any = request.soft.probs
-    for_probs = probs.new_zeros(probs.shape) if wanted[3] else None
+    for_probs = probs.new_zeros(probs.shape) if probs_want else None
     found: Any = Stats()
     for index, chunk in enumerate(schedule):
         part, logits = chunk.of(request), head.project(chunk)
@@ -104,35 +103,31 @@ def _op_body(
     known: Stats,
     upstream: Stats,
     wanted: Sequence[bool],
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     faults = Faults(record.clone())
     stats, gradients = _loop(student, teacher, request, faults, known, upstream, wanted)
-    return _op_results(faults.record, *stats, *gradients)
+    return (faults.record, *stats, *gradients)
 
 
 def _op_shapes(
     student: Layer, teacher: Layer, request: Request, record: Tensor, known: Stats, *rest: Any
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
+    _, wanted = rest
     dtype, stats = compute_dtype(student.hidden.dtype), Stats()
     if not _holds_any(known):  # one class of one shard has statistics of the same shapes
         logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=dtype)
         alone = request._replace(classes=request.classes._replace(axes=()))
         stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())
     dtypes = [None if student.weight is None else dtype] * 3 + [None]
-    inputs = zip((*student.tensors, request.soft.probs), dtypes, rest[-1], strict=True)
+    inputs = zip((*student.tensors, request.soft.probs), dtypes, wanted, strict=True)
     gradients = [x.new_empty(x.shape, dtype=wide) if want else None for x, wide, want in inputs]  # type: ignore[union-attr]
-    return _op_results(record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *gradients)
-
-
-def _op_results(*results: Any) -> tuple[Tensor, ...]:
-    """An empty bool tensor stands for None, since torch can batch only ops that return tensors."""
-    return tuple(results[0].new_empty(0, dtype=torch.bool) if x is None else x for x in results)
+    return (record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *gradients)
 
 
 _op = define(
     "linear_loop",
     _op_body,
     _op_shapes,
-    results=["Tensor"] * (1 + len(Stats._fields) + 4),
+    results=1 + len(Stats._fields) + len(NO_GRADIENTS),
     spellings={Axes: (axes_to_text, axes_from_text), tuple[str, ...]: (" ".join, str.split)},
 )

@@ -139,9 +139,8 @@ class Matmuls:
 
     def _matrix(self, dtype: torch.dtype) -> Tensor:
         stride = -(-self._width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        return memory.empty((self._capacity, stride), dtype, self._layer.hidden.device)[
-            :, : self._width
-        ]
+        padded = memory.empty((self._capacity, stride), dtype, self._layer.hidden.device)
+        return padded[:, : self._width]
 
 
 class StoredRows:

@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
     input: Any
     target: Any
-    maths: Callable[..., Tensor] | Mapping[str, float] | None
+    maths: Callable[..., Tensor] | Mapping[str, float] | None  # None to get the statistics
     extras: tuple[Any, ...] = ()  # for `maths`, as in `token_loss`
     needs: tuple[str, ...] = ()  # the `Stats` that `maths` reads, beside `logprob`
     several_targets: bool = False  # whether a token may have K targets, or none
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     teacher: Any = None  # logits, for the statistic `divergence`
     teacher_softcap: float | None = None
     beta: float = 0.0
-    read_tokens: Callable[..., "Tokens"] | None = None  # in place of `class_indices`
+    read_targets: Callable[..., "Tokens"] | None = None  # in place of `class_indices`
     read_stats: Callable[..., Stats] | None = None  # in place of the softmax
 
     weight: Tensor | None = None
@@ -129,8 +129,9 @@ def open_teacher(teacher: Any, layout: Layout) -> Layer:
 
 def claim_for_gradient(input: Any, local: Tensor) -> bool:
     """Whether the gradient can take the logits' memory, with any later misuse sure to raise."""
-    unguarded = _private.is_traced(local) or _private.saved_tensors_are_hooked()
-    if unguarded or _private.is_simulated() or memory.may_overlap(local):
+    if not isinstance(input, Tensor) or _private.is_traced(local) or _private.is_simulated():
+        return False
+    if _private.saved_tensors_are_hooked() or memory.may_overlap(local):
         return False
     if _checks.is_dtensor(input) and _checks.wants_gradient(local):
         pending = [input]  # emptied by the hook, or a kept loss would keep the logits alive
@@ -151,7 +152,7 @@ def read_tokens(call: Call, layout: Layout) -> Tokens:
         if call.token_weight.is_complex():
             raise TypeError(f"token_weight must be real, got {call.token_weight.dtype}")
         weight = layout.per_token("token_weight", call.token_weight).to(layout.dtype)
-    read = call.read_tokens or class_indices
+    read = call.read_targets or class_indices
     tokens = read(call, layout, None if weight is None else weight != 0)
     if weight is not None:
         weight = only_scored(weight, tokens.scored)

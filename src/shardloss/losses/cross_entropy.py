@@ -69,7 +69,7 @@ def cross_entropy(
         input,
         target,
         factors,
-        read_tokens=_probabilities if has_probs else None,
+        read_targets=_probabilities if has_probs else None,
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,

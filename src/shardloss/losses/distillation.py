@@ -10,7 +10,8 @@ from torch import Tensor
 
 from shardloss._checks import check_choice, check_floats, check_number, check_tensor, wants_gradient
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import NO_TARGET, Call, Normalizer, Tokens, checked_indices
+from shardloss.losses import arguments
+from shardloss.losses.arguments import NO_TARGET, Call, Normalizer, Tokens
 from shardloss.losses.per_token import per_token
 from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
@@ -110,8 +111,7 @@ def distillation_loss(
         normalizer=normalizer,
     )
     if isinstance(teacher, TopK):
-        maths = functools.partial(_top_k_divergence, teacher)
-        return loss(student, teacher, maths, temperature, read_tokens=_top_k)  # type: ignore[no-any-return]
+        return loss(student, teacher, _top_k_divergence, teacher, read_targets=_top_k)  # type: ignore[no-any-return]
     if not isinstance(teacher, LinearLogits):
         check_floats("teacher", teacher)
     beta = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": float(beta)}[divergence]
@@ -124,20 +124,17 @@ def _top_k(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     indices = layout.per_token("TopK indices", teacher.indices, trailing=1).long()
     logq = layout.per_token("TopK logprobs", teacher.logprobs.detach(), trailing=1).to(layout.dtype)
     used = logq != -math.inf if scored is None else (logq != -math.inf) & scored.unsqueeze(-1)
-    targets = checked_indices(layout, indices, used, "top_k")
+    targets = arguments.checked_indices(layout, indices, used, "top_k")
     ordered = targets.sort(-1).values
     earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
     layout.faults.check("repeat", (earlier == later) & (later != NO_TARGET), later)
+    if teacher.renormalize_teacher:
+        scale = arguments.read_scale(call.temperature, layout, scored)
+        logq = _renormalized(logq if scale is None else logq * scale.unsqueeze(-1), used)
     return Tokens(targets, scored, extras=(logq, used))
 
 
-def _top_k_divergence(
-    teacher: TopK, stats: Any, logq: Tensor, used: Tensor, temperature: float | Tensor
-) -> Tensor:
-    if teacher.renormalize_teacher:
-        if isinstance(temperature, Tensor):
-            temperature = (temperature.unsqueeze(-1) if temperature.dim() else temperature).detach()
-        logq = _renormalized((logq / temperature).to(logq.dtype), used)
+def _top_k_divergence(stats: Any, logq: Tensor, used: Tensor, teacher: TopK) -> Tensor:
     logp = _renormalized(stats.logprob, used) if teacher.renormalize_student else stats.logprob
     return product(logq.exp().where(used, 0), logq - logp).sum(-1)
 

@@ -57,8 +57,8 @@ def _run(call: Call) -> Any:
 
     # 2. Read the statistics: from stored logits at once, or from a layer in chunks.
     learns_scale = scale is not None and wants_gradient(scale)
-    request, zero = _request(call, layout, tokens, scale, learns_scale), None
-    stored = student.weight is None and teacher.weight is None
+    request = _request(call, layout, tokens, scale, learns_scale)
+    stored, zero_with_gradients = student.weight is None and teacher.weight is None, None
     if call.read_stats is not None:
         stats = call.read_stats(student.hidden, request, layout.faults)
     elif stored:
@@ -68,9 +68,9 @@ def _run(call: Call) -> Any:
             in_place = call.inplace_backward and arguments.claim_for_gradient(call.input, logits)
             stats = gradient.attach_to_stored(stats, logits, teacher.hidden, request, in_place)
     else:
-        upstream = factors if function is None else function.upstream
-        upstream = None if call.reduction == "none" else upstream
-        stats, zero = linear.read(student, teacher, request, layout.faults, upstream)
+        of_sum = factors if function is None else function.upstream
+        upstream = None if call.reduction == "none" else of_sum
+        stats, zero_with_gradients = linear.read(student, teacher, request, layout.faults, upstream)
     if learns_scale:
         stats = gradient.with_temperature_gradient(stats, scale)  # type: ignore[arg-type]
 
@@ -91,7 +91,7 @@ def _run(call: Call) -> Any:
     # 4. Reduce, and place the result. That raises any fault, now that all ranks know of it.
     if call.reduction == "none":
         return layout.token_result(losses)
-    total = losses.sum() if zero is None else losses.sum() + zero
+    total = losses.sum() if zero_with_gradients is None else losses.sum() + zero_with_gradients
     if call.reduction == "sum":
         return layout.partial_result(total)
     return _mean(call, layout, tokens, total)
@@ -106,7 +106,8 @@ def _request(
             "temperature requires grad, but entropy has no gradient for it; "
             "pass temperature.detach(), or divide the logits by it yourself"
         )
-    soft, backend, classes = SoftTargets(), backends.requested_backend(), layout.classes
+    soft, classes = SoftTargets(), layout.classes
+    backend = backends.requested_backend(layout.device)
     if "soft_logprob" in needs:
         smoothing = float(call.label_smoothing)
         class_weight = None if tokens.class_weight is None else tokens.class_weight.contiguous()

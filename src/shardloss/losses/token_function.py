@@ -28,7 +28,7 @@ class TokenFunction:
 
     def __init__(self, call: Call, tokens: Tokens, layout: Layout) -> None:
         self.maths: Callable[..., Tensor] = call.maths  # type: ignore[assignment]
-        self._tokens = tokens
+        self._tokens, self._needs = tokens, call.needs
         # Each with whether it has a value for each token.
         self._extras = [(extra, True) for extra in tokens.extras]
         self._extras += [_read(layout, f"extra {i}", x) for i, x in enumerate(call.extras)]
@@ -53,6 +53,8 @@ class TokenFunction:
 
     def losses_and_upstream(self, stats: Stats, take: Take) -> tuple[Tensor, Stats]:
         """The losses and their sum's gradient for `stats`, with no link to the caller's graph."""
+        if "entropy" not in self._needs:  # it may have been read for a temperature's gradient
+            stats = stats._replace(entropy=None)
         # Under activation checkpointing, this small graph must not join the checkpointed one.
         own_graph = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with own_graph, torch.enable_grad():

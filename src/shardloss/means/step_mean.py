@@ -28,7 +28,7 @@ def _record(sums: Tensor, total: Tensor, count: Tensor) -> None:
         sums += torch.stack([total, count])
 
 
-_record_op = define("record_loss_", _record, lambda *_: None, results=())
+_record_op = define("record_loss_", _record, lambda *_: None, results=0)
 
 
 class StepMean(abc.ABC):

@@ -73,5 +73,5 @@ _losses_and_gradient = define(
     "ctc_losses_and_gradient",
     _compute,
     lambda x, *_: (x.new_empty(x.shape[1]), x.new_empty(x.shape)),
-    results=["Tensor"] * 2,
+    results=2,
 )

@@ -58,7 +58,7 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
     rows = message.unsqueeze(0)
     for axis in axes:
         # gloo's functional all-gather would read a GPU's memory from the host, and crash.
-        if not rows.is_cpu and _backend_of(axis, rows.device) == "gloo":
+        if not rows.is_cpu and _private.backend_of(axis.group_name, rows.device.type) == "gloo":
             rows = _private.all_gather(rows.cpu(), axis.ranks, axis.group_name)
             rows = rows.to(message.device)
         else:
@@ -68,15 +68,11 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 def usable_device(axes: Sequence[Axis], device: torch.device) -> torch.device:
     """`device`, or the accelerator if that is the CPU and the group, like NCCL's, refuses it."""
-    if device.type == "cpu" and axes and _backend_of(axes[0], device) is None:
+    if device.type == "cpu" and axes and _private.backend_of(axes[0].group_name, "cpu") is None:
         accelerator = torch.accelerator.current_accelerator()
-        if accelerator is not None and _backend_of(axes[0], accelerator):
+        if accelerator is not None and _private.backend_of(axes[0].group_name, accelerator.type):
             return accelerator
     return device
-
-
-def _backend_of(axis: Axis, device: torch.device) -> str | None:
-    return _private.backend_of(axis.group_name, device.type)
 
 
 def all_reduce(tensor: Tensor, axes: Sequence[Axis], op: str = "sum") -> Tensor:

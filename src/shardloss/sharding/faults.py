@@ -7,6 +7,8 @@ call makes anyway. Every rank that receives it raises at the end.
 A record is float64 ``[count, kind, seen, expected]``, all zero for no fault. Records may be summed.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -88,12 +90,12 @@ _note = define(
 _raise = define("raise_fault", _raise_any, lambda record: record.new_empty((), dtype=torch.float32))
 
 
+@dataclasses.dataclass
 class Faults:
     """What one call knows to be wrong."""
 
-    def __init__(self, record: Tensor | None = None) -> None:
-        self.record = record
-        self._own_error: Exception | None = None
+    record: Tensor | None = None
+    _own_error: Exception | None = None
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
         """Note a fault if `bad` is set anywhere. The values broadcast against it."""

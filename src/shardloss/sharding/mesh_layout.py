@@ -54,9 +54,8 @@ class MeshLayout(Layout):
         return dtensors.local_part(name, tensor, self.mesh, self.token_placements)
 
     def _logit_part(self, name: str, tensor: Tensor) -> Tensor:
-        return dtensors.local_part(name, tensor, self.mesh, self.placements).movedim(
-            self.class_dim, -1
-        )
+        local = dtensors.local_part(name, tensor, self.mesh, self.placements)
+        return local.movedim(self.class_dim, -1)
 
     def token_result(self, local: Tensor) -> Tensor:
         shape = (*self.token_shape, *local.shape[len(self.token_shape) :])

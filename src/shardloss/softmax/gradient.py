@@ -117,8 +117,10 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
             tensors, others, results = [], [], []
             eager = not torch.compiler.is_compiling()
             for x, of_teacher in zip(flat, teachers, strict=True):
-                # `save_for_backward` would refuse a teacher that ran under inference mode.
-                saves = isinstance(x, Tensor) and not (of_teacher and eager and x.is_inference())
+                saves = isinstance(x, Tensor)
+                # `save_for_backward` refuses an inference tensor. A teacher is too large to copy.
+                if saves and eager and x.is_inference():
+                    x, saves = x if of_teacher else x.clone(), False
                 tensors.append(x if saves else None)
                 others.append(None if saves else x)
             ctx.save_for_backward(*tensors)

@@ -28,8 +28,8 @@ class Request(NamedTuple):
     needs: tuple[str, ...]  # of the `Stats` to make, beside `logprob`
 
     def logits(self, values: Tensor) -> Logits:
-        classes = self.classes
-        return Logits(values.detach(), classes.start, classes.size, self.softcap, self.scale)
+        start, _, size, _ = self.classes
+        return Logits(values.detach(), start, size, self.softcap, self.scale)
 
 
 class Stats(NamedTuple):
