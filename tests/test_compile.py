@@ -245,3 +245,19 @@ def test_every_op_passes_opcheck(ranks):
             torch.library.opcheck(op, tuple(example))
 
     ranks.run(run)
+
+
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="Dynamo cannot rebuild a replaced NamedTuple")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_token_function_may_break_the_graph(fused):
+    def fn(stats):
+        torch._dynamo.graph_break()
+        return -stats.logprob
+
+    def loss(hidden, weight, _, target):
+        logits = sl.LinearLogits(hidden, weight) if fused else hidden @ weight.T
+        return sl.token_loss(logits, target, fn)
+
+    args = _post_training_inputs()
+    losses = [function(*args) for function in (torch.compile(loss, backend=TRACED), loss)]
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, args[:2])) for loss in losses])

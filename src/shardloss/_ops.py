@@ -28,6 +28,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 # For a type that no schema has: how to write it as a string, and how to read that back.
 Spellings = Mapping[Any, tuple[Callable[[Any], str], Callable[[str], Any]]]
+# torch 2.11's Dynamo cannot trace the bound method itself.
+_WORDS: Spellings = {tuple[str, ...]: (lambda words: " ".join(words), str.split)}
 
 
 class FlatArguments:
@@ -93,7 +95,7 @@ def define(
     all but the first may be None. An op that returns nothing writes to its first argument.
     """
     parameters = parameters or parameters_of(body)
-    arguments = FlatArguments(parameters, spellings)
+    arguments = FlatArguments(parameters, {**_WORDS, **(spellings or {})})
     types = [_SCHEMA_TYPES[kind] for kind in arguments.types]
     types[0] = types[0] if results else "Tensor(a!)"
     listed = ", ".join(f"{kind} {each}" for kind, each in zip(types, arguments.names, strict=True))

@@ -30,10 +30,7 @@ def read(
     logit_sized = student.weight is None or wants_gradient(request.soft.probs)
     if upstream is None or traced_function or logit_sized or not any(wanted):
         stats, _ = loop.run(student, teacher, request, faults, Stats(), Stats(), loop.NO_GRADIENTS)
-        # A compiled graph could not save a teacher that ran under inference mode.
-        untraced = teacher.hidden is not None and any(wanted) and torch.compiler.is_compiling()
-        attach = torch.compiler.disable(_attach) if untraced else _attach
-        return attach(stats, student, teacher, request) if any(wanted) else stats, None
+        return _attach(stats, student, teacher, request) if any(wanted) else stats, None
     stats, gradients = loop.run(student, teacher, request, faults, Stats(), upstream, wanted)
     pairs = [(x, g) for x, g in zip(student.tensors, gradients, strict=False) if g is not None]
     return stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])

@@ -129,5 +129,5 @@ _op = define(
     _op_body,
     _op_shapes,
     results=1 + len(Stats._fields) + len(NO_GRADIENTS),
-    spellings={Axes: (axes_to_text, axes_from_text), tuple[str, ...]: (" ".join, str.split)},
+    spellings={Axes: (axes_to_text, axes_from_text)},
 )

@@ -115,6 +115,10 @@ def distillation_loss(
     if not isinstance(teacher, LinearLogits):
         check_floats("teacher", teacher)
     beta = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": float(beta)}[divergence]
+    fused = isinstance(student, LinearLogits), isinstance(teacher, LinearLogits)
+    # Backward then makes logits again, and a graph could not save a teacher from inference mode.
+    if any(fused) and (reduction == "none" or not fused[0]) and torch.compiler.is_compiling():
+        loss = torch.compiler.disable(loss)
     other = {"teacher": teacher, "teacher_softcap": teacher_softcap, "beta": beta}
     return loss(student, None, {"divergence": 1.0}, several_targets=True, **other)  # type: ignore[no-any-return]
 

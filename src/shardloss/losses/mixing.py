@@ -29,7 +29,7 @@ _POINTWISE = frozenset(
 def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, stored: bool) -> Tensor:
     """``function.losses(stats)``, after which a function that mixes tokens has left a fault."""
     shares_parameters = layout.token_axes and torch.is_grad_enabled()
-    if shares_parameters and function.losses(stats.map(Tensor.detach), Tensor.detach).requires_grad:
+    if shares_parameters and function.losses(stats.map(torch.detach), torch.detach).requires_grad:
         raise ValueError(
             "fn uses a tensor that requires grad, and input is sharded by token, so it would "
             "get only this rank's part of its gradient; pass it to token_loss as an extra"
@@ -41,7 +41,7 @@ def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, stored
         return losses
     # Two unequal runs of tokens must give the same losses and gradients as all at once.
     dims, count = len(layout.local_tokens), math.prod(layout.local_tokens)
-    whole, cut = _probe(function, stats, Tensor.detach), (count + 2) // 3
+    whole, cut = _probe(function, stats, torch.detach), (count + 2) // 3
     for start, stop in ((0, cut), (cut, count)):
         if stop > start:
             take = functools.partial(_run_and_decoy, dims, count, start, stop)

@@ -38,7 +38,7 @@ class TokenFunction:
         share, scored = take(self._tokens.share), self._tokens.scored
         scored = None if scored is None else take(scored)
         stats = visible(stats, take(self._tokens.targets), scored)
-        stats = stats.map(Tensor.clone) if scored is None else stats
+        stats = stats.map(torch.clone) if scored is None else stats
         result = (maths or self.maths)(stats, *[_cut(*x, take, scored) for x in self._extras])
         if not isinstance(result, Tensor) or result.shape != share.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
@@ -56,7 +56,7 @@ class TokenFunction:
         if "entropy" not in self._needs:  # it may have been read for a temperature's gradient
             stats = stats._replace(entropy=None)
         # Under activation checkpointing, this small graph must not join the checkpointed one.
-        own_graph = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        own_graph = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved)
         with own_graph, torch.enable_grad():
             leaves = Stats(*stats[: len(DIFFERENTIABLE)]).map(lambda x: x.detach().requires_grad_())
             losses = self.losses(leaves._replace(argmax=stats.argmax), take)
