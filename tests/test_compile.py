@@ -259,5 +259,5 @@ def test_a_token_function_may_break_the_graph(fused):
         return sl.token_loss(logits, target, fn)
 
     args = _post_training_inputs()
-    losses = [function(*args) for function in (torch.compile(loss, backend=TRACED), loss)]
+    losses = [function(*args) for function in (torch.compile(loss, backend="eager"), loss)]
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, args[:2])) for loss in losses])

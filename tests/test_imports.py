@@ -50,7 +50,8 @@ def test_the_suite_collects_without_optional_packages(hidden):
     listing = run(f"""if True:
         import sys, pytest
         sys.modules.update(dict.fromkeys({hidden}))  # importing these now raises
-        sys.exit(pytest.main(["tests", "--collect-only", "-q", "-m", "", "-pno:cacheprovider"]))
+        options = ["--collect-only", "-q", "-m", "", "-pno:cacheprovider", "--assert=plain"]
+        sys.exit(pytest.main(["tests", *options]))
     """)
     collected = {line.partition("::")[0] for line in listing.splitlines() if "::" in line}
     files = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tests/**/test_*.py")}

@@ -316,7 +316,8 @@ def test_wrapper_attributes(ranks):
         from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
         layer = checkpoint_wrapper(torch.nn.Linear(1, 1, bias=False))
-        model = torch.nn.parallel.DistributedDataParallel(torch.compile(torch.nn.Sequential(layer)))
+        compiled = torch.compile(torch.nn.Sequential(layer), backend="eager")
+        model = torch.nn.parallel.DistributedDataParallel(compiled)
         ((name, _),) = model.named_parameters()
         assert [x for x in name.split(".") if x not in private.WRAPPER_ATTRIBUTES] == [
             "0",

@@ -1,6 +1,6 @@
 """Compiles, with no GPU, the binaries that calls of the Triton backend would launch.
 
-    python -m tests.gpu.ahead_of_time FOLDER TARGET... [--every-option]
+    python -m tests.gpu.ahead_of_time FOLDER TARGET... [--case NAME | --every-option]
 
 It leaves each binary's assembly in FOLDER. The calls go through the backend's own launch code and
 Triton's own argument handling, with a stand-in for the driver, so these are the very binaries.
@@ -139,9 +139,11 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("targets", nargs="+", choices=TARGETS)
+    parser.add_argument("--case", choices=CASES, help="only this one")
     parser.add_argument("--every-option", action="store_true")
     arguments = parser.parse_args()
     cases = dict(every_option()) if arguments.every_option else CASES
+    cases = {arguments.case: CASES[arguments.case]} if arguments.case else cases
     records = []
     for target, (name, case) in itertools.product(arguments.targets, cases.items()):
         for binary in binaries(target, case):

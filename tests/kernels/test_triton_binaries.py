@@ -41,7 +41,10 @@ def build(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("binaries"), *TARGETS)
+    """A case takes ten seconds, so only sm_90 gets all. The slow test below does the rest."""
+    others = [target for target in TARGETS if target != "sm_90"]
+    plain = build(tmp_path_factory.mktemp("plain"), *others, "--case=plain")
+    return plain + build(tmp_path_factory.mktemp("all"), "sm_90")
 
 
 def check(binaries):
