@@ -55,8 +55,9 @@ def check_floats(name: str, value: Any) -> None:
         )
 
 
-def check_indices(name: str, value: Tensor) -> None:
-    if value.dtype not in (torch.int64, torch.uint8):
+def check_indices(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in (torch.int64, torch.uint8):
+        check_tensor(name, value)
         raise TypeError(
             f"{name} must hold int64 class indices, got {value.dtype}; convert it with .long()"
         )

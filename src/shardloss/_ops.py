@@ -18,7 +18,9 @@ _library = torch.library.Library("shardloss", "FRAGMENT")
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor?",
     Tensor | None: "Tensor?",
+    Sequence[Tensor]: "Tensor[]",
     int: "SymInt",
+    int | None: "SymInt?",
     float: "float",
     float | None: "float?",
     bool: "bool",
@@ -28,8 +30,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 # For a type that no schema has: how to write it as a string, and how to read that back.
 Spellings = Mapping[Any, tuple[Callable[[Any], str], Callable[[str], Any]]]
-# torch 2.11's Dynamo cannot trace the bound method itself.
-_WORDS: Spellings = {tuple[str, ...]: (lambda words: " ".join(words), str.split)}
+# Stands for None among an op's results: vmap and `torch.jit.trace` take only tensors.
+_PLACEHOLDER = torch.int8
 
 
 class FlatArguments:
@@ -39,11 +41,15 @@ class FlatArguments:
     ``request_soft_probs``.
     """
 
-    def __init__(self, parameters: Mapping[str, Any], spellings: Spellings | None = None) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Any], spellings: Spellings | None = None, nones: bool = False
+    ) -> None:
+        """With `nones`, the flat form returns placeholders where the other returns None."""
         self.names: list[str] = []
         self.types: list[Any] = []
         self._records: list[tuple[int, int, Any]] = []  # first place, field count and class
         self._spelled: list[tuple[int, Any, Any]] = []
+        self._nones = nones
         self._add("", parameters, spellings or {})
 
     def _add(self, prefix: str, parameters: Mapping[str, Any], spellings: Spellings) -> None:
@@ -64,7 +70,12 @@ class FlatArguments:
             flat[first : first + 1] = flat[first]
         for place, write, _ in self._spelled:
             flat[place] = write(flat[place])
-        return function(*flat)
+        if not self._nones:
+            return function(*flat)
+        results = []
+        for result in function(*flat):
+            results.append(None if result.dtype == _PLACEHOLDER else result)
+        return results
 
     def call_with_records(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The reverse."""
@@ -73,7 +84,13 @@ class FlatArguments:
             flat[place] = read(flat[place])
         for first, count, kind in reversed(self._records):
             flat[first : first + count] = [kind(*flat[first : first + count])]
-        return function(*flat)
+        if not self._nones:
+            return function(*flat)
+        results = list(function(*flat))
+        for place, result in enumerate(results):
+            if result is None:
+                results[place] = results[0].new_empty(0, dtype=_PLACEHOLDER)
+        return tuple(results)
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -91,11 +108,11 @@ def define(
 ) -> Callable[..., Any]:
     """`body` as an op for all devices, with no autograd formula. `shapes` runs on fake tensors.
 
-    It takes `parameters`, by default those of `body`, and returns `results` tensors. Of several,
-    all but the first may be None. An op that returns nothing writes to its first argument.
+    It takes `parameters`, by default those of `body`, and returns `results` tensors. If it takes
+    records, all but the first may be None. An op that returns nothing writes to its first argument.
     """
     parameters = parameters or parameters_of(body)
-    arguments = FlatArguments(parameters, {**_WORDS, **(spellings or {})})
+    arguments = FlatArguments(parameters, spellings, nones=results > 1)
     types = [_SCHEMA_TYPES[kind] for kind in arguments.types]
     types[0] = types[0] if results else "Tensor(a!)"
     listed = ", ".join(f"{kind} {each}" for kind, each in zip(types, arguments.names, strict=True))
@@ -105,25 +122,6 @@ def define(
     if len(arguments.names) > len(parameters):
         op = functools.partial(arguments.call_flat, op)
         body, shapes = (functools.partial(arguments.call_with_records, f) for f in (body, shapes))
-    if results > 1:
-        op = functools.partial(_with_nones, op)
-        body, shapes = (functools.partial(_with_placeholders, f) for f in (body, shapes))
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"shardloss::{name}", shapes, lib=_library)
     return op  # type: ignore[no-any-return]
-
-
-def _with_placeholders(function: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
-    """An empty bool tensor stands for None: vmap and `torch.jit.trace` take only tensor results."""
-    results = list(function(*arguments))
-    for place, result in enumerate(results):
-        if result is None:
-            results[place] = results[0].new_empty(0, dtype=torch.bool)
-    return tuple(results)
-
-
-def _with_nones(op: Callable[..., Any], *arguments: Any) -> list[Tensor | None]:
-    results = []
-    for result in op(*arguments):
-        results.append(None if result.dtype == torch.bool else result)
-    return results

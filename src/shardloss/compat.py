@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss._checks import check_choice, check_integer, check_tensor, refuse_double_backward
 from shardloss.kernels.contract import locate
-from shardloss.losses.arguments import NO_TARGET, Call, class_indices, open_input
+from shardloss.kernels.token_contract import NO_TARGET
+from shardloss.losses.arguments import Call, class_indices, open_input
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.collectives import all_reduce
 from shardloss.sharding.layout import Layout

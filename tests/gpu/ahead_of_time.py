@@ -20,8 +20,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from shardloss.kernels import dispatch, triton_backend
-from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
+from shardloss.kernels import dispatch, matmul, triton_backend
+from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.token_contract import SoftmaxTerms
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -29,7 +30,7 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-ROWS, COLUMNS = 3, 50257
+ROWS, COLUMNS, PADDED, FEATURES = 3, 50257, 50304, 64
 OPTIONS = (
     "softcap",
     "scale",
@@ -55,6 +56,8 @@ CASES = {
     "plain": Case(torch.bfloat16, torch.bfloat16, 0.0, ("scored",)),
     "everything": Case(torch.float16, torch.float16, 0.5, OPTIONS[:-1]),
     "fused": Case(torch.float32, torch.bfloat16, 1.0, ("uniform", "misaligned")),
+    "capped": Case(torch.bfloat16, torch.bfloat16, 0.0, ("scored", "softcap")),
+    "jsd": Case(torch.bfloat16, torch.bfloat16, 0.5, ("scored",)),
 }
 
 
@@ -87,13 +90,54 @@ def call_all_kernels(case):
     scored = given("scored", torch.empty(ROWS, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
     numbers, out = torch.empty(ROWS, 6), matrix(case.out_dtype, 1)
-    stats = dispatch.zeroed_stats(logits, soft, targets, entropy, argmax)
+    stats = dispatch.empty_stats(logits, soft, targets, entropy, argmax)
     triton_backend.row_stats(logits, soft, targets, scored, stats)
     a = stats.peak if entropy or soft.used else None
     rows = Coefficients(stats.peak, stats.rest, stats.picked, a, stats.moment, stats.soft_sum)
     triton_backend.logit_grad(logits, soft, targets, rows, out)
     triton_backend.divergence_terms(logits, teacher, numbers, scored, case.beta, numbers)
     triton_backend.divergence_grad(logits, teacher, numbers, case.beta, out)
+    call_token_kernels(case, stats, targets, scored, scale)
+    if case.dtype != torch.float32:
+        call_layer_kernels(case, logits, soft, targets, scored, stats, rows)
+
+
+def call_token_kernels(case, stats, targets, scored, scale):
+    many = "scale" in case.options  # then everything that is optional is given
+    vector = stats.peak if many else None
+    *_, record = triton_backend.screen(
+        targets, scored if many else None, None if many else -100, COLUMNS, 5, torch.float32
+    )
+    sent = [field for field in stats if field is not None]
+    known = record if many else None
+    message = triton_backend.write_message(targets, known, 0, COLUMNS, COLUMNS, sent, 0)
+    triton_backend.read_headers(message.repeat(2, 1), known)
+    if many:
+        stats = RowStats(*[x if x is None else x.double().expand(2, *x.shape) for x in stats])
+    triton_backend.normalize(stats, many, scale, many, many, torch.float32)
+    norms = triton_backend.pair_norms(stats, stats, many, scale, torch.float32)
+    triton_backend.compare(norms, norms[:, :2], False, case.beta)
+    ones = torch.ones(ROWS)
+    other = None if many else ones
+    terms = SoftmaxTerms(vector, vector, vector, other, vector, vector, other)
+    triton_backend.softmax_factors(ones, terms)
+    triton_backend.weighted_sum(ones, other, -1.0, other)
+
+
+def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):
+    hidden, weight = (torch.empty(n, FEATURES, dtype=case.dtype) for n in (ROWS, COLUMNS))
+    many = "scale" in case.options
+    bias = torch.empty(COLUMNS, dtype=case.dtype) if many else None
+    packed = torch.empty(ROWS, PADDED, dtype=torch.float16)[:, :COLUMNS]
+    logits = logits._replace(values=packed)
+    picks = targets.repeat(1, 2) if many else targets
+    for scratch in (torch.empty(ROWS, PADDED), None):
+        product = matmul.Product(hidden, weight, bias, case.dtype, scratch)
+        with mock.patch.object(matmul, "multiply"):
+            peaks = triton_backend.layer_stats(product, logits, soft, picks, scored, stats, not many)
+        soft = soft._replace(probs=None)
+    out = packed.view(case.dtype)
+    triton_backend.logit_grad(logits._replace(peaks=peaks), soft, targets, rows, out)
 
 
 def binaries(target, case):
@@ -127,10 +171,12 @@ def describe(binary, stem):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        stem.with_suffix(".sass").write_text(binary.asm["sass"])
     stem.with_suffix(".s").write_text(text)
     registers, stack = (int(re.search(pattern, report)[1]) for pattern in patterns)
     constants = {
-        binary.src.fn.arg_names[path[0]]: value for path, value in binary.src.constants.items()
+        ".".join([binary.src.fn.arg_names[path[0]], *map(str, path[1:])]): value
+        for path, value in binary.src.constants.items()
     }
     return {"registers": registers, "stack": stack, "constants": constants}
 
@@ -146,8 +192,8 @@ def main():
     cases = {arguments.case: CASES[arguments.case]} if arguments.case else cases
     records = []
     for target, (name, case) in itertools.product(arguments.targets, cases.items()):
-        for binary in binaries(target, case):
-            stem = arguments.folder / f"{target}-{name}-{binary.name}"
+        for index, binary in enumerate(binaries(target, case)):
+            stem = arguments.folder / f"{target}-{name}-{index}-{binary.name}"
             record = {"target": target, "case": name, "kernel": binary.name, "stem": str(stem)}
             records.append(record | describe(binary, stem))
     (arguments.folder / "binaries.json").write_text(json.dumps(records))

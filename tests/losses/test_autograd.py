@@ -155,6 +155,7 @@ def test_a_block_in_another_thread_leaves_a_checkpoint_alone():
         loss.backward()
 
     seen = []
+    backends._recent_blocks.clear()  # other tests' blocks have served the CPU
     for work in (elsewhere, here):  # each new thread numbers its nodes from zero
         (thread := threading.Thread(target=work)).start()
         thread.join()

@@ -9,15 +9,16 @@ import math
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from shardloss import _private
+from shardloss.kernels import torch_tokens
 from shardloss.kernels.contract import Backend
 
-_NAMES = ("torch", "numba", "triton")
+_NAMES = ("torch", "numba", "triton", "triton_matmul")
 # Below this, a call is too quick to be worth a wait for the JIT.
 _NUMBA_MIN_ELEMENTS = 2**19
 _NUMBA_MIN_CLASSES = 256  # where the number of rows may not count
@@ -50,7 +51,8 @@ def use_backend(name: str) -> Iterator[None]:
     That includes a checkpoint's second forward, wherever and whenever it runs.
 
     Without it, CUDA and ROCm inputs use ``"triton"``, large CPU inputs ``"numba"`` and the rest
-    ``"torch"``. float64 always runs on ``"torch"``.
+    ``"torch"``. float64 always runs on ``"torch"``. ``"triton_matmul"`` is ``"triton"``, but makes
+    a half-precision layer's logits with a Triton matmul, which keeps float32 logits out of memory.
 
     >>> with shardloss.use_backend("torch"):
     ...     shardloss.cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
@@ -105,13 +107,35 @@ def resolve(name: str, logits: Tensor, *others: Tensor | None) -> str:
     for tensor in (logits, *others):
         if tensor is not None and tensor.dtype == torch.float64:
             return "torch"
-    if name == "triton":
+    if name.startswith("triton"):
         _check_triton_serves(logits)
+        return "triton"
     if name != "auto":
         return name
     if logits.device.type == "cuda":  # ROCm too
         return _default_for_gpus()
     return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
+
+
+def run_for_tokens(function: str, *arguments: Any) -> Any:
+    """Call this `function` of the `TokenBackend` that the last argument asks for.
+
+    Plain torch serves even where that backend cannot, since `nll_loss` needs no other kernel.
+    """
+    *rest, name = arguments
+    first = rest[0] if isinstance(rest[0], Tensor) else rest[0][0]
+    kernels: Any = torch_tokens
+    if name.startswith("triton") or not first.is_cpu:
+        with contextlib.suppress(ValueError):
+            if resolve(name, first.new_empty(0, dtype=torch.bool)) == "triton":
+                kernels = load("triton")
+    results = getattr(kernels, function)(*rest)
+    if isinstance(results, Tensor):
+        return results
+    contiguous = []  # as a compiler expects them
+    for result in results:
+        contiguous.append(result if result is None else result.contiguous())
+    return tuple(contiguous)
 
 
 @functools.cache

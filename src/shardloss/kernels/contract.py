@@ -16,6 +16,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+TILE = 128  # columns that share a peak in packed logits
+
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of all arithmetic on logits stored as `dtype`."""
@@ -29,14 +31,24 @@ def locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
     return inside, inside == columns
 
 
+def class_count(start: int, columns: int, size: int) -> int:
+    """How many of a shard's columns are classes, and not padding."""
+    return max(0, min(columns, size - start))
+
+
 class Logits(NamedTuple):
-    """A class shard and its transform."""
+    """A class shard and its transform.
+
+    With `peaks` it is *packed*: `values` are float16, and hold ``y`` less the largest ``y`` of its
+    tile. The likelier a class, the more precise that is. Only `logit_grad` reads packed logits.
+    """
 
     values: Tensor  # [..., columns]
     start: int  # the class in column 0
     size: int  # classes in the whole vocabulary
     softcap: float | None = None
     scale: Tensor | None = None  # [...], positive
+    peaks: Tensor | None = None  # [..., tiles], finite unless the tile holds NaN or infinity
 
     @property
     def width(self) -> int:
@@ -63,15 +75,15 @@ class SoftTargets(NamedTuple):
 class RowStats(NamedTuple):
     """One shard's sums for each row, with ``d = (y - peak) * scale``. None if not asked for.
 
-    A term whose first factor is zero is zero, even at ``d = -inf``. A backend gets them zeroed,
-    and leaves every row that is not scored so.
+    A term whose first factor is zero is zero, even at ``d = -inf``. A row that is not scored
+    gets zeros.
     """
 
     peak: Tensor  # the largest y; -inf for an empty or wholly -inf row, whose d is centred on 0
     # The sum of exp(d) without one largest element. Leaving out that 1 keeps a confident token's
     # tiny loss precise. NaN if the row holds a NaN.
     rest: Tensor
-    picked: Tensor  # like the targets: y at each that this shard holds
+    picked: Tensor  # like the targets: y at each that this shard holds, and zero at the others
     moment: Tensor | None = None  # the sum of exp(d) * d, for the entropy
     soft_sum: Tensor | None = None  # the sum of r * d, if `SoftTargets.used`
     soft_mass: Tensor | None = None  # the sum of r, likewise
@@ -124,7 +136,7 @@ class Backend(Protocol):
         beta: float,
         out: Tensor,
     ) -> None:
-        """Write this shard's part of ``KL(q || m), KL(p || m)`` to the zeroed `out`.
+        """Write this shard's part of ``KL(q || m), KL(p || m)`` to `out`; zero if not scored.
 
         ``p`` is the student, ``q`` the teacher and ``m = beta * q + (1 - beta) * p``, so beta 0
         leaves only the forward KL and beta 1 only the reverse. A row of `norms` is the student's

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss.kernels import backends
+from shardloss.kernels import backends, memory
 from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets, compute_dtype
 from shardloss.kernels.memory import blocks
 
 
-def zeroed_stats(
+def empty_stats(
     logits: Logits, soft: SoftTargets, targets: Tensor, entropy: bool, argmax: bool
 ) -> RowStats:
     values, has_soft = logits.values, soft.used
@@ -24,12 +24,12 @@ def zeroed_stats(
     ):
         shape = targets.shape if name == "picked" else tokens
         kind = torch.int64 if name == "argmax" else dtype
-        fields.append(values.new_zeros(shape, dtype=kind) if asked else None)
+        fields.append(values.new_empty(shape, dtype=kind) if asked else None)
     return RowStats(*fields)
 
 
-def zeroed_terms(values: Tensor) -> Tensor:
-    return values.new_zeros((*values.shape[:-1], 2), dtype=compute_dtype(values.dtype))
+def empty_terms(values: Tensor) -> Tensor:
+    return values.new_empty((*values.shape[:-1], 2), dtype=compute_dtype(values.dtype))
 
 
 def row_stats(
@@ -41,7 +41,7 @@ def row_stats(
     argmax: bool,
     backend: str,
 ) -> RowStats:
-    stats = zeroed_stats(logits, soft, targets, entropy, argmax)
+    stats = empty_stats(logits, soft, targets, entropy, argmax)
     name = backends.resolve(backend, logits.values, logits.scale, soft.probs)
     out = stats
     if targets.dim() < logits.values.dim():
@@ -55,22 +55,25 @@ def row_stats(
 
 
 def logit_grad(
-    out: Tensor,
+    out: Tensor | None,
     logits: Logits,
     soft: SoftTargets,
     targets: Tensor,
     coefficients: Coefficients,
     backend: str,
-) -> None:
+) -> Tensor:
+    out = memory.empty_like(logits.values) if out is None else out
     name = backends.resolve(backend, logits.values, logits.scale, soft.probs, out)
+    name = "torch" if name == "numba" and logits.peaks is not None else name
     if targets.dim() < logits.values.dim():
         targets = targets.unsqueeze(-1)
         coefficients = coefficients._replace(sparse=coefficients.sparse.unsqueeze(-1))
-    for values, probs, matrix, scale, *rows in blocks(
-        (logits.values, soft.probs), out, (logits.scale, targets, *coefficients), name
+    for values, probs, matrix, scale, peaks, *rows in blocks(
+        (logits.values, soft.probs), out, (logits.scale, logits.peaks, targets, *coefficients), name
     ):
-        part = logits._replace(values=values, scale=scale), soft._replace(probs=probs)
+        part = logits._replace(values=values, scale=scale, peaks=peaks), soft._replace(probs=probs)
         backends.load(name).logit_grad(*part, rows[0], Coefficients(*rows[1:]), matrix)
+    return out
 
 
 def divergence_terms(
@@ -82,7 +85,7 @@ def divergence_terms(
     beta: float,
     backend: str,
 ) -> Tensor:
-    terms = zeroed_terms(student.values)
+    terms = empty_terms(student.values)
     name = backends.resolve(backend, student.values, student.scale, teacher)
     for values, others, _, scale, rows, kept, out in blocks(
         (student.values, teacher), None, (student.scale, norms, scored, terms), name
@@ -94,14 +97,15 @@ def divergence_terms(
 
 
 def divergence_grad(
-    out: Tensor,
+    out: Tensor | None,
     student: Logits,
     teacher: Tensor,
     teacher_softcap: float | None,
     coefficients: Tensor,
     beta: float,
     backend: str,
-) -> None:
+) -> Tensor:
+    out = memory.empty_like(student.values) if out is None else out
     name = backends.resolve(backend, student.values, student.scale, teacher, out)
     for values, others, matrix, scale, rows in blocks(
         (student.values, teacher), out, (student.scale, coefficients), name
@@ -109,3 +113,4 @@ def divergence_grad(
         part = student._replace(values=values, scale=scale)
         other = part._replace(values=others, softcap=teacher_softcap)
         backends.load(name).divergence_grad(part, other, rows, beta, matrix)
+    return out

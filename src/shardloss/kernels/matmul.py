@@ -1,9 +1,22 @@
 """Matmuls whose result is float32 even when their operands are half precision."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from shardloss import _private
 from shardloss.kernels.contract import compute_dtype
+
+ALIGNMENT = 8  # half-precision elements; the GPU libraries' fast kernels want such sizes
+
+
+@_private.runs_while_tracing
+def operands(device: torch.device, precision: torch.dtype, backend: str) -> torch.dtype:
+    """`operand_dtype`, but Triton's interpreter takes a GPU's route."""
+    interpreted = backend.startswith("triton") and device.type == "cpu"
+    return precision if interpreted else operand_dtype(device, precision)
 
 
 def operand_dtype(device: torch.device, precision: torch.dtype) -> torch.dtype:
@@ -25,8 +38,58 @@ def _widens(device: torch.device, precision: torch.dtype) -> bool:
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
     """``out = a @ b``, or ``out += a @ b``. Autocast does not touch calls with ``out=``."""
+    if a.is_cpu and a.dtype != out.dtype:
+        a, b = a.float(), b.float()
     widen = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
     if accumulate:
         torch.addmm(out, a, b, out=out, **widen)  # type: ignore[call-overload]
     else:
         torch.mm(a, b, out=out, **widen)  # type: ignore[call-overload]
+
+
+def spans(weight: Tensor, operand: torch.dtype, in_blocks: bool) -> Iterator[slice]:
+    """Its rows, with the few that would misalign the others last.
+
+    `in_blocks` is for rows that are converted on their way, so as not to copy them all at once.
+    """
+    rows = len(weight)
+    aligned = rows - rows % ALIGNMENT if operand.itemsize == 2 else rows
+    # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
+    elements = 2**21 if weight.is_cpu else 2**24
+    step = elements // max(1, weight.shape[1]) // ALIGNMENT * ALIGNMENT if in_blocks else aligned
+    for start in range(0, aligned, step := max(ALIGNMENT, step)):
+        yield slice(start, min(start + step, aligned))
+    if aligned < rows:
+        yield slice(aligned, rows)
+
+
+def weight_parts(
+    weight: Tensor, precision: torch.dtype, operand: torch.dtype
+) -> Iterator[tuple[slice, Tensor]]:
+    """`spans`, each with its rows as an operand."""
+    for span in spans(weight, operand, in_blocks=operand != precision):
+        yield span, weight[span].to(precision).to(operand)
+
+
+class Product(NamedTuple):
+    """``rows @ weight.T + bias``, not yet computed."""
+
+    rows: Tensor  # as an operand, like the bias
+    weight: Tensor
+    bias: Tensor | None
+    precision: torch.dtype
+    scratch: Tensor | None  # for one block of classes; None to leave the matmul to Triton
+
+    def blocks(self) -> Iterator[tuple[int, Tensor]]:
+        """Each block's first class and its logits, which last until the next. Never none."""
+        assert self.scratch is not None
+        step = max(1, self.scratch.shape[1])
+        for first in range(0, max(1, len(self.weight)), step):
+            weight = self.weight[first : first + step]
+            logits = self.scratch[:, : len(weight)]
+            if len(logits):
+                for span, part in weight_parts(weight, self.precision, self.rows.dtype):
+                    multiply(logits[:, span], self.rows, part.T)
+            if self.bias is not None:
+                logits += self.bias[first : first + step]
+            yield first, logits

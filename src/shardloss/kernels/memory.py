@@ -1,7 +1,7 @@
 """How logits lie in memory: making room for them, and cutting any layout into matrices."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ def blocks(
     out: Tensor | None,
     per_token: Sequence[Tensor | None],
     backend: str,
-) -> Iterator[list[Any]]:
+) -> Iterable[list[Any]]:
     """For each run of tokens, its rows of `inputs`, of `out` and of `per_token`, in one list.
 
     `inputs` and `out` are ``[..., columns]``, and become matrices with unit column stride. Where
@@ -59,24 +59,33 @@ def blocks(
     # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
     most_rows = max(1, (2**20 if matrices[0].is_cpu else 2**25) // max(1, columns))
     if rows > most_rows and (backend == "torch" or not all(map(_is_matrix, matrices))):
-        step = most_rows // (rows // tokens[0])
-        for i in range(0, tokens[0], step or 1):
-            key = slice(i, i + step) if step else i
-            parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
-            cut = len(inputs)
-            yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], backend)
-    elif rows:
-        block: list[Any] = []
-        for x in matrices:
-            block.append(x if x is None or x.is_contiguous() or _is_matrix(x) else x.contiguous())
-        for x in per_token:
-            block.append(x if x is None else x.contiguous())
-        written = block[len(inputs)]
-        if len(tokens) != 1:
-            block = [x if x is None else x.view(rows, *x.shape[len(tokens) :]) for x in block]
-        yield block
-        if out is not None and written is not out:
-            out.copy_(written)
+        return _in_runs(matrices, per_token, most_rows // (rows // tokens[0]), backend)
+    block: list[Any] = []
+    for x in matrices:
+        block.append(x if x is None or x.is_contiguous() or _is_matrix(x) else x.contiguous())
+    for x in per_token:
+        block.append(x if x is None else x.contiguous())
+    written = block[len(inputs)]
+    if rows and len(tokens) != 1:
+        block = [x if x is None else x.view(rows, *x.shape[len(tokens) :]) for x in block]
+    found = [block] if rows else []
+    return found if out is None or written is out else _copied_back(found, written, out)
+
+
+def _in_runs(
+    matrices: list[Any], per_token: Sequence[Tensor | None], step: int, backend: str
+) -> Iterator[list[Any]]:
+    """Runs of `step` along the first dimension; or at 0, each index of it, to be cut further."""
+    cut = len(matrices) - 1
+    for i in range(0, len(matrices[0]), step or 1):
+        key = slice(i, i + step) if step else i
+        parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
+        yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], backend)
+
+
+def _copied_back(found: list[list[Any]], written: Tensor, out: Tensor) -> Iterator[list[Any]]:
+    yield from found
+    out.copy_(written)
 
 
 def _is_matrix(tensor: Tensor | None) -> bool:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets, locate
+from shardloss.kernels.contract import TILE, Coefficients, Logits, RowStats, SoftTargets, locate
 
 
 def row_stats(
@@ -14,9 +14,12 @@ def row_stats(
     width, zero = logits.width, out.peak.new_zeros(())
     found: dict[str, Tensor] = {}
     if width == 0:
+        for field in out:
+            if field is not None:
+                field.zero_()
         found["peak"] = zero - math.inf
     else:
-        y = _capped(logits, width, zero.dtype)
+        y = capped(logits, width, zero.dtype)
         peak, top = y.max(1, keepdim=True)
         found["peak"] = peak.squeeze(1)
         columns, held = locate(targets, logits.start, width)
@@ -34,8 +37,8 @@ def row_stats(
         if out.moment is not None:
             found["moment"] = _row_sums(_product(exps, d))
     for name, value in found.items():
-        field = getattr(out, name)
-        field.copy_(value) if scored is None else torch.where(scored, value, field, out=field)
+        field, nothing = getattr(out, name), zero.long() if name == "argmax" else zero
+        field.copy_(value) if scored is None else torch.where(scored, value, nothing, out=field)
 
 
 def logit_grad(
@@ -45,7 +48,7 @@ def logit_grad(
     if width == 0:
         out.zero_()
         return
-    y = _capped(logits, width, sparse.dtype)
+    y = capped(logits, width, sparse.dtype)
     logp = _centred(logits, y, rows.peak.unsqueeze(1)).sub_(rows.log_sum.unsqueeze(1))
     columns, held = locate(targets, logits.start, width)
     picked = logp.gather(1, columns)
@@ -80,6 +83,7 @@ def divergence_terms(
 ) -> None:
     _, logp, logq = _log_probabilities(student, teacher, norms)
     logm = _log_mixture(logp, logq, beta)
+    out.zero_()
     if beta < 1:
         torch.sum(_product(logq.exp(), logq - logm), 1, out=out[:, 0])
     if beta > 0:
@@ -100,10 +104,12 @@ def divergence_grad(
     _write_gradient(student, y, dz.mul_(factor), factor == 0, out)
 
 
-def _capped(logits: Logits, width: int, dtype: torch.dtype) -> Tensor:
+def capped(logits: Logits, width: int, dtype: torch.dtype) -> Tensor:
     """``y``, which may be the input itself."""
     x = logits.values
     x = (x if width == x.shape[1] else x[:, :width]).to(dtype)
+    if logits.peaks is not None:
+        return x + logits.peaks.repeat_interleave(TILE, 1)[:, :width]
     return x if logits.softcap is None else (x / logits.softcap).tanh_().mul_(logits.softcap)
 
 
@@ -135,9 +141,9 @@ def _product(weights: Tensor, logs: Tensor) -> Tensor:
 def _log_probabilities(
     student: Logits, teacher: Logits, norms: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y = _capped(student, student.width, norms.dtype)
+    y = capped(student, student.width, norms.dtype)
     logp = _centred(student, y, norms[:, 0:1]).sub_(norms[:, 1:2])
-    other = _capped(teacher, student.width, norms.dtype)
+    other = capped(teacher, student.width, norms.dtype)
     logq = _centred(teacher, other, norms[:, 2:3]).sub_(norms[:, 3:4])
     return y, logp, logq
 
@@ -153,7 +159,7 @@ def _write_gradient(logits: Logits, y: Tensor, dz: Tensor, idle: Tensor, out: Te
     if logits.scale is not None:
         dz.mul_(logits.scale[:, None])
     if logits.softcap is not None:
-        dz.mul_(y.div_(logits.softcap).square_().neg_().add_(1))
+        dz.mul_(y.div_(logits.softcap).square_().neg_().add_(1).clamp_(min=0))
     width = dz.shape[1]
     if width < out.shape[1]:
         out[:, width:] = 0

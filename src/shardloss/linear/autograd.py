@@ -9,8 +9,9 @@ from torch import Tensor
 from shardloss import _private
 from shardloss._checks import refuse_double_backward, wants_gradient
 from shardloss.kernels import memory
-from shardloss.linear import loop
+from shardloss.linear import loop, plan
 from shardloss.linear.layer import Layer
+from shardloss.linear.projection import Kept
 from shardloss.sharding.faults import Faults
 from shardloss.softmax.gradient import with_backward
 from shardloss.softmax.statistics import Request, Stats
@@ -25,31 +26,42 @@ def read(
     so each chunk can then finish its gradients, and backward only scales them.
     """
     wanted = [wants_gradient(tensor) for tensor in (*student.tensors, request.soft.probs)]
-    # A function cannot cross into the loop's op, and a logit-sized gradient is not worth holding.
-    traced_function = not isinstance(upstream, Stats) and _private.is_traced(student.hidden)
-    logit_sized = student.weight is None or wants_gradient(request.soft.probs)
-    if upstream is None or traced_function or logit_sized or not any(wanted):
-        stats, _ = loop.run(student, teacher, request, faults, Stats(), Stats(), loop.NO_GRADIENTS)
-        return _attach(stats, student, teacher, request) if any(wanted) else stats, None
-    stats, gradients = loop.run(student, teacher, request, faults, Stats(), upstream, wanted)
+    # A logit-sized gradient is not worth holding, and a function cannot cross into the loop's op.
+    summed = upstream is not None and any(wanted) and student.weight is not None and not wanted[3]
+    can_finish = isinstance(upstream, Stats) or not _private.is_traced(student.hidden)
+    # One class shard may be frozen and another not, and they must have the same plan.
+    trains = wanted[1] or bool(request.classes.axes)
+    chosen = plan.choose(loop.sizes_of(student, teacher, request), summed, trains, can_finish)
+    if chosen.mode == plan.KEPT:
+        # Backward reads this copy. An ignored token's NaN would spoil the weight's gradient.
+        hidden, scored = student.hidden, request.scored
+        hidden = hidden.clone() if scored is None else hidden.where(scored.unsqueeze(-1), 0)
+        student = Layer(hidden, *student[1:])
+    job = loop.Job(student, teacher, request, chosen)
+    if chosen.mode != plan.AT_ONCE:
+        (stats, kept), _ = loop.run(job, faults, loop.Found(), Stats(), loop.NO_GRADIENTS)
+        return _attach(stats, kept, *job) if any(wanted) else stats, None
+    (stats, _), gradients = loop.run(job, faults, loop.Found(), upstream, wanted)
     pairs = [(x, g) for x, g in zip(student.tensors, gradients, strict=False) if g is not None]
     return stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])
 
 
-def _from_logits_made_again(
+def _in_backward(
     upstream: Stats,
     wanted: Sequence[bool],
     stats: Stats,
+    kept: Kept,
     student: Layer,
     teacher: Layer,
     request: Request,
+    chosen: plan.Plan,
 ) -> list[Tensor | None]:
-    return loop.run(student, teacher, request, Faults(), stats, upstream, wanted)[1]
+    job = loop.Job(student, teacher, request, chosen)
+    return loop.run(job, Faults(), loop.Found(stats, kept), upstream, wanted)[1]
 
 
 _attach = with_backward(
-    _from_logits_made_again,
-    *("student_hidden", "student_weight", "student_bias", "request_soft_probs"),
+    _in_backward, "student_hidden", "student_weight", "student_bias", "request_soft_probs"
 )
 
 

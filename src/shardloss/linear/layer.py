@@ -15,7 +15,7 @@ class Layer(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     precision: torch.dtype = torch.float32  # to which `F.linear` would round the three
-    workspace_bytes: int = 0
+    workspace_bytes: int = 0  # 0 leaves it to the plan
     skip_ignored: bool = True
     reduce_axes: Axes = ()  # over which to sum the hidden gradient
 

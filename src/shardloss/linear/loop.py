@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardloss import _private
 from shardloss._ops import define
-from shardloss.kernels.contract import compute_dtype
+from shardloss.kernels.contract import TILE, compute_dtype
+from shardloss.linear.gradients import LayerGradients, StoredGradient
 from shardloss.linear.layer import Layer
-from shardloss.linear.matmuls import Matmuls, StoredRows
-from shardloss.linear.schedule import Schedule
+from shardloss.linear.plan import AT_ONCE, KEPT, Plan, Sizes, divide_up
+from shardloss.linear.projection import Kept, Projection, StoredRows, row_length
+from shardloss.linear.schedule import Chunk, Schedule, columns
 from shardloss.sharding.collectives import Axes, axes_from_text, axes_to_text
 from shardloss.sharding.faults import Faults
 from shardloss.softmax import gradient, statistics
@@ -24,71 +26,130 @@ Take = Callable[[Tensor], Tensor]
 Upstream = Stats | Callable[[Stats, Take], Stats]
 # Whether the student's hidden states, weight and bias, and the probability targets, want one.
 NO_GRADIENTS = (False,) * 4
-_Results = tuple[Stats, list[Tensor | None]]
+
+
+class Job(NamedTuple):
+    """What forward and backward of one call share."""
+
+    student: Layer
+    teacher: Layer
+    request: Request
+    plan: Plan
+
+
+class Found(NamedTuple):
+    """What forward finds, and backward is given."""
+
+    stats: Stats = Stats()
+    kept: Kept = Kept()
+
+
+_Results = tuple[Found, list[Tensor | None]]
+
+
+def sizes_of(student: Layer, teacher: Layer, request: Request) -> Sizes:
+    return Sizes([student] if teacher.hidden is None else [student, teacher], request)
 
 
 @torch.no_grad()
-def run(
-    student: Layer,
-    teacher: Layer,
-    request: Request,
-    faults: Faults,
-    known: Stats,
-    upstream: Any,
-    wanted: Sequence[bool],
-) -> _Results:
-    """The statistics, unless they are `known`; and from an `Upstream`, the `wanted` gradients."""
+def run(job: Job, faults: Faults, known: Found, upstream: Any, wanted: Sequence[bool]) -> _Results:
+    """What forward finds, unless it is `known`; and from an `Upstream`, the `wanted` gradients."""
     # A traced loop would be unrolled for one token count, so it runs as an op. Otherwise it does
     # not, so that profilers and dispatch modes see its matmuls and collectives.
     batched = isinstance(upstream, Stats) and any(map(_private.is_batched, upstream))
-    if not (batched or _private.is_traced(student.hidden)):
-        return _loop(student, teacher, request, faults, known, upstream, wanted)
-    record = faults.to_send(student.hidden.device)
-    faults.record, *results = _op(student, teacher, request, record, known, upstream, list(wanted))
-    return Stats(*results[: len(known)]), results[len(known) :]
+    if not (batched or _private.is_traced(job.student.hidden)):
+        overwrite = known.kept.values is None or not _private.backward_keeps_graph()
+        return _loop(job, faults, known, upstream, wanted, overwrite)
+    record = faults.to_send(job.student.hidden.device)
+    faults.record, *results = _op(job, record, known, upstream, list(wanted))
+    stats, kept = len(Stats._fields), len(Stats._fields) + len(Kept._fields)
+    return Found(Stats(*results[:stats]), Kept(*results[stats:kept])), results[kept:]
 
 
 def _loop(
-    student: Layer,
-    teacher: Layer,
-    request: Request,
+    job: Job,
     faults: Faults,
-    known: Stats,
+    known: Found,
     upstream: Upstream,
     wanted: Sequence[bool],
+    overwrite: bool,
 ) -> _Results:
-    layers = [student] if teacher.hidden is None else [student, teacher]
-    schedule, tokens = Schedule(layers, request), student.hidden.shape[:-1]
+    student, teacher, request, plan = job
+    schedule, tokens = (
+        Schedule(sizes_of(student, teacher, request), request, plan),
+        student.hidden.shape[:-1],
+    )
     *layer_wants, probs_want = wanted
-    head, *other = [
-        StoredRows(x.hidden, wants[0]) if x.weight is None else Matmuls(x, schedule, request, wants)
-        for x, wants in zip(layers, (layer_wants, [False] * 3), strict=False)
-    ]
+    masks = layer_wants[1] and plan.mode != KEPT  # which gets its hidden states masked
+    head = _source(student, schedule, request, known.kept, masks)
+    other = None if teacher.hidden is None else _source(teacher, schedule, request, Kept(), False)
+    sums: Any = None
+    if any(wanted):
+        stored = student.weight is None
+        sums = (
+            StoredGradient(student.hidden)
+            if stored
+            else LayerGradients(student, schedule, request, layer_wants)
+        )
     probs: Any = request.soft.probs
     for_probs = probs.new_zeros(probs.shape) if probs_want else None
-    found: Any = Stats()
-    for index, chunk in enumerate(schedule):
-        part, logits = chunk.of(request), head.project(chunk)
-        beside = other[0].project(chunk) if other else None
-        if _holds_any(known):
-            stats = known.map(chunk.take)
+    found, forward = Stats(), not _holds_any(known.stats)
+
+    def run_chunk(chunk: Chunk) -> None:
+        nonlocal found
+        part, beside = chunk.of(request), None
+        head.load(chunk, part)
+        if other is not None:
+            other.load(chunk, part)
+            beside = other.whole()
+        if not forward:
+            stats = known.stats.map(chunk.take)
+        elif other is None:
+            stats = statistics.from_sums(head.sums(), part, faults, schedule.capacity)
         else:
-            stats = statistics.read(logits, beside, part, faults, schedule.capacity)
-            found = found if index else stats.map(lambda x: x.new_zeros((*tokens, *x.shape[1:])))
-            for whole, field in zip(found, stats, strict=True):
-                if field is not None:
-                    chunk.put(whole, field)
-        if not any(wanted):
-            continue
+            stats = statistics.read(head.whole(), beside, part, faults, schedule.capacity)
+        if forward:
+            found = _collect(found, chunk, stats, tokens, schedule)
+        if sums is None:
+            return
         arrived = upstream(stats, chunk.take) if callable(upstream) else upstream.map(chunk.take)
-        if for_probs is not None:
-            rows = gradient.of_probs(logits, part, stats, arrived)
-            chunk.put(for_probs[..., : request.classes.width], rows.to(for_probs.dtype))
-        scale = head.fp16_scale(functools.partial(gradient.largest_of_logits, part, stats, arrived))
-        arrived = arrived if scale is None else arrived.map(scale.mul)
-        out = head.gradient_buffer(logits)
-        head.backpropagate(chunk, gradient.of_logits(logits, beside, part, stats, arrived, out))
-    return found, [*head.gradients(), for_probs]
+        scale = sums.fp16_scale(functools.partial(gradient.largest_of_logits, part, stats, arrived))
+        scaled = arrived if scale is None else arrived.map(scale.mul)
+        for first, logits, out in head.blocks(overwrite):
+            if for_probs is not None:  # then there is one block
+                rows = gradient.of_probs(logits.values, part, stats, arrived)
+                chunk.put(for_probs[..., : rows.shape[1]], rows.to(for_probs.dtype))
+            block = part.from_column(first)
+            sums.add(
+                chunk, head, first, gradient.of_logits(logits, beside, block, stats, scaled, out)
+            )
+
+    for chunk in schedule:
+        run_chunk(chunk)
+    kept = head.kept() if forward and plan.mode == KEPT else Kept()
+    head = other = None  # frees the workspace before the gradients are rounded
+    return Found(found, kept), [*([None] * 3 if sums is None else sums.finish()), for_probs]
+
+
+def _source(layer: Layer, schedule: Schedule, request: Request, kept: Kept, masks: bool) -> Any:
+    if layer.weight is None:
+        return StoredRows(layer.hidden)
+    return Projection(layer, schedule, request, kept, masks)
+
+
+def _collect(
+    found: Stats, chunk: Chunk, stats: Stats, tokens: torch.Size, schedule: Schedule
+) -> Stats:
+    """`found` for all tokens, with this chunk's `stats` in their place."""
+    if schedule.count == 1 and not schedule.skips:
+        return stats.map(lambda x: x.view((*tokens, *x.shape[1:])))
+    if not _holds_any(found):
+        new = Tensor.new_zeros if schedule.skips else Tensor.new_empty
+        found = stats.map(lambda x: new(x, (*tokens, *x.shape[1:])))
+    for whole, field in zip(found, stats, strict=True):
+        if whole is not None and field is not None:
+            chunk.put(whole, field)
+    return found
 
 
 def _holds_any(stats: Stats) -> bool:
@@ -96,38 +157,44 @@ def _holds_any(stats: Stats) -> bool:
 
 
 def _op_body(
-    student: Layer,
-    teacher: Layer,
-    request: Request,
-    record: Tensor,
-    known: Stats,
-    upstream: Stats,
-    wanted: Sequence[bool],
+    job: Job, record: Tensor, known: Found, upstream: Stats, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     faults = Faults(record.clone())
-    stats, gradients = _loop(student, teacher, request, faults, known, upstream, wanted)
-    return (faults.record, *stats, *gradients)
+    overwrite = known.kept.values is None  # an op may not write to its arguments
+    (stats, kept), gradients = _loop(job, faults, known, upstream, wanted, overwrite)
+    return (faults.record, *stats, *kept, *gradients)
 
 
 def _op_shapes(
-    student: Layer, teacher: Layer, request: Request, record: Tensor, known: Stats, *rest: Any
+    job: Job, record: Tensor, known: Found, upstream: Stats, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
-    _, wanted = rest
-    dtype, stats = compute_dtype(student.hidden.dtype), Stats()
-    if not _holds_any(known):  # one class of one shard has statistics of the same shapes
-        logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=dtype)
+    student, teacher, request, plan = job
+    wide, stats, kept = compute_dtype(student.hidden.dtype), Stats(), Kept()
+    if not _holds_any(known.stats):  # one class of one shard has statistics of the same shapes
+        logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=wide)
         alone = request._replace(classes=request.classes._replace(axes=()))
         stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())
-    dtypes = [None if student.weight is None else dtype] * 3 + [None]
-    inputs = zip((*student.tensors, request.soft.probs), dtypes, wanted, strict=True)
-    gradients = [x.new_empty(x.shape, dtype=wide) if want else None for x, wide, want in inputs]  # type: ignore[union-attr]
-    return (record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *gradients)
+        if plan.mode == KEPT:
+            sizes = sizes_of(student, teacher, request)
+            shape = (sizes.tokens, row_length(columns(sizes, request), sizes.operands[0]))
+            kept = Kept(logits.new_empty(shape))
+            if sizes.packs(KEPT):
+                peaks = logits.new_empty((sizes.tokens, divide_up(request.classes.width, TILE)))
+                kept = Kept(logits.new_empty(shape, dtype=torch.float16), peaks)
+    dtype = wide if plan.mode == AT_ONCE else None
+    inputs = zip((*student.tensors, request.soft.probs), wanted, strict=True)
+    gradients = [x.new_empty(x.shape, dtype=dtype) if want else None for x, want in inputs]  # type: ignore[union-attr]
+    return (record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *kept, *gradients)
 
 
 _op = define(
     "linear_loop",
     _op_body,
     _op_shapes,
-    results=1 + len(Stats._fields) + len(NO_GRADIENTS),
-    spellings={Axes: (axes_to_text, axes_from_text)},
+    results=1 + len(Stats._fields) + len(Kept._fields) + len(NO_GRADIENTS),
+    spellings={
+        Axes: (axes_to_text, axes_from_text),
+        # torch 2.11's Dynamo cannot trace the bound method itself.
+        tuple[str, ...]: (lambda words: " ".join(words), str.split),
+    },
 )

@@ -14,9 +14,6 @@ from shardloss.sharding import collectives
 from shardloss.sharding.layout import Layout, plain_layout
 from shardloss.sharding.vocab import Vocab
 
-_CPU_WORKSPACE_BYTES = 128 * 2**20
-_GPU_WORKSPACE_BYTES = 13 * 2**28  # 4096 half-precision tokens of a 128k vocabulary
-
 
 def open_layer(logits: LinearLogits, vocab: Vocab | None) -> tuple[Layer, Layout]:
     hidden, weight = logits.hidden, logits.weight
@@ -73,10 +70,9 @@ def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
         flat = F.linear(hidden, weight.flatten(0, -2), None if bias is None else bias.flatten())
         stored = flat.view(*hidden.shape[:-1], *weight.shape[:-1])
         return Layer(stored.movedim(hidden.dim() - 1, -1))
-    usual = _CPU_WORKSPACE_BYTES if hidden.is_cpu else _GPU_WORKSPACE_BYTES
     return local._replace(
         precision=precision,
-        workspace_bytes=logits.workspace_bytes or usual,
+        workspace_bytes=logits.workspace_bytes or 0,
         skip_ignored=hidden.is_cpu if logits.skip_ignored is None else logits.skip_ignored,
     )
 

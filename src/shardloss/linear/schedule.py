@@ -1,15 +1,14 @@
-"""The schedule: which tokens go through the output layer together."""
+"""The schedule: which tokens and which classes go through the output layer together."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels import matmul
-from shardloss.kernels.contract import compute_dtype
-from shardloss.linear.layer import Layer
+from shardloss.kernels.contract import TILE
+from shardloss.kernels.matmul import ALIGNMENT
+from shardloss.linear.plan import AGAIN, KEPT, PACKED_SIXTEENTHS, Plan, Sizes, divide_up
 from shardloss.softmax.statistics import Request
 
 
@@ -48,36 +47,46 @@ class Chunk(NamedTuple):
 
 
 class Schedule:
-    """Chunks of at most `capacity` tokens.
+    """`count` chunks of at most `capacity` tokens, each in blocks of at most `block` classes.
 
-    The number of chunks and their capacity follow from the token count and the vocabulary alone.
-    So ranks that exchange statistics stay in step whatever their shard widths, and even if bad
-    input makes them skip different tokens.
+    The chunks follow from the token count and the vocabulary alone. So ranks that exchange
+    statistics stay in step whatever their shard widths, and even if bad input makes them skip
+    different tokens. Blocks are each rank's own matter.
     """
 
-    def __init__(self, layers: Sequence[Layer], request: Request) -> None:
-        self._tokens, self._sharded = layers[0].hidden.shape[:-1], bool(request.classes.axes)
-        self._total = math.prod(self._tokens)
-        ranks = math.prod(axis.ranks for axis in request.classes.axes)
-        width = _divide_up(request.classes.size, ranks)
-        token_bytes = sum(_bytes_for_a_token(layer, width) for layer in layers)
-        self._kept = None
-        if request.scored is not None and all(layer.skip_ignored for layer in layers):
-            self._kept = torch.nonzero(request.scored.flatten())[:, 0]
-            if request.soft.probs is not None:
-                token_bytes += width * request.soft.probs.itemsize  # the kept rows are copied
-        workspace = min(layer.workspace_bytes for layer in layers if layer.weight is not None)
-        self._count = max(1, _divide_up(self._total, max(1, workspace // token_bytes)))
-        self.capacity = _divide_up(self._total, self._count)
+    def __init__(self, sizes: Sizes, request: Request, plan: Plan) -> None:
+        self.mode, workspace = plan
+        self._tokens, self._total = sizes.layers[0].hidden.shape[:-1], sizes.tokens
+        self._sharded = bool(request.classes.axes)
+        self.packs, self.may_skip = sizes.packs(plan.mode), sizes.may_skip
+        by_classes = plan.mode == AGAIN and sizes.tiles_by_classes(workspace)
+        most_tokens = max(1, workspace // sizes.token_bytes(plan.mode))
+        single = by_classes or plan.mode == KEPT
+        self.count = 1 if single else max(1, divide_up(self._total, most_tokens))
+        self.capacity = divide_up(self._total, self.count)
+
+        self.block = self.columns = columns(sizes, request)
+        if self.capacity and (self.packs or by_classes):
+            room = workspace // self.capacity
+            room -= sizes.width * PACKED_SIXTEENTHS // 16 if self.packs else 0
+            most_tiles = max(1, room // (TILE * (4 if self.packs else sizes.logit_bytes())))
+            tiles = divide_up(self.columns, TILE)
+            blocks = max(1, divide_up(tiles, most_tiles))
+            self.block = min(self.columns, divide_up(tiles, blocks) * TILE)
+        alone = len(sizes.layers) == 1 and request.soft.probs is None
+        narrow = sizes.operands[0].itemsize == 2
+        self.own_matmul = request.backend == "triton_matmul" and alone and narrow
+
+        self._kept = torch.nonzero(request.scored.flatten())[:, 0] if self.may_skip else None  # type: ignore[union-attr]
         if self._kept is not None and len(self._kept) == self._total:
             self._kept = None
         self.skips = self._kept is not None
 
     def __iter__(self) -> Iterator[Chunk]:
         kept = self._total if self._kept is None else len(self._kept)
-        used = max(1, _divide_up(kept, max(1, self.capacity)))
+        used = max(1, divide_up(kept, max(1, self.capacity)))
         # Empty chunks come first, so that the last has a matmul to hide a reduction behind.
-        for i in range(used - self._count if self._sharded else 0, used):
+        for i in range(used - self.count if self._sharded else 0, used):
             rows = slice(max(0, kept * i // used), max(0, kept * (i + 1) // used))
             size, last = rows.stop - rows.start, i == used - 1
             yield Chunk(
@@ -85,15 +94,9 @@ class Schedule:
             )
 
 
-def _bytes_for_a_token(layer: Layer, width: int) -> int:
-    if layer.weight is None:  # a copy of its stored row, and one for the gradient
-        return 2 * width * layer.hidden.itemsize
-    wide = compute_dtype(layer.precision)
-    narrow = matmul.operand_dtype(layer.hidden.device, layer.precision)
-    # Its logits, their gradient if that cannot overwrite them, its hidden state and that gradient.
-    logit_bytes = wide.itemsize + (0 if narrow == wide else narrow.itemsize)
-    return width * logit_bytes + 2 * layer.hidden.shape[-1] * wide.itemsize
-
-
-def _divide_up(a: int, b: int) -> int:
-    return -(-a // b)
+def columns(sizes: Sizes, request: Request) -> int:
+    """How many of the weight's rows go into the matmuls: padding too, as far as it aligns them."""
+    classes = request.classes
+    if all(operand.itemsize > 2 for operand in sizes.operands):
+        return classes.width
+    return min(classes.columns, divide_up(classes.width, ALIGNMENT) * ALIGNMENT)

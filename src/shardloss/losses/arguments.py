@@ -9,17 +9,17 @@ from torch import Tensor
 
 from shardloss import _checks, _private
 from shardloss._checks import check_floats, check_integer, check_number, check_tensor
-from shardloss.kernels import memory
+from shardloss.kernels import memory, ops
 from shardloss.linear.layer import Layer
 from shardloss.linear.logits import LinearLogits
 from shardloss.linear.opening import open_layer, open_teacher_layer
 from shardloss.means.step_mean import StepMean
+from shardloss.sharding.faults import KINDS
 from shardloss.sharding.layout import Layout, plain_layout
 from shardloss.sharding.vocab import Vocab
 from shardloss.softmax.statistics import Stats, like_targets
 
 Normalizer = float | Tensor | StepMean | None
-NO_TARGET = -1
 
 
 class Call(NamedTuple):
@@ -156,6 +156,8 @@ def read_tokens(call: Call, layout: Layout) -> Tokens:
     tokens = read(call, layout, None if weight is None else weight != 0)
     if weight is not None:
         weight = only_scored(weight, tokens.scored)
+    elif tokens.weight is not None:
+        weight = tokens.weight
     elif tokens.scored is not None:
         weight = tokens.scored.to(layout.dtype)
     elif call.maths is not None:
@@ -176,31 +178,34 @@ def class_indices(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     target = call.target
     if target is None and call.several_targets:
         return Tokens(no_targets(layout), scored)
-    check_tensor("target", target)
     try:
         _checks.check_indices("target", target)
     except TypeError as error:  # the wrong dtype changes no message, so the others can be told
+        check_tensor("target", target)
         layout.reject(str(error), TypeError)
     several = call.several_targets and target.dim() > len(layout.token_shape)
     if not (call.several_targets or layout.token_shape) and tuple(target.shape) == (1,):
         target = target.squeeze(0)  # torch takes this for unbatched input
     indices = layout.per_token("target", target, trailing=int(several)).long()
-    used = indices != call.ignore_index
-    used = used if scored is None else used & like_targets(scored, used)
-    if call.maths is not None:  # `token_stats` returns an ignored token's other statistics
-        scored = used.any(-1) if several else used
-    return Tokens(checked_indices(layout, indices, used, "target"), scored)
+    allowed = None if scored is None else like_targets(scored, indices).expand_as(indices)
+    targets, used, ones = screen(layout, indices, allowed, call.ignore_index, "target")
+    if call.maths is None:  # `token_stats` returns an ignored token's other statistics
+        return Tokens(targets, scored)
+    return Tokens(targets, used.any(-1)) if several else Tokens(targets, used, weight=ones)
 
 
 def no_targets(layout: Layout) -> Tensor:
     return torch.zeros((*layout.local_tokens, 0), dtype=torch.long, device=layout.device)
 
 
-def checked_indices(layout: Layout, indices: Tensor, used: Tensor, fault: str) -> Tensor:
-    """`indices` where `used`, and `NO_TARGET` elsewhere. One out of range is a fault."""
-    inside = indices.clamp(0, layout.classes.size - 1)
-    layout.faults.check(fault, used & (inside != indices), indices, layout.classes.size)
-    return torch.where(used, inside, NO_TARGET)
+def screen(
+    layout: Layout, indices: Tensor, allowed: Tensor | None, ignore_index: int | None, fault: str
+) -> list[Tensor]:
+    """The targets, which of them are used, and the same as numbers. One out of range is a fault."""
+    settings = (layout.classes.size, KINDS.index(fault), layout.dtype, layout.backend)
+    *results, record = ops.screen(indices, allowed, ignore_index, *settings)
+    layout.faults.receive(record)
+    return results
 
 
 def read_scale(temperature: float | Tensor, layout: Layout, scored: Tensor | None) -> Tensor | None:

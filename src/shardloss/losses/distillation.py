@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_choice, check_floats, check_number, check_tensor, wants_gradient
+from shardloss.kernels.merge import product
+from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses import arguments
-from shardloss.losses.arguments import NO_TARGET, Call, Normalizer, Tokens
+from shardloss.losses.arguments import Call, Normalizer, Tokens
 from shardloss.losses.per_token import per_token
 from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.merge import product
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,7 +129,7 @@ def _top_k(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     indices = layout.per_token("TopK indices", teacher.indices, trailing=1).long()
     logq = layout.per_token("TopK logprobs", teacher.logprobs.detach(), trailing=1).to(layout.dtype)
     used = logq != -math.inf if scored is None else (logq != -math.inf) & scored.unsqueeze(-1)
-    targets = arguments.checked_indices(layout, indices, used, "top_k")
+    targets = arguments.screen(layout, indices, used, None, "top_k")[0]
     ordered = targets.sort(-1).values
     earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
     layout.faults.check("repeat", (earlier == later) & (later != NO_TARGET), later)

@@ -26,8 +26,11 @@ _POINTWISE = frozenset(
 )
 
 
-def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, stored: bool) -> Tensor:
-    """``function.losses(stats)``, after which a function that mixes tokens has left a fault."""
+def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, once: bool) -> Tensor:
+    """``function.losses(stats)``, after which a function that mixes tokens has left a fault.
+
+    `once` says that this is its only call.
+    """
     shares_parameters = layout.token_axes and torch.is_grad_enabled()
     if shares_parameters and function.losses(stats.map(torch.detach), torch.detach).requires_grad:
         raise ValueError(
@@ -35,7 +38,8 @@ def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, stored
             "get only this rank's part of its gradient; pass it to token_loss as an extra"
         )
     # Chunks call the function again, and watching one call cannot show that the next is the same.
-    watch = _PointwiseWatch(function.maths) if stored and _private.is_eager() else None
+    watchable = once and not _private.is_transforming() and not _private.is_traced(stats.logsumexp)
+    watch = _PointwiseWatch(function.maths) if watchable else None
     losses = function.losses(stats, maths=watch)
     if (watch is not None and watch.proven) or _private.is_simulated():
         return losses

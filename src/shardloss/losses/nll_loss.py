@@ -53,7 +53,7 @@ def nll_loss(
 
 def _at_targets(logprobs: Tensor, request: Request, faults: Faults) -> Stats:
     picked = _Pick.apply(logprobs, request.targets, request.classes.start)
-    return Stats(request.classes.total(picked, request.targets, faults))
+    return Stats(request.classes.total(picked, request.targets, faults, request.backend))
 
 
 class _Pick(torch.autograd.Function):

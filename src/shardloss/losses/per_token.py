@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardloss import _private
 from shardloss._checks import wants_gradient
-from shardloss.kernels import backends
+from shardloss.kernels import backends, ops
 from shardloss.kernels.contract import SoftTargets
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import NO_LAYER
@@ -19,7 +20,9 @@ from shardloss.losses.typecheck import typechecked
 from shardloss.means.step_mean import Counting, StepMean
 from shardloss.sharding.layout import Layout
 from shardloss.softmax import gradient, statistics
-from shardloss.softmax.statistics import Request, Stats
+from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats
+
+_Term = tuple[Tensor, Tensor | None, float]
 
 
 class LazyLogits(Tensor):
@@ -52,49 +55,49 @@ def _run(call: Call) -> Any:
     tokens = arguments.read_tokens(call, layout)
     scale = arguments.read_scale(call.temperature, layout, tokens.scored)
     teacher = NO_LAYER if call.teacher is None else arguments.open_teacher(call.teacher, layout)
-    factors: Any = _factors(call.maths, tokens) if isinstance(call.maths, dict) else None
-    function = None if factors or call.maths is None else TokenFunction(call, tokens, layout)
+    linear_maths = isinstance(call.maths, dict)
+    function = None if linear_maths or call.maths is None else TokenFunction(call, tokens, layout)
+    # Soft targets hold the class weights themselves.
+    weights = Stats(*[tokens.share] * len(DIFFERENTIABLE))._replace(soft_logprob=tokens.weight)
 
     # 2. Read the statistics: from stored logits at once, or from a layer in chunks.
     learns_scale = scale is not None and wants_gradient(scale)
     request = _request(call, layout, tokens, scale, learns_scale)
-    stored, zero_with_gradients = student.weight is None and teacher.weight is None, None
+    zero_with_gradients = None
     if call.read_stats is not None:
         stats = call.read_stats(student.hidden, request, layout.faults)
-    elif stored:
+    elif student.weight is None and teacher.weight is None:
         logits = student.hidden
         stats = statistics.read(logits, teacher.hidden, request, layout.faults)
         if wants_gradient(logits) or wants_gradient(tokens.probs):
             in_place = call.inplace_backward and arguments.claim_for_gradient(call.input, logits)
             stats = gradient.attach_to_stored(stats, logits, teacher.hidden, request, in_place)
     else:
-        of_sum = factors if function is None else function.upstream
-        upstream = None if call.reduction == "none" else of_sum
+        upstream: Any = None
+        if call.reduction != "none":
+            upstream = _factors(call.maths, weights) if function is None else function.upstream
         stats, zero_with_gradients = linear.read(student, teacher, request, layout.faults, upstream)
     if learns_scale:
         stats = gradient.with_temperature_gradient(stats, scale)  # type: ignore[arg-type]
 
-    # 3. Apply the per-token maths.
-    if factors is not None:
-        terms = []
-        for value, factor in zip(stats, factors, strict=True):
-            if factor is not None:
-                terms.append(value * factor)
-        losses = only_scored(sum(terms[1:], terms[0]), tokens.scored)
+    # 3. Apply the per-token maths. A token's loss is the sum of values * weights * factor.
+    terms: list[_Term] = []
+    if linear_maths:
+        for name, factor in call.maths.items():  # type: ignore[union-attr]
+            terms.append((getattr(stats, name), getattr(weights, name), factor))
     elif function is None:
         return visible(stats, tokens.targets, None).map(layout.token_result)
     elif call.check_maths:
-        losses = mixing.checked_losses(function, stats, layout, stored)
+        called_once = zero_with_gradients is None
+        terms.append((mixing.checked_losses(function, stats, layout, called_once), None, 1.0))
     else:
-        losses = function.losses(stats)
+        terms.append((function.losses(stats), None, 1.0))
 
     # 4. Reduce, and place the result. That raises any fault, now that all ranks know of it.
     if call.reduction == "none":
-        return layout.token_result(losses)
-    total = losses.sum() if zero_with_gradients is None else losses.sum() + zero_with_gradients
-    if call.reduction == "sum":
-        return layout.partial_result(total)
-    return _mean(call, layout, tokens, total)
+        losses = _losses(terms)
+        return layout.token_result(only_scored(losses, tokens.scored) if linear_maths else losses)
+    return _reduce(call, layout, tokens, terms, zero_with_gradients)
 
 
 def _request(
@@ -106,8 +109,7 @@ def _request(
             "temperature requires grad, but entropy has no gradient for it; "
             "pass temperature.detach(), or divide the logits by it yourself"
         )
-    soft, classes = SoftTargets(), layout.classes
-    backend = backends.requested_backend(layout.device)
+    soft, classes, backend = SoftTargets(), layout.classes, layout.backend
     if "soft_logprob" in needs:
         smoothing = float(call.label_smoothing)
         class_weight = None if tokens.class_weight is None else tokens.class_weight.contiguous()
@@ -128,14 +130,51 @@ def _request(
     )
 
 
-def _factors(maths: dict[str, float], tokens: Tokens) -> Stats:
+def _factors(maths: Any, weights: Stats) -> Stats:
     """Each token's factor for each statistic, which is also that statistic's gradient."""
-    factors = {}
-    for name, factor in maths.items():
-        # Soft targets hold the class weights themselves.
-        weight = tokens.weight if name == "soft_logprob" else tokens.share
-        factors[name] = weight if factor == 1 else weight * factor
-    return Stats(**factors)
+    return Stats(**{name: getattr(weights, name) * factor for name, factor in maths.items()})
+
+
+def _losses(terms: list[_Term]) -> Tensor:
+    parts = [x if weights is None else x * (weights * factor) for x, weights, factor in terms]
+    return sum(parts[1:], parts[0])
+
+
+def _reduce(
+    call: Call, layout: Layout, tokens: Tokens, terms: list[_Term], zero: Tensor | None
+) -> Tensor:
+    """`zero` carries gradients that belong to the sum."""
+    if tokens.weight.requires_grad or _private.is_transforming():  # a compiler fuses this itself
+        total, divided = _losses(terms).sum(), False
+    else:
+        alone = call.normalizer is None and not layout.token_axes and zero is None
+        divided, parts = alone and call.reduction == "mean", []
+        settings = (tokens.share if divided else None, layout.backend)
+        for values, weights, factor in terms:
+            scored = None if weights is None else tokens.scored  # a function has selected already
+            parts.append(_WeightedSum.apply(values, scored, weights, factor, *settings))
+        total = sum(parts[1:], parts[0])
+    total = total if zero is None else total + zero
+    if call.reduction == "sum":
+        return layout.partial_result(total)
+    return layout.replicated_result(total) if divided else _mean(call, layout, tokens, total)
+
+
+class _WeightedSum(torch.autograd.Function):
+    """`ops.weighted_sum`, with a gradient for its values alone."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, scored: Tensor | None, *rest: Any) -> Any:
+        result, slopes = ops.weighted_sum(values, *rest)
+        ctx.save_for_backward(slopes, scored)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        slopes, scored = ctx.saved_tensors
+        gradient = slopes * upstream
+        # An ignored token's slope is zero, which an infinite loss scale must not turn into NaN.
+        return gradient if scored is None else gradient.where(scored, slopes), *[None] * 5
 
 
 def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor) -> Tensor:
@@ -152,7 +191,8 @@ def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor) -> Tensor:
         (total,) = layout.sum_over(layout.token_axes, [total])
         if not isinstance(normalizer, Tensor):
             return layout.replicated_result(total / normalizer)
-        count = layout.whole("normalizer", normalizer).reshape(()).to(total)
+        count = layout.whole("normalizer", normalizer).reshape(())
+        count = count.to(total, non_blocking=count.is_cpu)  # or the copy would wait for the device
     # As in torch, a mean over nothing is NaN and its gradient is zero.
     some = count.bool()
     count = count.where(some, count.detach()) if count.requires_grad else count

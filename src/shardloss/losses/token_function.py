@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear.loop import Take
-from shardloss.losses.arguments import NO_TARGET, Call, Tokens, only_scored
+from shardloss.losses.arguments import Call, Tokens, only_scored
 from shardloss.sharding.layout import Layout
 from shardloss.softmax.statistics import DIFFERENTIABLE, Stats
 
 
 def visible(stats: Any, targets: Tensor, scored: Tensor | None) -> Stats:
-    """What a caller sees. Selection keeps whatever ignored tokens hold out of the gradients."""
+    """Copies for a caller. Selection keeps whatever ignored tokens hold out of the gradients."""
     others = Stats(*stats[: len(DIFFERENTIABLE)])._replace(logprob=None, argmax=stats.argmax)
     logprob = None if stats.logprob is None else stats.logprob.where(targets != NO_TARGET, 0)
-    return others.map(lambda x: only_scored(x, scored))._replace(logprob=logprob)
+    others = others.map(torch.clone if scored is None else lambda x: only_scored(x, scored))
+    return others._replace(logprob=logprob)
 
 
 def _all_tokens(tensor: Tensor) -> Tensor:
@@ -38,7 +40,6 @@ class TokenFunction:
         share, scored = take(self._tokens.share), self._tokens.scored
         scored = None if scored is None else take(scored)
         stats = visible(stats, take(self._tokens.targets), scored)
-        stats = stats.map(torch.clone) if scored is None else stats
         result = (maths or self.maths)(stats, *[_cut(*x, take, scored) for x in self._extras])
         if not isinstance(result, Tensor) or result.shape != share.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__

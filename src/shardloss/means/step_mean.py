@@ -47,7 +47,8 @@ class StepMean(abc.ABC):
         self._check_apart("input", layout.token_axes, layout.classes.axes)
         self._check_counting(layout, counting, count.detach())
         # Raise before recording, so that bad input changes nothing.
-        loss = layout.replicated_result(total * self._factor().to(total.device, total.dtype))
+        factor = self._factor()
+        loss = layout.replicated_result(total * factor.to(total, non_blocking=factor.is_cpu))
         _record_op(self._sums, *(x.detach().to(self._sums.device) for x in (total, count)))
         if self._dtype != total.dtype:
             self._dtype = total.dtype

@@ -35,7 +35,8 @@ def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = F
     wide = torch.promote_types(dtype, torch.float32)
     if class_dim is not None:
         sums, no_targets = losses.sum(class_dim, dtype=wide), losses.new_zeros(0, dtype=torch.int64)
-        losses = layout.classes.total(sums, no_targets, layout.faults) / input.shape[-1]
+        sums = layout.classes.total(sums, no_targets, layout.faults, layout.backend)
+        losses = sums / input.shape[-1]
     batch = input.shape[0] if by_batch and input.dim() else 1
     if reduction == "none":
         return layout.token_result((losses / batch if by_batch else losses).to(dtype))

@@ -4,7 +4,7 @@ A rank that raised at once would leave its peers waiting in a collective. So it 
 a small record, goes on with harmless values, and sends the record inside the collectives that the
 call makes anyway. Every rank that receives it raises at the end.
 
-A record is float64 ``[count, kind, seen, expected]``, all zero for no fault. Records may be summed.
+`shardloss.kernels.token_contract` gives a record's format. Records may be summed.
 """
 
 import dataclasses
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss._ops import define
-
-RECORD_SIZE = 4
+from shardloss.kernels.token_contract import RECORD_SIZE, SHARD_FAULTS
+from shardloss.kernels.torch_tokens import note
 
 _MESSAGES = {
     "argument": "another rank got an argument of the wrong shape, dtype or device; see its error",
@@ -45,28 +45,10 @@ _MESSAGES = {
     "batch": "target differs between the ranks that share the vocab; "
     "they must all hold the same tokens, with global class indices",
 }
-_KINDS = tuple(_MESSAGES)
+KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS))
 
 
-def note(
-    record: Tensor | None, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | None, limit: int
-) -> Tensor:
-    """`record` if it holds a fault, and otherwise one for the first place where `bad` is set.
-
-    Without an `expected` tensor, the message shows `limit`.
-    """
-    if not bad.is_cpu:  # the assert on the device can show no values
-        found = torch.nn.functional.pad(bad.any().view(1).double(), (0, RECORD_SIZE - 1))
-        return found if record is None else found + record
-    if record is not None and record[0]:
-        return record.clone()
-    if not bad.any():
-        return torch.zeros(RECORD_SIZE, dtype=torch.float64, device="cpu")
-    values = [limit if x is None else float(x.expand_as(bad)[bad][0]) for x in (seen, expected)]
-    return torch.tensor([1, _KINDS.index(kind), *values], dtype=torch.float64, device="cpu")
-
-
-def _raise_any(record: Tensor) -> Tensor:
+def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
     if not record.is_cpu:
         _private.assert_on_device(
             record[0] == 0,
@@ -80,14 +62,16 @@ def _raise_any(record: Tensor) -> Tensor:
         if count > 1:  # summed, so the details are lost
             raise ValueError(_MESSAGES["elsewhere"])
         seen, expected = (int(value) if value.is_integer() else value for value in values)
-        raise ValueError(_MESSAGES[_KINDS[int(kind)]].format(seen=seen, expected=expected))
-    return record.new_zeros((), dtype=torch.float32)
+        raise ValueError(_MESSAGES[KINDS[int(kind)]].format(seen=seen, expected=expected))
+    return (record.new_zeros if gives_zero else record.new_empty)((), dtype=torch.float32)
 
 
 _note = define(
     "note_fault", note, lambda _, kind, bad, *rest: bad.new_empty(RECORD_SIZE, dtype=torch.float64)
 )
-_raise = define("raise_fault", _raise_any, lambda record: record.new_empty((), dtype=torch.float32))
+_raise = define(
+    "raise_fault", _raise_any, lambda record, _: record.new_empty((), dtype=torch.float32)
+)
 
 
 @dataclasses.dataclass
@@ -100,7 +84,7 @@ class Faults:
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
         """Note a fault if `bad` is set anywhere. The values broadcast against it."""
         other, limit = (expected.detach(), 0) if isinstance(expected, Tensor) else (None, expected)
-        self.record = _note(self.record, kind, bad, seen.detach(), other, limit)
+        self.record = _note(self.record, KINDS.index(kind), bad, seen.detach(), other, limit)
 
     def raise_later(self, error: Exception, device: torch.device) -> None:
         """Raise `error` once the other ranks have been told."""
@@ -113,8 +97,13 @@ class Faults:
             return torch.zeros(RECORD_SIZE, dtype=torch.float64, device=device)
         return self.record
 
+    def hand_over(self) -> Tensor | None:
+        """The record, for a kernel that includes it in the one to `receive`."""
+        record, self.record = self.record, None
+        return record
+
     def receive(self, record: Tensor) -> None:
-        """Take in what came back from a collective. A fault already known stays."""
+        """Take in what came back from a collective or a kernel. A fault already known stays."""
         known = self.record
         self.record = (
             record if known is None else torch.where(known.narrow(0, 0, 1) > 0, known, record)
@@ -126,6 +115,7 @@ class Faults:
             raise self._own_error
         if self.record is None:
             return result
-        zero = _raise(self.record)
+        traced = _private.is_traced(result)
+        zero = _raise(self.record, traced)
         # A compiler would drop the check if nothing used its output.
-        return result + zero.to(result.dtype) if _private.is_traced(result) else result
+        return result + zero.to(result.dtype) if traced else result

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import is_dtensor
+from shardloss.kernels import backends
 from shardloss.kernels.contract import compute_dtype
+from shardloss.kernels.token_contract import RECORD_SIZE
 from shardloss.sharding import collectives
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.collectives import Axes
-from shardloss.sharding.faults import RECORD_SIZE, Faults
+from shardloss.sharding.faults import Faults
 from shardloss.sharding.vocab import Vocab, place
 
 Shape = tuple[int, ...]
@@ -38,6 +40,8 @@ class Layout:
         self.local_tokens = self.token_shape if local_tokens is None else tuple(local_tokens)
         self.device = like.device
         self.dtype = compute_dtype(like.dtype)  # of the statistics and the loss
+        asked = backends.requested_backend(like.device)
+        self.backend = "torch" if self.dtype == torch.float64 else asked
         self.classes = classes
         self.token_axes = token_axes
         self.faults = Faults()

@@ -13,42 +13,39 @@ from torch import Tensor
 from shardloss._checks import refuse_double_backward
 from shardloss._ops import FlatArguments, parameters_of
 from shardloss.kernels import ops
-from shardloss.kernels.contract import Coefficients
-from shardloss.softmax.merge import product
+from shardloss.kernels.contract import Coefficients, Logits
+from shardloss.kernels.merge import product
+from shardloss.kernels.token_contract import SoftmaxTerms
 from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats, as_precise_as, like_targets
 
 
 def of_logits(
-    logits: Tensor, teacher: Any, request: Request, stats: Any, upstream: Any, out: Tensor | None
+    logits: Logits, teacher: Any, request: Request, stats: Any, upstream: Any, out: Tensor | None
 ) -> Tensor:
-    """Written to `out`, which may be `logits`, or else to a new tensor."""
+    """Written to `out`, which may hold `logits`, or else to a new tensor."""
     if teacher is None:
         new, into = ops.logit_grad, ops.logit_grad_
-        rest: Any = (request.soft, request.targets, _coefficients(stats, upstream))
+        rest: Any = (request.soft, request.targets, _coefficients(request, stats, upstream))
     else:
         new, into = ops.divergence_grad, ops.divergence_grad_
         beta, factor = request.beta, upstream.divergence.unsqueeze(-1)
         norms, _, reverse = stats.comparison.split([4, 1, 1], -1)
         norms = torch.cat([norms, factor * (1 - beta) if 0 < beta < 1 else factor, reverse], -1)
-        rest = (as_precise_as(logits, teacher), request.teacher_softcap, norms, beta)
+        rest = (as_precise_as(logits.values, teacher), request.teacher_softcap, norms, beta)
     if out is None:
-        return new(request.logits(logits), *rest, request.backend)  # type: ignore[no-any-return]
-    into(out, request.logits(logits), *rest, request.backend)
+        return new(logits, *rest, request.backend)  # type: ignore[no-any-return]
+    into(out, logits, *rest, request.backend)
     return out
 
 
-def _coefficients(stats: Any, upstream: Any) -> Coefficients:
+def _coefficients(request: Request, stats: Any, upstream: Any) -> Coefficients:
     sparse = torch.zeros_like(stats.logprob) if upstream.logprob is None else upstream.logprob
-    terms = [] if upstream.logsumexp is None else [upstream.logsumexp]
-    if upstream.squared_logsumexp is not None:
-        terms.append(2 * product(upstream.squared_logsumexp, stats.logsumexp))
-    if upstream.entropy is not None:
-        terms.append(-product(upstream.entropy, stats.entropy))
-    if upstream.soft_logprob is not None:
-        terms.append(-product(upstream.soft_logprob, stats.soft_mass))
-    a = sum(terms[1:], terms[0]) if terms else None
-    b = None if upstream.entropy is None else -upstream.entropy
-    return Coefficients(stats.peak, stats.log_sum, sparse, a, b, upstream.soft_logprob)
+    a, b, c = upstream.logsumexp, None, upstream.soft_logprob
+    if not (upstream.squared_logsumexp is None and upstream.entropy is None and c is None):
+        arrived = (a, upstream.squared_logsumexp, upstream.entropy, c)
+        terms = SoftmaxTerms(*arrived, stats.logsumexp, stats.entropy, stats.soft_mass)
+        a, b = ops.softmax_factors(stats.peak, terms, request.backend)
+    return Coefficients(stats.peak, stats.log_sum, sparse, a, b, c)
 
 
 def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
@@ -57,7 +54,7 @@ def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
         # A class's p * log(p / m) lies between -1 / e and the divergence plus 1.
         size = upstream.divergence.abs() * (1 + 2 * stats.comparison[:, 5].abs())
     else:
-        _, _, sparse, a, b, c = _coefficients(stats, upstream)
+        _, _, sparse, a, b, c = _coefficients(request, stats, upstream)
         if c is not None and request.soft.class_weight is not None:
             c = c * request.soft.class_weight.abs().amax()
         size = sparse.abs().sum(1) if sparse.dim() > 1 else sparse.abs()
@@ -126,7 +123,8 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
             ctx.save_for_backward(*tensors)
             ctx.others = tuple(others)
             for x in flat[: len(DIFFERENTIABLE)]:
-                results.append(None if x is None else x.clone())
+                # Callers copy what they hand out. A compiler takes no alias of an input.
+                results.append(None if x is None else x.detach() if eager else x.clone())
             return tuple(results)
 
         @staticmethod
@@ -165,7 +163,7 @@ def _of_stored(
     if not wanted[0]:
         return None, for_probs
     out = logits if in_place else None
-    return of_logits(logits, teacher, request, stats, upstream, out), for_probs
+    return of_logits(request.logits(logits), teacher, request, stats, upstream, out), for_probs
 
 
 attach_to_stored = with_backward(_of_stored, "logits", "request_soft_probs")

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from shardloss.kernels import ops
 from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype
+from shardloss.kernels.token_contract import Normalized
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.faults import Faults
-from shardloss.softmax.merge import add_shards, merge_shards
 
 
 class Request(NamedTuple):
@@ -27,9 +26,24 @@ class Request(NamedTuple):
     beta: float  # picks the divergence, as in `shardloss.kernels.contract`
     needs: tuple[str, ...]  # of the `Stats` to make, beside `logprob`
 
-    def logits(self, values: Tensor) -> Logits:
+    def logits(self, values: Tensor, peaks: Tensor | None = None) -> Logits:
         start, _, size, _ = self.classes
-        return Logits(values.detach(), start, size, self.softcap, self.scale)
+        return Logits(values.detach(), start, size, self.softcap, self.scale, peaks)
+
+    def from_column(self, first: int) -> "Request":
+        """For the gradient of a block of this shard's classes."""
+        probs = self.soft.probs
+        return (
+            self
+            if probs is None
+            else self._replace(soft=self.soft._replace(probs=probs[:, first:]))
+        )
+
+    def asked(self) -> tuple[SoftTargets, Tensor, Tensor | None, bool, bool, str]:
+        """The arguments of `row_stats` after the logits."""
+        soft, entropy, argmax = self.soft, "entropy" in self.needs, "argmax" in self.needs
+        soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
+        return soft, self.targets, self.scored, entropy, argmax, self.backend
 
 
 class Stats(NamedTuple):
@@ -69,58 +83,50 @@ def read(
 
     `capacity` is as in `ClassShard.exchange`.
     """
-    classes, scale = request.classes, request.scale
-    sides = [_shard_sums(logits, request)]
-    if teacher is not None:
-        teacher = as_precise_as(logits, teacher)
-        sides.append(_shard_sums(teacher, request._replace(softcap=request.teacher_softcap)))
-    if classes.axes:
-        sent = [x for sums in sides for x in sums if x is not None]
-        received = classes.exchange(sent, request.targets, faults, capacity)
-        gathered: Any = [[x if x is None else received.pop(0) for x in sums] for sums in sides]
-        sides = [merge_shards(RowStats(*fields), scale) for fields in gathered]
+    student = request.logits(logits)
+    sums = RowStats(*ops.row_stats(student, *request.asked()))
     if teacher is None:
-        return _normalize(sides[0], request)
+        return from_sums(sums, request, faults, capacity)
 
     # Two softmaxes can be compared only once both are normalised: a second pass and exchange.
-    norms = torch.stack([x for sums in sides for x in (sums.peak, sums.rest.log1p())], -1)
-    pair, beta = (request.logits(logits), teacher, request.teacher_softcap), request.beta
-    terms = ops.divergence_terms(*pair, norms, request.scored, beta, request.backend)
-    if classes.axes:
-        terms = add_shards(classes.exchange([terms], request.targets, faults, capacity)[0])
-    forward, reverse = terms.unbind(-1)
-    mixed = beta * forward + (1 - beta) * reverse if 0 < beta < 1 else reverse if beta else forward
-    return Stats(divergence=mixed, comparison=torch.cat([norms, terms], -1))
+    classes, backend, stacked = request.classes, request.backend, bool(request.classes.axes)
+    teacher, softcap = as_precise_as(logits, teacher), request.teacher_softcap
+    other = request._replace(softcap=softcap).logits(teacher)
+    sides = [sums, RowStats(*ops.row_stats(other, *request.asked()))]
+    sides = _of_all_shards(sides, request, faults, capacity) if stacked else sides
+    norms = ops.pair_norms(*sides, stacked, request.scale, sums.peak.dtype, backend)
+    pair = (student, teacher, softcap)
+    terms = ops.divergence_terms(*pair, norms, request.scored, request.beta, backend)
+    if stacked:
+        (terms,) = classes.exchange([terms], request.targets, faults, backend, capacity)
+    divergence, comparison = ops.compare(norms, terms, stacked, request.beta, backend)
+    return Stats(divergence=divergence, comparison=comparison)
+
+
+def from_sums(sums: RowStats, request: Request, faults: Faults, capacity: int | None) -> Stats:
+    """The rest of `read`, for logits with no teacher, once this shard's have been added up."""
+    stacked, dtype = bool(request.classes.axes), sums.peak.dtype
+    if stacked:
+        (sums,) = _of_all_shards([sums], request, faults, capacity)
+    squared = "squared_logsumexp" in request.needs
+    asked = (squared or "logsumexp" in request.needs, squared)
+    found = ops.normalize(sums, stacked, request.scale, *asked, dtype, request.backend)
+    return Stats(**dict(zip(Normalized._fields, found, strict=True)))
+
+
+def _of_all_shards(
+    sides: list[RowStats], request: Request, faults: Faults, capacity: int | None
+) -> list[RowStats]:
+    sent = [x for sums in sides for x in sums if x is not None]
+    received = request.classes.exchange(sent, request.targets, faults, request.backend, capacity)
+    gathered: Any = [[x if x is None else received.pop(0) for x in sums] for sums in sides]
+    return [RowStats(*fields) for fields in gathered]
 
 
 def as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:
     """A teacher normalised in one precision and compared in another would not sum to one."""
     dtype = compute_dtype(student.dtype)
     return teacher if compute_dtype(teacher.dtype) == dtype else teacher.to(dtype)
-
-
-def _shard_sums(logits: Tensor, request: Request) -> RowStats:
-    soft = request.soft
-    soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
-    asked = (request.targets, request.scored, "entropy" in request.needs, "argmax" in request.needs)
-    return RowStats(*ops.row_stats(request.logits(logits), soft, *asked, request.backend))
-
-
-def _normalize(sums: RowStats, request: Request) -> Stats:
-    # The peak and the sum stay apart: their total would round away a small loss at large logits.
-    peak, log_sum, picked, scale = sums.peak, sums.rest.log1p(), sums.picked, request.scale
-    centred = picked - like_targets(peak, picked)
-    centred = centred if scale is None else centred * like_targets(scale, picked)
-    found = {"logprob": centred - like_targets(log_sum, picked), "peak": peak, "log_sum": log_sum}
-    if "logsumexp" in request.needs or "squared_logsumexp" in request.needs:
-        found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
-    if "squared_logsumexp" in request.needs:
-        found["squared_logsumexp"] = found["logsumexp"].square()
-    if sums.moment is not None:
-        found["entropy"] = log_sum - sums.moment / (sums.rest + 1)
-    if sums.soft_sum is not None and sums.soft_mass is not None:
-        found["soft_logprob"] = sums.soft_sum - sums.soft_mass * log_sum
-    return Stats(**found, argmax=sums.argmax, soft_mass=sums.soft_mass)
 
 
 def like_targets(per_token: Tensor, targets: Any) -> Tensor:

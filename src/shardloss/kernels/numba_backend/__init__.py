@@ -22,6 +22,8 @@ def row_stats(
 ) -> None:
     inputs = (_shard(logits), _weights(logits, soft), _array(targets), _array(scored, bool))
     sums = (*map(_array, out[:-1]), _array(out.argmax, np.int64))
+    for field in sums:
+        field.fill(0)
     threads.run(softmax.row_stats, logits.values, *inputs, *sums)
 
 
@@ -41,7 +43,9 @@ def divergence_terms(
     out: Tensor,
 ) -> None:
     inputs = (_shard(student), _shard(teacher), _array(norms), _array(scored, bool))
-    threads.run(divergence.divergence_terms, student.values, *inputs, float(beta), _array(out))
+    threads.run(
+        divergence.divergence_terms, student.values, *inputs, float(beta), _array(out.zero_())
+    )
 
 
 def divergence_grad(

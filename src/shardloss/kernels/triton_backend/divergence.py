@@ -7,7 +7,7 @@ the logs of beta and of 1 - beta.
 import triton
 import triton.language as tl
 
-from shardloss.kernels.triton_backend.elementary import capped, exp, product
+from shardloss.kernels.triton_backend.elementary import add_log1p, capped, exp, product
 from shardloss.kernels.triton_backend.launch import kernel
 from shardloss.kernels.triton_backend.tiles import (
     LANES,
@@ -18,6 +18,7 @@ from shardloss.kernels.triton_backend.tiles import (
     WRITE_SEGMENT,
     WRITE_TILE,
     edges,
+    if_scored,
     lanes_from,
     load,
     load_or,
@@ -87,12 +88,10 @@ def merge_terms(
 ) -> None:
     """A program for each row. `SEGMENTS` is a power of two, no less than their `count`."""
     row = tl.program_id(0).to(tl.int64)
-    if scored is not None:  # noqa: SIM102
-        if tl.load(scored + row) == 0:
-            return
     segments = tl.arange(0, SEGMENTS)
+    mask = segments < if_scored(scored, row, count)
     for term in tl.static_range(2):
-        values = tl.load(parts + (row * count + segments) * 2 + term, segments < count, 0.0)
+        values = tl.load(parts + (row * count + segments) * 2 + term, mask, 0.0)
         tl.store(out + row * 2 + term, tl.sum(values))
 
 
@@ -170,7 +169,7 @@ def _log_mixture(
         return logq
     else:
         left, right = logq + mixture[0], logp + mixture[1]
-        return tl.maximum(left, right) + tl.log(1.0 + exp(-tl.abs(left - right)))
+        return add_log1p(tl.maximum(left, right), exp(-tl.abs(left - right)))
 
 
 @triton.jit

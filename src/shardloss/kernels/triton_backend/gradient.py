@@ -12,6 +12,7 @@ from shardloss.kernels.triton_backend.launch import kernel
 from shardloss.kernels.triton_backend.tiles import (
     LINE,
     PICKS,
+    TILE,
     WRITE_SEGMENT,
     WRITE_TILE,
     edges,
@@ -25,6 +26,7 @@ from shardloss.kernels.triton_backend.tiles import (
     store_zeros,
 )
 
+TILE_BITS = tl.constexpr(TILE.value.bit_length() - 1)
 ROW_NOTES = tl.constexpr(2)  # before those of the targets
 
 
@@ -35,6 +37,7 @@ def target_grad(
     width: tl.int32,
     softcap: tl.tensor,
     scales: tl.tensor,
+    tile_peaks: tl.tensor,
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
@@ -56,7 +59,7 @@ def target_grad(
     targets += row * pick_count
     sparse += row * pick_count
     notes += row * (pick_count + ROW_NOTES)
-    logits += row * stride
+    source = _source(logits + row * stride, softcap, tile_peaks, row, width, 0)
     if probs is not None:
         probs += row * probs_stride
     soft = (class_weight, probs, confidence, uniform)
@@ -84,8 +87,8 @@ def target_grad(
             other_columns, _held = load_targets(targets, others, pick_count, start, width)
             terms = tl.load(sparse + others, others < pick_count, 0.0)
             own += tl.sum(tl.where(other_columns[:, None] == columns, terms[:, None], 0.0), 0)
-        x = load(logits, columns, held, 0.0, False)
-        dx = _gradient(x, columns, held, softcap, numbers, total, own, soft, False, b is not None)
+        y = _load_capped(source, columns, held, False)
+        dx = _gradient(y, columns, held, numbers, total, own, soft, False, b is not None)
         tl.store(notes + ROW_NOTES + picks, dx, held)
 
 
@@ -96,6 +99,7 @@ def segment_grad(
     width: tl.int32,
     softcap: tl.tensor,
     scales: tl.tensor,
+    tile_peaks: tl.tensor,
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
@@ -120,7 +124,7 @@ def segment_grad(
     row, first = locate(out_width, WRITE_SEGMENT)
     targets += row * pick_count
     notes += row * (pick_count + ROW_NOTES)
-    logits += row * stride + first
+    source = _source(logits + row * stride + first, softcap, tile_peaks, row, width, first)
     out += row * out_stride + first
     if probs is not None:
         probs += row * probs_stride + first
@@ -137,23 +141,54 @@ def segment_grad(
         for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
             offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
             tile, inside = head + offsets, offsets < body
-            x = load(logits, tile, inside, 0.0, LOGITS_ALIGNED)
+            y = _load_capped(source, tile, inside, LOGITS_ALIGNED)
             dx = _gradient(
-                x, tile, inside, softcap, numbers, total, None, soft, PROBS_ALIGNED, b is not None
+                y, tile, inside, numbers, total, None, soft, PROBS_ALIGNED, b is not None
             )
             store(out, tile, inside, dx, True)
         if body < count:
             columns, mask = edges(head, body, count)
-            x = load(logits, columns, mask, 0.0, False)
-            dx = _gradient(
-                x, columns, mask, softcap, numbers, total, None, soft, False, b is not None
-            )
+            y = _load_capped(source, columns, mask, False)
+            dx = _gradient(y, columns, mask, numbers, total, None, soft, False, b is not None)
             store(out, columns, mask, dx, False)
         tl.debug_barrier()  # other threads have just written the targets' columns
         for step in range((pick_count + (PICKS - 1)) // PICKS):
             picks = step * PICKS + tl.arange(0, PICKS)
             places, held = load_targets(targets, picks, pick_count, start + first, count)
             store(out, places, held, tl.load(notes + ROW_NOTES + picks, held, 0.0), False)
+
+
+@triton.jit
+def _source(
+    logits: tl.tensor,
+    softcap: tl.tensor,
+    tile_peaks: tl.tensor,
+    row: tl.tensor,
+    width: tl.tensor,
+    first: tl.tensor,
+) -> tl.tuple:
+    """For `_load_capped`. `logits` start at the column `first`, which starts a tile."""
+    if tile_peaks is not None:
+        tile_peaks += row * ((width + (TILE - 1)) // TILE) + first // TILE
+    return logits, softcap, tile_peaks
+
+
+@triton.jit
+def _load_capped(
+    source: tl.tuple, columns: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """``y`` and its derivative in ``x``, from plain or packed logits."""
+    logits, softcap, tile_peaks = source
+    values = load(logits, columns, mask, 0.0, ALIGNED)
+    if tile_peaks is None:
+        return capped(values, softcap)
+    else:
+        y = values + tl.load(tile_peaks + (columns >> TILE_BITS), mask, 0.0)
+        if softcap is None:
+            return y, 1.0
+        else:
+            unit = y * tl.div_rn(1.0, softcap)
+            return y, tl.maximum(tl.fma(-unit, unit, 1.0), 0.0)
 
 
 @triton.jit
@@ -173,10 +208,9 @@ def _load_numbers(
 
 @triton.jit
 def _gradient(
-    x: tl.tensor,
+    loaded: tl.tuple,
     columns: tl.tensor,
     mask: tl.tensor,
-    softcap: tl.tensor,
     numbers: tl.tuple,
     total: tl.tensor,
     own: tl.tensor,
@@ -186,7 +220,7 @@ def _gradient(
 ) -> tl.tensor:
     """`own` is the part of `total` that belongs to each column, or None away from the targets."""
     peak, log_sum, a, b, c, scale = numbers
-    y, slope = capped(x, softcap)
+    y, slope = loaded
     logp = tl.fma(y - peak, scale, -log_sum)
     factor = a - total if own is None else a + (own - total)
     if ENTROPY:

@@ -15,19 +15,35 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 _THREADS = 128
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, with one binary for all sizes and addresses.
+def kernel_with_aligned(*aligned: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit`, with one binary for all sizes and addresses but those that are `aligned`.
 
     A second binary would cost a compilation in mid-run, and could add in another order. A pointer
     or number that is None still selects its own binary.
     """
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names)
+
+    def declare(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+        return triton.jit(function, do_not_specialize=[x for x in names if x not in aligned])
+
+    return declare
+
+
+kernel = kernel_with_aligned()
+
+
+def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
+    return tuple(x if x is None else x.contiguous() for x in tensors)
 
 
 def launch(
-    kernel: Any, programs: int, *arguments: Any, one_warp: bool = False, heavy: bool = False
+    kernel: Any,
+    programs: int,
+    *arguments: Any,
+    one_warp: bool = False,
+    heavy: bool = False,
+    threads: int | None = None,
 ) -> None:
     """Run `kernel` on the device of its first argument, in that device's current stream.
 
@@ -41,7 +57,7 @@ def launch(
     with torch.cuda.device_of(arguments[0]), quiet:
         kernel[(programs,)](
             *arguments,
-            num_warps=1 if one_warp else _THREADS // (64 if torch.version.hip else 32),
+            num_warps=1 if one_warp else (threads or _THREADS) // (64 if torch.version.hip else 32),
             # Only an explicit fma is fused, so a value has the same bits wherever it is computed.
             enable_fp_fusion=False,
             **registers,

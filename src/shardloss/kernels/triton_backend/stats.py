@@ -4,6 +4,8 @@ A *state* describes a set of columns, be it a lane, a segment or a row. It is ``
 soft, mass`` as in `RowStats`, and ``top``, the first column at the peak. In a state ``moment`` is
 in bits and ``soft`` is not yet scaled. A set with no probability has the lowest finite peak and a
 rest of -1, so that ``rest + 1`` is always its sum and no infinity is subtracted from another.
+
+In memory, `states` has a ``[rows, segments]`` tensor for each field, or None if it is not needed.
 """
 
 import triton
@@ -12,6 +14,7 @@ import triton.language as tl
 from shardloss.kernels.triton_backend.elementary import (
     LN_2,
     LOG2_E,
+    LOWEST,
     MINUS_INFINITY,
     UNDERFLOW,
     capped,
@@ -24,6 +27,7 @@ from shardloss.kernels.triton_backend.tiles import (
     STAGES,
     STEP,
     SUM_SEGMENT,
+    if_scored,
     lanes_from,
     load,
     load_or,
@@ -35,8 +39,6 @@ from shardloss.kernels.triton_backend.tiles import (
     sum_lanes,
 )
 
-STATE_SIZE = tl.constexpr(6)
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
 _NO_COLUMN = tl.constexpr(2**30)
 
 
@@ -53,12 +55,12 @@ def segment_stats(
     confidence: tl.tensor,
     uniform: tl.tensor,
     scored: tl.tensor,
-    states: tl.tensor,
+    states: tl.tuple,
     PROBS_ALIGNED: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    ARGMAX: tl.constexpr,
 ) -> None:
     """A program for each segment. `uniform` is None if there is no soft term."""
+    ENTROPY: tl.constexpr = states[2] is not None
+    ARGMAX: tl.constexpr = states[5] is not None
     row, first = locate(width, SUM_SEGMENT)
     if scored is not None:  # noqa: SIM102 (the first test is made by the compiler)
         if tl.load(scored + row) == 0:
@@ -73,7 +75,7 @@ def segment_stats(
     head, body = split(logits, count, STEP)
 
     zero = tl.full([LANES], 0, tl.float32)
-    state = (zero + _LOWEST, zero - 1, zero, zero, zero, zero.to(tl.int32))
+    state = (zero + LOWEST, zero - 1, zero, zero, zero, zero.to(tl.int32))
     source = (logits, softcap, rate, (class_weight, probs, confidence, uniform))
     if head > 0:
         columns, mask = lanes_from(head - LANES, count)
@@ -87,13 +89,20 @@ def segment_stats(
         state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
 
     merged = _merge(state, rate, uniform is not None, ENTROPY, ARGMAX)
-    states += tl.program_id(0).to(tl.int64) * STATE_SIZE
-    for field in tl.static_range(STATE_SIZE):
-        tl.store(states + field, merged[field])  # a column of one segment is exact in float32
+    for field in tl.static_range(len(states)):
+        if states[field] is not None:  # a column of one segment is exact in float32
+            tl.store(states[field] + tl.program_id(0), merged[field])
 
 
 @kernel
 def merge_stats(
+    peaks: tl.tensor,
+    rests: tl.tensor,
+    picked: tl.tensor,
+    moments: tl.tensor,
+    soft_sums: tl.tensor,
+    soft_masses: tl.tensor,
+    argmax: tl.tensor,
     logits: tl.tensor,
     stride: tl.int64,
     width: tl.int32,
@@ -103,38 +112,33 @@ def merge_stats(
     targets: tl.tensor,
     pick_count: tl.int32,
     scored: tl.tensor,
-    states: tl.tensor,
-    peaks: tl.tensor,
-    rests: tl.tensor,
-    picked: tl.tensor,
-    moments: tl.tensor,
-    soft_sums: tl.tensor,
-    soft_masses: tl.tensor,
-    argmax: tl.tensor,
+    states: tl.tuple,
+    SEGMENT: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
-    """A program for each row. `SEGMENTS` is a power of two, no less than a row has."""
+    """A program for each row. `SEGMENTS` is a power of two, no less than a row has.
+
+    Without `logits`, the targets that this shard holds have been picked already.
+    """
     row = tl.program_id(0).to(tl.int64)
-    if scored is not None:  # noqa: SIM102
-        if tl.load(scored + row) == 0:
-            return
-    count = (width + (SUM_SEGMENT - 1)) // SUM_SEGMENT
+    live, read = if_scored(scored, row, tl.full([], 1, tl.int32)) > 0, if_scored(scored, row, width)
+    count = (width + (SEGMENT - 1)) // SEGMENT
     segments = tl.arange(0, SEGMENTS)
-    fields, mask = states + (row * count + segments) * STATE_SIZE, segments < count
+    places, mask = row * count + segments, segments * SEGMENT < read
     state = (
-        tl.load(fields, mask, _LOWEST),
-        tl.load(fields + 1, mask, -1.0),
-        tl.load(fields + 2, mask, 0.0),
-        tl.load(fields + 3, mask, 0.0),
-        tl.load(fields + 4, mask, 0.0),
-        tl.load(fields + 5, mask, 0.0).to(tl.int32) + segments * SUM_SEGMENT,
+        _load_field(states[0], places, mask, LOWEST),
+        _load_field(states[1], places, mask, -1.0),
+        _load_field(states[2], places, mask, 0.0),
+        _load_field(states[3], places, mask, 0.0),
+        _load_field(states[4], places, mask, 0.0),
+        _load_field(states[5], places, mask, 0.0).to(tl.int32) + segments * SEGMENT,
     )
-    scale = load_or(scales, row, 1)
+    scale = tl.where(live, load_or(scales, row, 1), 1.0)
     peak, rest, moment, soft, mass, top = _merge(
         state, scale * LOG2_E, soft_sums is not None, moments is not None, argmax is not None
     )
     empty = rest == -1
-    tl.store(peaks + row, tl.where(empty, MINUS_INFINITY, peak))
+    tl.store(peaks + row, tl.where(empty, tl.where(live, MINUS_INFINITY, 0.0), peak))
     tl.store(rests + row, tl.where(empty, 0.0, rest))
     if moments is not None:
         tl.store(moments + row, moment * LN_2)
@@ -142,13 +146,28 @@ def merge_stats(
         tl.store(soft_sums + row, soft * scale)
         tl.store(soft_masses + row, mass)
     if argmax is not None:
-        tl.store(argmax + row, tl.where(empty, 0, top).to(tl.int64) + start, width > 0)
+        top = tl.where(empty, 0, top).to(tl.int64) + start
+        tl.store(argmax + row, tl.where(read > 0, top, 0))
 
     for step in range((pick_count + (PICKS - 1)) // PICKS):
         picks = step * PICKS + tl.arange(0, PICKS)
-        columns, held = load_targets(targets + row * pick_count, picks, pick_count, start, width)
-        y, _ = capped(load(logits + row * stride, columns, held, 0.0, False), softcap)
-        tl.store(picked + row * pick_count + picks, y, held)
+        columns, held = load_targets(targets + row * pick_count, picks, pick_count, start, read)
+        slots = picked + row * pick_count + picks
+        if logits is None:
+            tl.store(slots, 0.0, (picks < pick_count) & ~held)
+        else:
+            y, _ = capped(load(logits + row * stride, columns, held, 0.0, False), softcap)
+            tl.store(slots, tl.where(held, y, 0.0), picks < pick_count)
+
+
+@triton.jit
+def _load_field(
+    field: tl.tensor, places: tl.tensor, mask: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    if field is None:
+        return tl.full(places.shape, other, tl.float32)
+    else:
+        return tl.load(field + places, mask, other)
 
 
 @triton.jit

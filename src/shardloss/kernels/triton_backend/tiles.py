@@ -10,9 +10,12 @@ column in order, so the address decides which lane has a given sum but not the s
 a row's result independent of its address and of the other rows.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from shardloss.kernels import contract
 from shardloss.kernels.triton_backend.launch import INTERPRETED
 
 LINE = tl.constexpr(64)  # elements: 128 bytes in half precision
@@ -24,7 +27,22 @@ STAGES = tl.constexpr(3)
 SUM_SEGMENT = tl.constexpr(32768)
 WRITE_TILE = tl.constexpr(2048)  # 16 a thread
 WRITE_SEGMENT = tl.constexpr(16384)
+TILE = tl.constexpr(contract.TILE)
 PICKS = tl.constexpr(32)  # targets at a time
+TOKENS = tl.constexpr(1024)  # at a time, in a kernel that reads no logits
+
+
+def programs_for(count: int, each: Any) -> int:
+    return -(-count // int(each.value))
+
+
+@triton.jit
+def run_of_tokens(
+    index: tl.tensor, count: tl.tensor, LENGTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The places in the run with this index, and which of them exist."""
+    places = tl.cast(index, tl.int64) * LENGTH + tl.arange(0, LENGTH)
+    return places, places < count
 
 
 @triton.jit
@@ -124,6 +142,12 @@ def load_or(values: tl.tensor, row: tl.tensor, missing: tl.constexpr) -> tl.tens
         return tl.full([], missing, tl.float32)
     else:
         return tl.load(values + row)
+
+
+@triton.jit
+def if_scored(scored: tl.tensor, row: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`count`, or 0 for a row that is not scored."""
+    return count if scored is None else tl.where(tl.load(scored + row) != 0, count, 0)
 
 
 @triton.jit

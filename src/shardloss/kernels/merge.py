@@ -1,4 +1,4 @@
-"""Merges the sums of class shards into those of whole rows."""
+"""Merges the sums of class shards, or of blocks of classes, in plain torch."""
 
 import math
 from typing import Any
@@ -18,8 +18,10 @@ def merge_shards(shards: Any, scale: Tensor | None) -> RowStats:
     at_peak = peaks == peak
     holds_top = at_peak & (at_peak.cumsum(0) == 1)
 
+    centre = peak.masked_fill(peak == -math.inf, 0)  # these may be one shard's blocks
+
     def below_peak(values: Tensor) -> Any:
-        return values - peak if scale is None else (values - peak) * scale
+        return values - centre if scale is None else (values - centre) * scale
 
     shift = below_peak(peaks)
     factor = shift.exp()

@@ -1,0 +1,68 @@
+"""The sums of a layer's logits, which are made a block of classes at a time."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels import backends, dispatch
+from shardloss.kernels.contract import TILE, Logits, RowStats, SoftTargets
+from shardloss.kernels.matmul import Product
+from shardloss.kernels.merge import merge_shards
+from shardloss.kernels.torch_backend import capped
+
+
+def layer_stats(
+    product: Product,
+    logits: Logits,
+    packs: bool,
+    soft: SoftTargets,
+    targets: Tensor,
+    scored: Tensor | None,
+    entropy: bool,
+    argmax: bool,
+    backend: str,
+) -> tuple[RowStats, Logits]:
+    """`row_stats` of `product`, which `logits` describe.
+
+    With `packs`, it also fills ``logits.values``, whose rows must have room for whole tiles, and
+    returns them with their peaks. Otherwise only their shape is read.
+    """
+    narrow = product.rows.dtype.itemsize < 4
+    if narrow and backends.resolve(backend, product.rows, soft.probs) == "triton":
+        sums = dispatch.empty_stats(logits, soft, targets, entropy, argmax)
+        out = sums
+        if targets.dim() == 1:
+            targets, out = targets.unsqueeze(1), sums._replace(picked=sums.picked.unsqueeze(1))
+        kernels: Any = backends.load("triton")
+        peaks = kernels.layer_stats(product, logits, soft, targets, scored, out, packs)
+        return sums, logits._replace(peaks=peaks) if packs else logits
+
+    parts, all_peaks = [], []
+    for first, values in product.blocks():
+        classes = slice(first, first + values.shape[1])
+        block = logits._replace(values=values, start=logits.start + first)
+        soft_part = soft if soft.probs is None else soft._replace(probs=soft.probs[:, classes])
+        parts.append(
+            dispatch.row_stats(block, soft_part, targets, scored, entropy, argmax, backend)
+        )
+        if packs:
+            all_peaks.append(_pack(block, logits.values[:, classes]))
+    logits = logits._replace(peaks=torch.cat(all_peaks, 1)) if packs else logits
+    if len(parts) == 1:
+        return parts[0], logits
+    stacked: Any = [x[0] if x[0] is None else torch.stack(x) for x in zip(*parts, strict=True)]
+    return merge_shards(RowStats(*stacked), logits.scale), logits
+
+
+def _pack(block: Logits, out: Tensor) -> Tensor:
+    """Returns the peaks."""
+    width = block.width
+    y = capped(block, width, torch.float32)
+    tiles = torch.nn.functional.pad(y, (0, -width % TILE), value=-math.inf).unflatten(
+        1, (-(-width // TILE), TILE)
+    )
+    peaks = tiles.amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
+    out[:, :width] = (tiles - peaks).flatten(1)[:, :width]
+    return peaks.squeeze(2)

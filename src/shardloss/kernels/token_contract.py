@@ -1,0 +1,163 @@
+"""What a backend computes for each token, between the passes over the logits.
+
+On a GPU each function is one launch, where plain torch would make five to forty.
+
+A fault *record* is float64 ``[count, kind, seen, expected]``, and all zero for no fault. A
+*message* is float64: a record, the shard's ``start, width, size``, a checksum of the targets, and
+then its values. `stacked` says that values are those of all shards, as ``[shards, ...]``.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels.contract import RowStats
+
+NO_TARGET = -1
+RECORD_SIZE = 4
+HEADER_SIZE = RECORD_SIZE + 4
+# What `read_headers` can find, in the order in which it looks. These are kinds 0 to 3.
+SHARD_FAULTS = ("size", "tiling", "coverage", "batch")
+
+
+class Normalized(NamedTuple):
+    """Statistics of whole rows. None if not asked for, or if the sums for it are missing."""
+
+    logprob: Tensor  # like the targets
+    peak: Tensor  # log p = (y - peak) * scale - log_sum
+    log_sum: Tensor
+    logsumexp: Tensor | None = None
+    squared_logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+    soft_logprob: Tensor | None = None  # the sum of r * log p, with the r of `SoftTargets`
+    soft_mass: Tensor | None = None  # the sum of r
+    argmax: Tensor | None = None
+
+
+class SoftmaxTerms(NamedTuple):
+    """The gradients that arrive for four statistics, and what three of them are multiplied by."""
+
+    for_logsumexp: Tensor | None
+    for_squared_logsumexp: Tensor | None
+    for_entropy: Tensor | None
+    for_soft_logprob: Tensor | None
+    logsumexp: Tensor | None
+    entropy: Tensor | None
+    soft_mass: Tensor | None
+
+
+class TokenBackend(Protocol):
+    def screen(
+        self,
+        indices: Tensor,
+        allowed: Tensor | None,
+        ignore_index: int | None,
+        size: int,
+        kind: int,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The targets, which are used, the same as 1 or 0 in `dtype`, and a record.
+
+        An index that is not used becomes `NO_TARGET`. One out of range is a fault of this `kind`,
+        and is clamped.
+        """
+
+    def write_message(
+        self,
+        targets: Tensor,
+        record: Tensor | None,
+        start: int,
+        columns: int,
+        size: int,
+        values: Sequence[Tensor],
+        spare: int,
+    ) -> Tensor:
+        """With `spare` zeros at the end."""
+
+    def read_headers(self, messages: Tensor, known: Tensor | None) -> Tensor:
+        """The `known` fault, or else one that a shard sent, or else one of `SHARD_FAULTS`."""
+
+    def normalize(
+        self,
+        sums: RowStats,
+        stacked: bool,
+        scale: Tensor | None,
+        logsumexp: bool,
+        squared_logsumexp: bool,
+        dtype: torch.dtype,
+    ) -> Normalized:
+        """A token's bits depend on no other token."""
+
+    def pair_norms(
+        self,
+        student: RowStats,
+        teacher: RowStats,
+        stacked: bool,
+        scale: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """``[..., 4]``: the student's ``peak, log_sum``, and then the teacher's."""
+
+    def compare(
+        self, norms: Tensor, terms: Tensor, stacked: bool, beta: float
+    ) -> tuple[Tensor, Tensor]:
+        """The divergence that `beta` picks, and ``[..., 6]``: the norms and the two whole KLs."""
+
+    def softmax_factors(self, like: Tensor, terms: SoftmaxTerms) -> tuple[Tensor, Tensor | None]:
+        """The ``a, b`` of `Coefficients`. A gradient of zero cancels a statistic's NaN."""
+
+    def weighted_sum(
+        self, values: Tensor, weights: Tensor | None, factor: float, shares: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """``factor * sum(values * weights) / sum(shares)``, and its gradient for `values`.
+
+        As in torch, a mean over nothing is NaN and its gradient is zero.
+        """
+
+
+class EmptyResults:
+    """The functions of a `TokenBackend`, which only allocate: for fake tensors, or for a kernel."""
+
+    @staticmethod
+    def screen(indices: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        dtypes = (torch.int64, torch.bool, rest[-1])
+        like_indices = [indices.new_empty(indices.shape, dtype=dtype) for dtype in dtypes]
+        return *like_indices, indices.new_empty(RECORD_SIZE, dtype=torch.float64)
+
+    @staticmethod
+    def write_message(targets: Tensor, *rest: Any) -> Tensor:
+        values, spare = rest[-2:]
+        length = HEADER_SIZE + sum(value.numel() for value in values) + spare
+        return targets.new_empty(length, dtype=torch.float64)
+
+    @staticmethod
+    def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
+        return messages.new_empty(RECORD_SIZE)
+
+    @staticmethod
+    def normalize(sums: RowStats, stacked: bool, scale: Any, *rest: Any) -> Normalized:
+        *wanted, dtype = rest
+        wanted += [x is not None for x in (sums.moment, sums.soft_sum, sums.soft_mass)]
+        new, tokens = sums.peak.new_empty, sums.peak.shape[stacked:]
+        fields: Any = [new(tokens, dtype=dtype) if want else None for want in (1, 1, *wanted)]
+        fields.append(None if sums.argmax is None else new(tokens, dtype=torch.int64))
+        return Normalized(new(sums.picked.shape[stacked:], dtype=dtype), *fields)
+
+    @staticmethod
+    def pair_norms(student: RowStats, teacher: RowStats, stacked: bool, *rest: Any) -> Tensor:
+        return student.peak.new_empty((*student.peak.shape[stacked:], 4), dtype=rest[-1])
+
+    @staticmethod
+    def compare(norms: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return norms.new_empty(norms.shape[:-1]), norms.new_empty((*norms.shape[:-1], 6))
+
+    @staticmethod
+    def softmax_factors(like: Tensor, terms: SoftmaxTerms) -> tuple[Tensor, Tensor | None]:
+        b = None if terms.for_entropy is None else like.new_empty(like.shape)
+        return like.new_empty(like.shape), b
+
+    @staticmethod
+    def weighted_sum(values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return values.new_empty(()), values.new_empty(values.shape)

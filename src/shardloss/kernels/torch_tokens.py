@@ -1,0 +1,159 @@
+"""The `TokenBackend` in plain torch. It serves the numba backend too: a CPU has no launches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels.contract import RowStats, class_count
+from shardloss.kernels.merge import add_shards, merge_shards, product
+from shardloss.kernels.token_contract import HEADER_SIZE, NO_TARGET, RECORD_SIZE, Normalized
+
+
+def note(
+    record: Tensor | None, kind: int, bad: Tensor, seen: Tensor, expected: Tensor | None, limit: int
+) -> Tensor:
+    """`record` if it holds a fault, and otherwise one for the first place where `bad` is set.
+
+    Without an `expected` tensor, the record holds `limit`.
+    """
+    if not bad.is_cpu:  # the assert on the device can show no values
+        found = torch.nn.functional.pad(bad.any().view(1).double(), (0, RECORD_SIZE - 1))
+        return found if record is None else found + record
+    if record is not None and record[0]:
+        return record.clone()
+    if not bad.any():
+        return torch.zeros(RECORD_SIZE, dtype=torch.float64, device="cpu")
+    values = [limit if x is None else float(x.expand_as(bad)[bad][0]) for x in (seen, expected)]
+    return torch.tensor([1, kind, *values], dtype=torch.float64, device="cpu")
+
+
+def screen(
+    indices: Tensor,
+    allowed: Tensor | None,
+    ignore_index: int | None,
+    size: int,
+    kind: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if ignore_index is None:
+        used = torch.ones_like(indices, dtype=torch.bool)
+    else:
+        used = indices != ignore_index
+    used = used if allowed is None else used.logical_and_(allowed)
+    inside = indices.clamp(0, size - 1)
+    record = note(None, kind, used & (inside != indices), indices, None, size)
+    return torch.where(used, inside, NO_TARGET), used, used.to(dtype), record
+
+
+def write_message(
+    targets: Tensor,
+    record: Tensor | None,
+    start: int,
+    columns: int,
+    size: int,
+    values: Sequence[Tensor],
+    spare: int,
+) -> Tensor:
+    header = targets.new_zeros(HEADER_SIZE, dtype=torch.float64)
+    if record is not None:
+        header[:RECORD_SIZE] = record
+    width = class_count(start, columns, size)
+    for slot, value in enumerate((start, width, size), RECORD_SIZE):
+        header[slot].fill_(value)  # a copy from the host would wait for the device
+    positions = torch.arange(1, targets.numel() + 1, device=targets.device)
+    header[-1] = torch.addcmul(positions, positions, targets.flatten()).sum() + sum(targets.shape)
+    return torch.cat([header, *(x.flatten().double() for x in values), header.new_zeros(spare)])
+
+
+def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
+    records = messages[:, :RECORD_SIZE]
+    record = records.index_select(0, records[:, 0].argmax(0, keepdim=True)).squeeze(0)
+    record = record if known is None else torch.where(known[0] > 0, known, record)
+    start, width, size, checksum = messages[:, RECORD_SIZE:HEADER_SIZE].unbind(1)
+    start, order = start.sort(stable=True)
+    width = width.index_select(0, order)
+    end = width.cumsum(0)
+    before = end - width
+    checks = (
+        (size != size[0], size, size[0]),
+        ((width > 0) & (start != before), start, before),
+        (end[-1] != size[0], end[-1], size[0]),
+        (checksum != checksum[0], checksum, checksum[0]),
+    )
+    for kind, check in enumerate(checks):
+        record = note(record, kind, *check, 0)
+    return record
+
+
+def normalize(
+    sums: RowStats,
+    stacked: bool,
+    scale: Tensor | None,
+    logsumexp: bool,
+    squared_logsumexp: bool,
+    dtype: torch.dtype,
+) -> Normalized:
+    sums = _merged(sums, scale, dtype) if stacked else sums
+    # The peak and the sum stay apart: their total would round away a small loss at large logits.
+    peak, log_sum = sums.peak.clone(), sums.rest.log1p()
+    each = (..., None) if sums.picked.dim() > peak.dim() else ...
+    centred = sums.picked - peak[each]
+    centred = centred if scale is None else centred.mul_(scale[each])
+    found = {}
+    if logsumexp:
+        found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
+    if squared_logsumexp:
+        found["squared_logsumexp"] = found["logsumexp"].square()
+    if sums.moment is not None:
+        # The last term is NaN for a row with no finite peak, which has no softmax.
+        found["entropy"] = log_sum - sums.moment / (sums.rest + 1) + (peak - peak)
+    if sums.soft_sum is not None and sums.soft_mass is not None:
+        found["soft_logprob"] = sums.soft_sum - sums.soft_mass * log_sum
+        found["soft_mass"] = sums.soft_mass.clone()
+    if sums.argmax is not None:
+        found["argmax"] = sums.argmax.clone()
+    return Normalized(centred.sub_(log_sum[each]), peak, log_sum, **found)
+
+
+def pair_norms(
+    student: RowStats, teacher: RowStats, stacked: bool, scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    sides = [_merged(sums, scale, dtype) if stacked else sums for sums in (student, teacher)]
+    return torch.stack([x for sums in sides for x in (sums.peak, sums.rest.log1p())], -1)
+
+
+def compare(norms: Tensor, terms: Tensor, stacked: bool, beta: float) -> tuple[Tensor, Tensor]:
+    terms = add_shards(terms.to(norms.dtype)) if stacked else terms
+    forward, reverse = terms.unbind(-1)
+    mixed = beta * forward + (1 - beta) * reverse if 0 < beta < 1 else reverse if beta else forward
+    return mixed.clone(), torch.cat([norms, terms], -1)
+
+
+def softmax_factors(like: Tensor, terms: Any) -> tuple[Tensor, Tensor | None]:
+    a = torch.zeros_like(like) if terms.for_logsumexp is None else terms.for_logsumexp.clone()
+    if terms.for_squared_logsumexp is not None:
+        a.add_(product(terms.for_squared_logsumexp, terms.logsumexp), alpha=2)
+    if terms.for_entropy is not None:
+        a -= product(terms.for_entropy, terms.entropy)
+    if terms.for_soft_logprob is not None:
+        a -= product(terms.for_soft_logprob, terms.soft_mass)
+    return a, None if terms.for_entropy is None else -terms.for_entropy
+
+
+def weighted_sum(
+    values: Tensor, weights: Tensor | None, factor: float, shares: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    slopes = torch.full_like(values, factor) if weights is None else weights * factor
+    total = (values * slopes).sum()
+    if shares is None:
+        return total, slopes
+    count = shares.sum()
+    return total.div_(count), slopes.div_(count).masked_fill_(count.logical_not(), 0)
+
+
+def _merged(shards: RowStats, scale: Tensor | None, dtype: torch.dtype) -> RowStats:
+    *sums, argmax = shards
+    sums = [None if x is None else x.to(dtype) for x in sums]
+    return merge_shards(RowStats(*sums, None if argmax is None else argmax.long()), scale)  # type: ignore[arg-type, call-arg]

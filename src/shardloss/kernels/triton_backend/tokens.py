@@ -1,0 +1,174 @@
+"""Targets, their coefficients and the loss's sum: functions of the `TokenBackend`, and kernels.
+
+What concerns all tokens is left to one program. That needs no zeroed memory and no atomics, and
+takes far less time than the programs that read the same tokens' logits.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardloss.kernels import token_contract
+from shardloss.kernels.token_contract import EmptyResults, SoftmaxTerms
+from shardloss.kernels.triton_backend.elementary import product
+from shardloss.kernels.triton_backend.launch import contiguous, kernel, launch
+from shardloss.kernels.triton_backend.tiles import TOKENS, programs_for, run_of_tokens
+
+_NO_TARGET = tl.constexpr(token_contract.NO_TARGET)
+
+
+def screen(
+    indices: Tensor,
+    allowed: Tensor | None,
+    ignore_index: int | None,
+    size: int,
+    kind: int,
+    dtype: torch.dtype,
+) -> Any:
+    results, count = EmptyResults.screen(indices, dtype), indices.numel()
+    arguments = (*contiguous(indices, allowed), ignore_index, count, size, kind, *results)
+    launch(screen_targets, max(1, programs_for(count, TOKENS)), *arguments)
+    return results
+
+
+def softmax_factors(like: Tensor, terms: SoftmaxTerms) -> tuple[Tensor, Tensor | None]:
+    a, b = EmptyResults.softmax_factors(like, terms)
+    launch(write_factors, programs_for(a.numel(), TOKENS), a, b, a.numel(), *contiguous(*terms))
+    return a, b
+
+
+def weighted_sum(
+    values: Tensor, weights: Tensor | None, factor: float, shares: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    results = EmptyResults.weighted_sum(values)
+    launch(add_losses, 1, *contiguous(values, weights, shares), factor, values.numel(), *results)
+    return results
+
+
+@kernel
+def screen_targets(
+    indices: tl.tensor,
+    allowed: tl.tensor,
+    ignore_index: tl.tensor,
+    count: tl.int64,
+    size: tl.int64,
+    kind: tl.int32,
+    targets: tl.tensor,
+    used: tl.tensor,
+    ones: tl.tensor,
+    record: tl.tensor,
+) -> None:
+    """A program for each run of indices. The first also looks through all for a fault."""
+    places, exist = run_of_tokens(tl.program_id(0), count, TOKENS)
+    index, use = _load_indices(indices, allowed, ignore_index, places, exist)
+    inside = tl.minimum(tl.maximum(index, 0), size - 1)
+    tl.store(targets + places, tl.where(use, inside, _NO_TARGET), exist)
+    tl.store(used + places, use, exist)
+    tl.store(ones + places, tl.where(use, 1.0, 0.0), exist)
+    if tl.program_id(0) == 0:
+        first = tl.full([], 0, tl.int64) + count
+        for step in range((count + (TOKENS - 1)) // TOKENS):
+            others, among = run_of_tokens(step, count, TOKENS)
+            other, counts = _load_indices(indices, allowed, ignore_index, others, among)
+            bad = counts & ((other < 0) | (other >= size))
+            first = tl.minimum(first, tl.min(tl.where(bad, others, count)))
+        found = first < count
+        store_record(record, found, kind, tl.load(indices + first, found, 0), size)
+
+
+@triton.jit
+def _load_indices(
+    indices: tl.tensor,
+    allowed: tl.tensor,
+    ignore_index: tl.tensor,
+    places: tl.tensor,
+    exist: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    index, use = tl.load(indices + places, exist, 0), exist
+    if ignore_index is not None:
+        use = use & (index != ignore_index)
+    if allowed is not None:
+        use = use & (tl.load(allowed + places, exist, 0) != 0)
+    return index, use
+
+
+@triton.jit
+def store_record(
+    record: tl.tensor, found: tl.tensor, kind: tl.tensor, seen: tl.tensor, expected: tl.tensor
+) -> None:
+    fields = (1, kind, seen, expected)
+    for field in tl.static_range(4):
+        tl.store(record + field, tl.where(found, fields[field], 0).to(tl.float64))
+
+
+@kernel
+def write_factors(
+    a: tl.tensor,
+    b: tl.tensor,
+    count: tl.int64,
+    for_logsumexp: tl.tensor,
+    for_squared_logsumexp: tl.tensor,
+    for_entropy: tl.tensor,
+    for_soft_logprob: tl.tensor,
+    logsumexp: tl.tensor,
+    entropy: tl.tensor,
+    soft_mass: tl.tensor,
+) -> None:
+    """A program for each run of tokens."""
+    places, exist = run_of_tokens(tl.program_id(0), count, TOKENS)
+    total = tl.full([TOKENS], 0, tl.float32)
+    if for_logsumexp is not None:
+        total = tl.load(for_logsumexp + places, exist, 0.0)
+    if for_squared_logsumexp is not None:
+        total += 2 * _term(for_squared_logsumexp, logsumexp, places, exist)
+    if for_entropy is not None:
+        total -= _term(for_entropy, entropy, places, exist)
+        tl.store(b + places, -tl.load(for_entropy + places, exist, 0.0), exist)
+    if for_soft_logprob is not None:
+        total -= _term(for_soft_logprob, soft_mass, places, exist)
+    tl.store(a + places, total, exist)
+
+
+@triton.jit
+def _term(arrived: tl.tensor, value: tl.tensor, places: tl.tensor, exist: tl.tensor) -> tl.tensor:
+    return product(tl.load(arrived + places, exist, 0.0), tl.load(value + places, exist, 0.0))
+
+
+@kernel
+def add_losses(
+    values: tl.tensor,
+    weights: tl.tensor,
+    shares: tl.tensor,
+    factor: tl.float32,
+    count: tl.int64,
+    result: tl.tensor,
+    slopes: tl.tensor,
+) -> None:
+    """One program. It adds in float64, since a lane may take thousands of tokens in a row."""
+    steps = (count + (TOKENS - 1)) // TOKENS
+    totals, counts = tl.full([TOKENS], 0, tl.float64), tl.full([TOKENS], 0, tl.float64)
+    for step in range(steps):
+        places, exist = run_of_tokens(step, count, TOKENS)
+        terms = tl.load(values + places, exist, 0.0) * _weights(weights, places, exist)
+        totals += terms.to(tl.float64)
+        if shares is not None:
+            counts += tl.load(shares + places, exist, 0.0).to(tl.float64)
+    total, slope = tl.sum(totals) * factor, factor
+    if shares is not None:
+        divisor = tl.sum(counts)
+        total, slope = total / divisor, tl.where(divisor == 0, 0.0, factor / divisor).to(tl.float32)
+    tl.store(result, total.to(tl.float32))
+    for step in range(steps):
+        places, exist = run_of_tokens(step, count, TOKENS)
+        tl.store(slopes + places, _weights(weights, places, exist) * slope, exist)
+
+
+@triton.jit
+def _weights(weights: tl.tensor, places: tl.tensor, exist: tl.tensor) -> tl.tensor:
+    if weights is None:
+        return tl.full([TOKENS], 1, tl.float32)
+    else:
+        return tl.load(weights + places, exist, 0.0)

@@ -1,0 +1,146 @@
+"""Takes the gradient of each block of logits back through the layer's other two matmuls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels import matmul, memory
+from shardloss.kernels.contract import compute_dtype
+from shardloss.linear.layer import Layer
+from shardloss.linear.plan import AT_ONCE
+from shardloss.linear.projection import Projection
+from shardloss.linear.schedule import Chunk, Schedule
+from shardloss.sharding import collectives
+from shardloss.softmax.statistics import Request
+
+
+class LayerGradients:
+    """Those of hidden, weight and bias, as `wanted`. Every sum across blocks is in float32.
+
+    In a backward pass the loss scale is known, so they are rounded to their tensors' dtypes.
+    """
+
+    def __init__(
+        self, layer: Layer, schedule: Schedule, request: Request, wanted: Sequence[bool]
+    ) -> None:
+        hidden, _, bias = layer.tensors
+        self._layer, self._schedule, self._width = layer, schedule, request.classes.width
+        self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
+        self._wide, self._rounds = compute_dtype(layer.precision), schedule.mode != AT_ONCE
+        self._fp16_scale: Tensor | None = None
+        self._wants_weight, self._weight_has_sums = wanted[1], False
+        self._for_hidden = self._new(hidden, self._wide) if wanted[0] else None
+        self._for_weight: Tensor | None = None
+        self._for_bias = self._new(bias, self._wide).zero_() if wanted[2] else None
+        if self._for_hidden is not None and (schedule.skips or not self._width):
+            self._for_hidden.zero_()
+
+    def fp16_scale(self, bound: Callable[[], Tensor]) -> Tensor | None:
+        """What to multiply the next chunk's gradient by, or None. `bound` gives its rows' largest.
+
+        In fp16, a small probability's gradient would underflow long before a loss scale arrives.
+        """
+        if self._operand != torch.float16:
+            return None
+        # A token that is not finite may have no gradient, and must not spoil the others'.
+        largest = torch.nn.functional.pad(bound().nan_to_num(0, 0, 0).flatten(), (0, 1)).amax()
+        factor = torch.exp2((14 - largest.log2().ceil()).clamp(-60, 60))
+        if self._fp16_scale is not None:
+            factor = torch.minimum(factor, self._fp16_scale)
+            if self._for_weight is not None:
+                self._for_weight.mul_(factor / self._fp16_scale)
+        self._fp16_scale = factor
+        return factor
+
+    def add(self, chunk: Chunk, source: Projection, first: int, gradient: Tensor) -> None:
+        """`gradient` is that of the chunk's logits from the column `first` on."""
+        classes = slice(first, first + gradient.shape[1])
+        last = classes.stop >= self._schedule.columns
+        if self._for_hidden is not None:
+            self._add_to_hidden(self._for_hidden, chunk, source.weight, classes, gradient, last)
+        if self._wants_weight and chunk.size:
+            self._add_to_weight(source.rows, classes, gradient)
+            self._weight_has_sums |= last
+        if self._for_bias is not None:
+            self._for_bias[classes] += self._unscaled_(gradient.sum(0, dtype=self._wide))
+
+    def finish(self) -> list[Tensor | None]:
+        if self._wants_weight and self._for_weight is None:
+            self._for_weight = self._new(self._layer.weight, self._wide).zero_()
+        elif self._for_weight is not None and self._for_weight.dtype == self._wide:
+            self._unscaled_(self._for_weight)
+        if self._for_hidden is not None:
+            collectives.finish_sum_(self._for_hidden, self._layer.reduce_axes)
+        results: Any = [self._for_hidden, self._for_weight, self._for_bias]
+        pairs = zip(results, self._layer.tensors, strict=True)
+        return [x.to(like.dtype) if self._rounds and x is not None else x for x, like in pairs]  # type: ignore[union-attr]
+
+    def _add_to_hidden(
+        self,
+        whole: Tensor,
+        chunk: Chunk,
+        weight: Tensor,
+        classes: slice,
+        gradient: Tensor,
+        last: bool,
+    ) -> None:
+        rows = self._rows = chunk.take(whole) if classes.start == 0 else self._rows
+        # Padding may hold NaN, which its zero gradient would not cancel.
+        weight = weight[classes.start : min(classes.stop, self._width)]
+        if chunk.size:
+            for span, part in matmul.weight_parts(weight, self._layer.precision, self._operand):
+                more = classes.start + span.start > 0
+                matmul.multiply(rows, gradient[:, span], part, accumulate=more)
+        if not last:
+            return
+        del self._rows
+        self._unscaled_(rows)
+        if self._schedule.skips:
+            chunk.put(whole, rows)
+        # The sum runs beside the matmuls that follow. Ranks with bad input may skip other tokens,
+        # and then only the whole has the same size on all.
+        if not self._schedule.may_skip:
+            collectives.start_sum_(rows, self._layer.reduce_axes)
+        elif chunk.last:
+            collectives.start_sum_(whole, self._layer.reduce_axes)
+        if self._rounds and chunk.last and self._for_weight is None and not self._layer.reduce_axes:
+            self._for_hidden = whole.to(self._layer.hidden.dtype)  # makes room for the weight's
+
+    def _add_to_weight(self, rows: Tensor, classes: slice, gradient: Tensor) -> None:
+        weight: Any = self._layer.weight
+        if self._for_weight is None:
+            final = self._rounds and self._schedule.count == 1
+            self._for_weight = self._new(weight, weight.dtype if final else self._wide)
+            self._for_weight[self._schedule.columns :].zero_()
+        out = self._for_weight[classes]
+        direct = out.dtype == self._wide or (out.dtype == rows.dtype and self._fp16_scale is None)
+        for span in matmul.spans(out, self._operand, in_blocks=not direct):
+            part = out[span] if direct else torch.empty_like(out[span], dtype=self._wide)
+            matmul.multiply(part, gradient[:, span].T, rows, accumulate=self._weight_has_sums)
+            if not direct:
+                out[span] = self._unscaled_(part)
+
+    def _unscaled_(self, gradient: Tensor) -> Tensor:
+        return gradient if self._fp16_scale is None else gradient.div_(self._fp16_scale)
+
+    @staticmethod
+    def _new(like: Any, dtype: torch.dtype) -> Tensor:
+        return memory.empty(like.shape, dtype, like.device)
+
+
+class StoredGradient:
+    """That of stored logits, with the methods of `LayerGradients`."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._gradient = memory.empty(logits.shape, logits.dtype, logits.device).zero_()
+
+    def fp16_scale(self, bound: Callable[[], Tensor]) -> None:
+        return None
+
+    def add(self, chunk: Chunk, source: Any, first: int, gradient: Tensor) -> None:
+        chunk.put(self._gradient, gradient)
+
+    def finish(self) -> list[Tensor | None]:
+        return [self._gradient, None, None]

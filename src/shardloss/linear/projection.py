@@ -1,0 +1,149 @@
+"""Where the loop's logits come from: the layer's first matmul, or stored rows."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss.kernels import matmul, memory
+from shardloss.kernels.contract import TILE, Logits, RowStats, compute_dtype
+from shardloss.kernels.layer import layer_stats
+from shardloss.linear.layer import Layer
+from shardloss.linear.plan import divide_up
+from shardloss.linear.schedule import Chunk, Schedule
+from shardloss.softmax.statistics import Request
+
+# A block's first column, its logits, and where to write their gradient.
+Block = tuple[int, Logits, Tensor]
+
+
+class Kept(NamedTuple):
+    """The logits that forward leaves for backward, with a row for every token."""
+
+    values: Tensor | None = None
+    peaks: Tensor | None = None  # if they are packed
+
+
+def row_length(columns: int, operand: torch.dtype) -> int:
+    """Of a buffer. An odd vocabulary would otherwise get slow kernels."""
+    unit = TILE if operand.itemsize == 2 else 64
+    return divide_up(columns, unit) * unit
+
+
+class Projection:
+    """Makes a layer's logits. Each buffer is allocated on first use, and serves every chunk."""
+
+    def __init__(
+        self, layer: Layer, schedule: Schedule, request: Request, kept: Kept, masks: bool
+    ) -> None:
+        """`masks` zeroes ignored tokens' `rows`, as the weight's gradient needs."""
+        hidden, weight, bias = layer.tensors
+        if weight.numel() and not weight.untyped_storage().nbytes():
+            raise RuntimeError(
+                "the linear weight's memory has been freed, as FSDP does when it reshards; "
+                "it must be there in backward too, so use fuse_head"
+            )
+        self._layer, self._schedule, self._kept = layer, schedule, kept
+        self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
+        self._wide = compute_dtype(layer.precision)
+        self._scored = request.scored if masks and not schedule.skips else None
+        self._own_matmul = schedule.own_matmul
+        self.weight = weight.detach()[: schedule.columns]
+        if self._operand == layer.precision:
+            self.weight = self.weight.to(self._operand)
+        self._bias = None if bias is None else self._round(bias.detach()[: schedule.columns])
+        self._buffers: dict[str, Tensor] = {}
+        self._held: Logits | None = None
+
+    def load(self, chunk: Chunk, part: Request) -> None:
+        self.rows = self._round(chunk.take(self._layer.hidden))
+        if self._scored is not None:
+            # An ignored token's zero gradient would not cancel a NaN here in the weight's matmul.
+            self.rows = self.rows.where(chunk.take(self._scored)[:, None], 0)
+        self._part, self._held = part, None
+        if self._kept.values is not None:
+            values, peaks = (x if x is None else x[: chunk.size] for x in self._kept)
+            self._held = part.logits(values[:, : len(self.weight)], peaks)  # type: ignore[index]
+
+    def whole(self) -> Tensor:
+        """The chunk's logits, where the schedule has one block."""
+        self._held = self._part.logits(next(self._product(slice(None)).blocks())[1])
+        return self._held.values
+
+    def sums(self) -> RowStats:
+        """Those of the chunk's logits, which stay for `blocks` if the schedule has room."""
+        product, columns = self._product(slice(None)), len(self.weight)
+        if self._schedule.packs:
+            values = self._buffer("packed", torch.float16, columns)
+        elif self._schedule.block >= columns and self._operand == self._wide:
+            values = self._buffer("scratch", self._wide, columns)
+        else:
+            values = self.rows.new_empty(()).expand(len(self.rows), columns)
+        logits, packs = self._part.logits(values), self._schedule.packs
+        sums, self._held = layer_stats(product, logits, packs, *self._part.asked())
+        return sums
+
+    def kept(self) -> Kept:
+        peaks: Any = self._held and self._held.peaks
+        if peaks is not None and len(peaks) < self._schedule.capacity:  # tokens were skipped
+            peaks = torch.nn.functional.pad(peaks, (0, 0, 0, self._schedule.capacity - len(peaks)))
+        return Kept(self._buffers["packed" if self._schedule.packs else "scratch"], peaks)
+
+    def blocks(self, overwrite: bool) -> Iterator[Block]:
+        """For the gradient. Without `overwrite`, the logits that are held stay as they are."""
+        columns = len(self.weight)
+        step = max(1, columns if self._held is not None and overwrite else self._schedule.block)
+        for first in range(0, max(1, columns), step):
+            logits = self._block(first, min(first + step, columns))
+            values = logits.values
+            if overwrite and values.dtype.itemsize == self._operand.itemsize:
+                yield first, logits, values.view(self._operand)
+            else:
+                out = self._buffer("gradient", self._operand, min(step, columns))
+                yield first, logits, out[:, : values.shape[1]]
+
+    def _block(self, first: int, stop: int) -> Logits:
+        start = self._part.classes.start + first
+        if self._held is not None:
+            values, peaks = self._held.values[:, first:stop], self._held.peaks
+            peaks = None if peaks is None else peaks[:, first // TILE : divide_up(stop, TILE)]
+            return self._held._replace(values=values, start=start, peaks=peaks)
+        product = self._product(slice(first, stop))
+        if not self._own_matmul:
+            return self._part.logits(next(product.blocks())[1])._replace(start=start)
+        values = self._buffer("packed", torch.float16, self._schedule.block)[:, : stop - first]
+        logits = self._part.logits(values)._replace(start=start)
+        return layer_stats(product, logits, True, *self._part.asked())[1]
+
+    def _product(self, classes: slice) -> matmul.Product:
+        scratch = None
+        if not self._own_matmul:
+            scratch = self._buffer("scratch", self._wide, self._schedule.block)
+        bias = None if self._bias is None else self._bias[classes]
+        return matmul.Product(self.rows, self.weight[classes], bias, self._layer.precision, scratch)
+
+    def _buffer(self, name: str, dtype: torch.dtype, columns: int) -> Tensor:
+        if name not in self._buffers:
+            shape = (self._schedule.capacity, row_length(columns, self._operand))
+            self._buffers[name] = memory.empty(shape, dtype, self.rows.device)
+        return self._buffers[name][: len(self.rows), :columns]
+
+    def _round(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._layer.precision).to(self._operand)
+
+
+class StoredRows:
+    """Stored logits beside a layer, as in distillation, with the methods of `Projection`."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+
+    def load(self, chunk: Chunk, part: Request) -> None:
+        self.rows, self._part = chunk.take(self._logits), part
+
+    def whole(self) -> Tensor:
+        return self.rows
+
+    def blocks(self, overwrite: bool) -> Iterator[Block]:
+        yield 0, self._part.logits(self.rows), self.rows.new_empty(self.rows.shape)
