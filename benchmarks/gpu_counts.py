@@ -35,7 +35,8 @@ _NO_KERNEL = {
 
 class Work(NamedTuple):
     launches: list  # by name; a collective is one
-    flops: int  # of torch's matmuls
+    flops: int  # of the matmuls
+    moved_bytes: int  # by all else: the size of each tensor that a launch is given or makes
     peak_bytes: int  # beyond the inputs, and with the gradients
     held_bytes: int  # between forward and backward
 
@@ -46,6 +47,8 @@ class Call(NamedTuple):
     shards: int = 1
     frozen_head: bool = False
     workspace_bytes: int | None = None
+    bias: bool = False
+    backend: str = "triton"
 
     @property
     def matmul_flops(self):
@@ -62,7 +65,8 @@ class _Operands:
         self.teacher = matrix(call.tokens, width)
         hidden = matrix(call.tokens, FEATURES).requires_grad_()
         weight = matrix(width, FEATURES).requires_grad_(not call.frozen_head)
-        self.layer = sl.LinearLogits(hidden, weight, workspace_bytes=call.workspace_bytes)
+        bias = matrix(1, width)[0].requires_grad_() if call.bias else None
+        self.layer = sl.LinearLogits(hidden, weight, bias, workspace_bytes=call.workspace_bytes)
         self.teacher_layer = sl.LinearLogits(matrix(*hidden.shape), matrix(*weight.shape))
         self.target = torch.empty(call.tokens, dtype=torch.int64, device="meta")
         self.advantage = torch.empty(call.tokens, device="meta")
@@ -96,12 +100,14 @@ CALLS = [
     Call("fused cross_entropy", workspace_bytes=256 * 2**20),
     Call("fused cross_entropy", 2048, frozen_head=True),
     Call("fused cross_entropy", frozen_head=True),
+    Call("fused cross_entropy", bias=True),
+    Call("fused cross_entropy", backend="triton_matmul"),
 ]
 
 
 def count_call(call):
     """The `Work` of the second such call, since the first may trace or fill caches."""
-    with _class_shards(call.shards) as vocab:
+    with _class_shards(call.shards) as vocab, sl.use_backend(call.backend):
         loss, first, second = LOSSES[call.loss], _Operands(call), _Operands(call)
         count(lambda: loss(first, vocab=vocab))
         return count(lambda: loss(second, vocab=vocab))
@@ -112,13 +118,17 @@ def count(forward):
     tally = _Tally()
 
     def launch(kernel, *args, **kwargs):
-        tally.launches.append(f"triton {kernel.fn.__name__}")
+        name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=True))
+        tally.launches.append(f"triton {name}")
+        if name == "matmul_stats":
+            tally.flops += 2 * given["count"] * given["width"] * given["features"]
+        else:
+            tally.moved += _triton_bytes(name, given)
 
     with (
         # shardloss then chooses for meta tensors as it does for an H100's.
         mock.patch("shardloss.kernels.backends.resolve", _always_triton),
         mock.patch("shardloss.kernels.matmul.operand_dtype", lambda device, precision: precision),
-        mock.patch("torch.is_autocast_enabled", return_value=False),  # it refuses "meta"
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(InterpretedFunction, "run", launch),
         tally,
@@ -126,7 +136,19 @@ def count(forward):
         loss = forward()
         held = sum(tally.live.values())
         loss.backward()
-    return Work(tally.launches, tally.flops, tally.peak, held)
+    return Work(tally.launches, tally.flops, tally.moved, tally.peak, held)
+
+
+def _triton_bytes(name, given):
+    """Some kernels are given whole rows, and touch a part of each."""
+    if name in ("merge_stats", "target_grad"):
+        given = given | {"logits": None}
+    if name != "tile_stats":
+        return sum(tensor.nbytes for tensor in _on_device(given))
+    share = given["logits"].shape[1] / given["width"]
+    return given["logits"].nbytes + share * sum(
+        x.nbytes for x in _on_device([given["packed"], given["states"]])
+    )
 
 
 def _always_triton(name, *tensors):
@@ -137,7 +159,7 @@ def _always_triton(name, *tensors):
 class _Tally(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.launches, self.flops, self.peak = [], 0, 0
+        self.launches, self.flops, self.moved, self.peak = [], 0, 0, 0
         self.live = {}  # the bytes of each storage made here and not yet freed, by its id
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -154,6 +176,8 @@ class _Tally(TorchDispatchMode):
         # An op that returns nothing, like an assert, works on its inputs.
         if not op.is_view and name not in _NO_KERNEL and any(x.numel() for x in outputs or inputs):
             self.launches.append(name)
+            if name not in _MATMULS:
+                self.moved += sum(tensor.nbytes for tensor in (*inputs, *outputs))
         self._note_memory(inputs, outputs)
         return result
 
@@ -191,14 +215,17 @@ def main():
     parser.add_argument("--only", default="", help="count the losses whose names hold this")
     parser.add_argument("--launches", action="store_true", help="also name each call's launches")
     arguments = parser.parse_args()
-    print("| Loss | Tokens | Shards | Launches | Matmuls | Peak GiB | Held GiB |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Loss | Tokens | Shards | Launches | Matmuls | Bytes a logit | Peak GiB | Held GiB |")
+    print("|---|---|---|---|---|---|---|---|")
     for call in (call for call in CALLS if arguments.only in call.loss):
         work, name = count_call(call), call.loss
         name += ", frozen head" if call.frozen_head else ""
         name += f", {call.workspace_bytes >> 20} MiB workspace" if call.workspace_bytes else ""
+        name += ", with a bias" if call.bias else ""
+        name += ", Triton's matmul" if call.backend == "triton_matmul" else ""
         cells = [name, call.tokens, call.shards, len(work.launches)]
         cells += [f"{work.flops / call.matmul_flops:.3g}"]
+        cells += [f"{work.moved_bytes / (call.tokens * CLASSES / call.shards):.1f}"]
         cells += [f"{size / GIB:.2f}" for size in (work.peak_bytes, work.held_bytes)]
         print(f"| {' | '.join(map(str, cells))} |")
         if arguments.launches:

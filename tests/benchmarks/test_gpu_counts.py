@@ -1,4 +1,4 @@
-"""The counter, on work that can be counted by eye."""
+"""The counter, on work that can be counted by eye; and the counts that must hold."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import shardloss as sl
 
 pytest.importorskip("triton")
-from gpu_counts import CLASSES, FEATURES, Call, count, count_call
+from gpu_counts import CLASSES, FEATURES, GIB, Call, count, count_call
 
 
 def leaf(*shape):
@@ -39,3 +39,60 @@ def test_a_sharded_call_at_full_size(frozen_head, matmuls):
     assert work.held_bytes == pytest.approx(logits, rel=0.01)
     assert work.peak_bytes == pytest.approx(logits + gradients, rel=0.01)
     assert any("all_" in name for name in work.launches)
+
+
+@pytest.mark.parametrize(
+    ("loss", "goals"),
+    [
+        ("stored cross_entropy", (14, 18)),
+        ("stored KL", (16, 22)),
+        ("fused cross_entropy", (32, 40)),
+        ("fused token_loss", (50, 60)),
+    ],
+)
+def test_launches(loss, goals):
+    for shards, most in zip((1, 8), goals, strict=True):
+        launches = count_call(Call(loss, shards=shards)).launches
+        assert len(launches) <= most, launches
+        if "KL" not in loss:
+            assert launches.count("all_gather_into_tensor") == (shards > 1)
+
+
+@pytest.mark.parametrize("tokens", [2048, 4096, 8192, 10240, 11264, 16384])
+def test_fusing_takes_no_more_memory_than_not_fusing(tokens):
+    call = Call("fused cross_entropy", tokens)
+    fused, unfused = count_call(call), count_call(Call("unfused in place", tokens))
+    assert fused.flops == 3 * call.matmul_flops
+    assert fused.peak_bytes <= 1.05 * unfused.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("call", "matmuls", "peak", "held"),
+    [
+        (Call("fused cross_entropy", 65536), 3, 5.99, 3.0),
+        (Call("fused cross_entropy", workspace_bytes=256 * 2**20), 4, 1.7, 0.01),
+        (Call("fused cross_entropy", 2048), 3, 1.55, 0.6),
+        (Call("fused cross_entropy", 2048, frozen_head=True), 2, 0.55, 0.04),
+        (Call("fused cross_entropy", frozen_head=True), 2, 1.6, 0.13),
+        (Call("fused token_stats"), 4, 2.2, 0.01),
+    ],
+    ids=str,
+)
+def test_memory(call, matmuls, peak, held):
+    work = count_call(call)
+    assert work.flops == matmuls * call.matmul_flops
+    assert work.peak_bytes <= peak * GIB
+    assert work.held_bytes <= held * GIB
+
+
+@pytest.mark.parametrize("loss", ["fused cross_entropy", "fused token_stats"])
+@pytest.mark.parametrize("tokens", [8192, 16384])
+def test_a_bias_moves_next_to_no_bytes(loss, tokens):
+    plain, biased = (count_call(Call(loss, tokens, bias=bias)) for bias in (False, True))
+    assert biased.moved_bytes - plain.moved_bytes < 0.26 * tokens * CLASSES
+
+
+def test_bytes_a_logit_outside_the_matmuls():
+    for backend, most in (("triton", 10.7), ("triton_matmul", 4.7)):
+        work = count_call(Call("fused cross_entropy", backend=backend))
+        assert most - 0.7 < work.moved_bytes / (8192 * CLASSES) < most

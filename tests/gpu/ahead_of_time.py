@@ -1,6 +1,6 @@
 """Compiles, with no GPU, the binaries that calls of the Triton backend would launch.
 
-    python -m tests.gpu.ahead_of_time FOLDER TARGET... [--case NAME | --every-option]
+    python -m tests.gpu.ahead_of_time FOLDER TARGET... [OPTION...]
 
 It leaves each binary's assembly in FOLDER. The calls go through the backend's own launch code and
 Triton's own argument handling, with a stand-in for the driver, so these are the very binaries.
@@ -56,7 +56,10 @@ CASES = {
     "plain": Case(torch.bfloat16, torch.bfloat16, 0.0, ("scored",)),
     "everything": Case(torch.float16, torch.float16, 0.5, OPTIONS[:-1]),
     "fused": Case(torch.float32, torch.bfloat16, 1.0, ("uniform", "misaligned")),
-    "capped": Case(torch.bfloat16, torch.bfloat16, 0.0, ("scored", "softcap")),
+}
+# The two with the most arithmetic for their bytes.
+COSTLY = {
+    "softcap": Case(torch.bfloat16, torch.bfloat16, 0.0, ("scored", "softcap")),
     "jsd": Case(torch.bfloat16, torch.bfloat16, 0.5, ("scored",)),
 }
 
@@ -131,19 +134,23 @@ def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):
     packed = torch.empty(ROWS, PADDED, dtype=torch.float16)[:, :COLUMNS]
     logits = logits._replace(values=packed)
     picks = targets.repeat(1, 2) if many else targets
-    for scratch in (torch.empty(ROWS, PADDED), None):
+    wide = torch.empty(ROWS, PADDED)
+    for scratch, given in ((wide, soft), (None, soft._replace(probs=None))):
         product = matmul.Product(hidden, weight, bias, case.dtype, scratch)
         with mock.patch.object(matmul, "multiply"):
-            peaks = triton_backend.layer_stats(product, logits, soft, picks, scored, stats, not many)
-        soft = soft._replace(probs=None)
-    out = packed.view(case.dtype)
-    triton_backend.logit_grad(logits._replace(peaks=peaks), soft, targets, rows, out)
+            peaks = triton_backend.read_layer(
+                product, logits, given, picks, scored, stats, not many
+            )
+    source = logits._replace(values=wide[:, :COLUMNS]) if many else logits._replace(peaks=peaks)
+    triton_backend.write_layer_grad(source, bias, soft, picks, rows, packed.view(case.dtype), many)
 
 
-def binaries(target, case):
+def binaries(target, case, names):
     found = []
 
     def compile_only(kernel, grid):
+        if names and kernel.fn.__name__ not in names:
+            return lambda *args, **options: None
         return lambda *args, **options: found.append(kernel.warmup(*args, grid=grid, **options))
 
     driver = mock.Mock()
@@ -171,11 +178,10 @@ def describe(binary, stem):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        stem.with_suffix(".sass").write_text(binary.asm["sass"])
     stem.with_suffix(".s").write_text(text)
     registers, stack = (int(re.search(pattern, report)[1]) for pattern in patterns)
     constants = {
-        ".".join([binary.src.fn.arg_names[path[0]], *map(str, path[1:])]): value
+        ".".join([binary.src.fn.arg_names[path[0]], *map(str, path[1:])]): str(value)
         for path, value in binary.src.constants.items()
     }
     return {"registers": registers, "stack": stack, "constants": constants}
@@ -185,14 +191,15 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("targets", nargs="+", choices=TARGETS)
-    parser.add_argument("--case", choices=CASES, help="only this one")
+    parser.add_argument("--case", choices=CASES | COSTLY, help="only this one")
+    parser.add_argument("--kernels", nargs="+", help="only these")
     parser.add_argument("--every-option", action="store_true")
     arguments = parser.parse_args()
     cases = dict(every_option()) if arguments.every_option else CASES
-    cases = {arguments.case: CASES[arguments.case]} if arguments.case else cases
+    cases = {arguments.case: (CASES | COSTLY)[arguments.case]} if arguments.case else cases
     records = []
     for target, (name, case) in itertools.product(arguments.targets, cases.items()):
-        for index, binary in enumerate(binaries(target, case)):
+        for index, binary in enumerate(binaries(target, case, arguments.kernels)):
             stem = arguments.folder / f"{target}-{name}-{index}-{binary.name}"
             record = {"target": target, "case": name, "kernel": binary.name, "stem": str(stem)}
             records.append(record | describe(binary, stem))

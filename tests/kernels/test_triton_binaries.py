@@ -10,12 +10,17 @@ import sys
 
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 SUMMING = {"segment_stats", "segment_terms"}
 WRITING = {"segment_grad", "student_grad"}
-SMALL = {"merge_stats", "merge_terms", "target_grad"}
+TILED = {"tile_stats", "matmul_stats", "tile_grad"}
+SMALL = {"merge_stats", "merge_terms", "target_grad", "screen_targets", "write_factors"}
+SMALL |= {"add_losses", "pack_message", "check_headers", "normalize_rows", "normalize_pair"}
+SMALL |= {"add_terms"}
+KERNELS = SUMMING | WRITING | TILED | SMALL
+MATRIX_UNIT = {"sm_80": r"mma\.sync", "sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}
 # 16 bytes a thread: a load, a load that runs ahead through shared memory, and a store.
 WIDE = {
     "nvidia": (
@@ -48,11 +53,20 @@ def built(tmp_path_factory):
 
 
 def check(binaries):
-    assert {binary["kernel"] for binary in binaries} == SUMMING | WRITING | SMALL
+    assert {binary["kernel"] for binary in binaries} == KERNELS
     for binary in binaries:
         name, code = binary["stem"], binary["code"]
         load, early_load, store = WIDE["amd" if binary["target"] == "gfx942" else "nvidia"]
-        assert binary["stack"] == 0, f"{name} spills"
+        if binary["kernel"] == "matmul_stats":
+            assert re.search(MATRIX_UNIT[binary["target"]], code), name
+            assert re.search(early_load, code), name
+        # With many options at once, the matmul spills a few registers after its loop.
+        if binary["kernel"] != "matmul_stats" or binary["case"] == "plain":
+            assert binary["stack"] == 0, f"{name} spills"
+        if binary["kernel"] in ("tile_stats", "tile_grad"):
+            assert re.search(load, code), name
+        if binary["kernel"] == "tile_grad":
+            assert re.search(store, code), name
         if binary["kernel"] in SUMMING:
             assert re.search(early_load, code), name
         if binary["kernel"] == "segment_grad":  # a race that the interpreter could not show
@@ -60,7 +74,7 @@ def check(binaries):
         if binary["kernel"] in WRITING:
             assert re.search(store, code), name
             constants = binary["constants"]
-            if constants.get("LOGITS_ALIGNED") or constants.get("STUDENT_ALIGNED"):
+            if "True" in (constants.get("LOGITS_ALIGNED"), constants.get("STUDENT_ALIGNED")):
                 assert re.search(load, code), name
 
 
@@ -73,9 +87,12 @@ def test_wide_accesses_and_no_spills(built, target, request):
 
 
 def test_every_option_is_compiled_both_ways(built):
-    for kernel in SUMMING | WRITING | SMALL:
+    fixed = {"SEGMENTS", "SHARDS", "UNITS"}  # sizes
+    for kernel in KERNELS:
         variants = [binary["constants"] for binary in built if binary["kernel"] == kernel]
-        for option in {name for variant in variants for name in variant} - {"SEGMENTS"}:
+        for option in {name for variant in variants for name in variant} - fixed:
+            if (kernel, option) == ("matmul_stats", "probs"):  # it is never given any
+                continue
             # An optional argument is a constant only when it is None.
             assert len({variant.get(option, "given") for variant in variants}) == 2, (
                 kernel,
@@ -89,6 +106,28 @@ def test_plain_kernels_on_sm_90(built):
         assert plain[kernel]["registers"] <= 48, "fewer than ten programs fit a multiprocessor"
     for kernel in WRITING:  # the interpreter rounds by other code
         assert re.search(r"cvt\.rn\.bf16", plain[kernel]["code"])
+
+
+def instructions_a_logit(cubin):
+    """In the loop that reads ahead. A thread takes 16 logits in each turn of it."""
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin]
+    code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/ +([^;]*);", code)
+    for address, text in lines:
+        if jump := re.search(r"BRA 0x([0-9a-f]+)", text):
+            body = [x for at, x in lines if int(jump[1], 16) <= int(at, 16) <= int(address, 16)]
+            if any("LDGSTS" in x for x in body):
+                return len(body) / 16
+    raise AssertionError("no such loop")
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.9."), reason="counted with Triton 3.9")
+@pytest.mark.parametrize(
+    ("case", "kernel", "most"), [("softcap", "segment_stats", 24.5), ("jsd", "segment_terms", 40)]
+)
+def test_instructions_a_logit_on_sm_90(tmp_path, case, kernel, most):
+    (binary,) = build(tmp_path, "sm_90", f"--case={case}", "--kernels", kernel)
+    assert 10 < instructions_a_logit(binary["stem"] + ".cubin") <= most
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`LinearLogits` in one process."""
 
+import contextlib
 import math
 
 import pytest
@@ -8,13 +9,13 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
-from shardloss.kernels import matmul
 from tests.support import reference
 from tests.support.devices import also_on_triton
 from tests.support.harness import check, evaluate, expected
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, linear_problem
 from tests.support.reference import assert_near
+from tests.support.schedules import half_operands
 from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
@@ -29,17 +30,10 @@ def test_every_option_on_every_backend(device, reduction, probabilities):
 
 
 @pytest.fixture(params=["upcast", "narrow"])
-def operands(request, monkeypatch):
+def operands(request):
     """The second takes the GPU's route on the CPU: half operands and a float32 product."""
-    if request.param == "narrow":
-        multiply = matmul.multiply
-
-        def widened(out, a, b, **options):
-            assert a.dtype == b.dtype
-            multiply(out, a.float(), b.float(), **options)
-
-        monkeypatch.setattr(matmul, "operand_dtype", lambda device, precision: precision)
-        monkeypatch.setattr(matmul, "multiply", widened)
+    with half_operands() if request.param == "narrow" else contextlib.nullcontext():
+        yield
 
 
 @pytest.mark.usefixtures("operands")

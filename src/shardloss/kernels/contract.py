@@ -40,7 +40,8 @@ class Logits(NamedTuple):
     """A class shard and its transform.
 
     With `peaks` it is *packed*: `values` are float16, and hold ``y`` less the largest ``y`` of its
-    tile. The likelier a class, the more precise that is. Only `logit_grad` reads packed logits.
+    tile. The likelier a class, the more precise that is. Only `shardloss.kernels.layer` and
+    the torch backend read packed logits.
     """
 
     values: Tensor  # [..., columns]

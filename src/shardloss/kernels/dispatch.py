@@ -64,7 +64,6 @@ def logit_grad(
 ) -> Tensor:
     out = memory.empty_like(logits.values) if out is None else out
     name = backends.resolve(backend, logits.values, logits.scale, soft.probs, out)
-    name = "torch" if name == "numba" and logits.peaks is not None else name
     if targets.dim() < logits.values.dim():
         targets = targets.unsqueeze(-1)
         coefficients = coefficients._replace(sparse=coefficients.sparse.unsqueeze(-1))

@@ -1,4 +1,8 @@
-"""The sums of a layer's logits, which are made a block of classes at a time."""
+"""The sums and the gradient of a layer's logits, which are made a block of classes at a time.
+
+In half precision Triton has kernels of its own for this. They add the bias, sum its gradient and
+pack the logits on their way. Otherwise each block is treated like stored logits.
+"""
 
 import math
 from typing import Any
@@ -7,10 +11,14 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import TILE, Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import TILE, Coefficients, Logits, RowStats, SoftTargets
 from shardloss.kernels.matmul import Product
 from shardloss.kernels.merge import merge_shards
 from shardloss.kernels.torch_backend import capped
+
+
+def has_own_kernels(operand: Tensor, soft: SoftTargets, backend: str) -> bool:
+    return operand.itemsize == 2 and backends.resolve(backend, operand, soft.probs) == "triton"
 
 
 def layer_stats(
@@ -29,14 +37,13 @@ def layer_stats(
     With `packs`, it also fills ``logits.values``, whose rows must have room for whole tiles, and
     returns them with their peaks. Otherwise only their shape is read.
     """
-    narrow = product.rows.dtype.itemsize < 4
-    if narrow and backends.resolve(backend, product.rows, soft.probs) == "triton":
+    if has_own_kernels(product.rows, soft, backend):
         sums = dispatch.empty_stats(logits, soft, targets, entropy, argmax)
         out = sums
         if targets.dim() == 1:
             targets, out = targets.unsqueeze(1), sums._replace(picked=sums.picked.unsqueeze(1))
         kernels: Any = backends.load("triton")
-        peaks = kernels.layer_stats(product, logits, soft, targets, scored, out, packs)
+        peaks = kernels.read_layer(product, logits, soft, targets, scored, out, packs)
         return sums, logits._replace(peaks=peaks) if packs else logits
 
     parts, all_peaks = [], []
@@ -54,6 +61,30 @@ def layer_stats(
         return parts[0], logits
     stacked: Any = [x[0] if x[0] is None else torch.stack(x) for x in zip(*parts, strict=True)]
     return merge_shards(RowStats(*stacked), logits.scale), logits
+
+
+def layer_grad(
+    out: Tensor,
+    logits: Logits,
+    bias: Tensor | None,
+    soft: SoftTargets,
+    targets: Tensor,
+    coefficients: Coefficients,
+    sums_columns: bool,
+    backend: str,
+) -> Tensor | None:
+    """`logit_grad`. Only where it `has_own_kernels` may the logits still lack a `bias`.
+
+    With `sums_columns`, it returns a matrix whose columns have the same sums as those of `out`.
+    """
+    if not has_own_kernels(out, soft, backend):
+        backend = backend if logits.peaks is None else "torch"
+        dispatch.logit_grad(out, logits, soft, targets, coefficients, backend)
+        return out if sums_columns else None
+    if targets.dim() == 1:
+        targets = targets.unsqueeze(1)
+    kernels: Any = backends.load("triton")
+    return kernels.write_layer_grad(logits, bias, soft, targets, coefficients, out, sums_columns)  # type: ignore[no-any-return]
 
 
 def _pack(block: Logits, out: Tensor) -> Tensor:

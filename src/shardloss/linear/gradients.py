@@ -63,8 +63,12 @@ class LayerGradients:
         if self._wants_weight and chunk.size:
             self._add_to_weight(source.rows, classes, gradient)
             self._weight_has_sums |= last
+
+    def add_to_bias(self, first: int, terms: Any) -> None:
+        """The columns of `terms` have the same sums as a block's gradient."""
         if self._for_bias is not None:
-            self._for_bias[classes] += self._unscaled_(gradient.sum(0, dtype=self._wide))
+            sums = self._unscaled_(terms.sum(0, dtype=self._wide))
+            self._for_bias[first : first + len(sums)] += sums
 
     def finish(self) -> list[Tensor | None]:
         if self._wants_weight and self._for_weight is None:
@@ -141,6 +145,9 @@ class StoredGradient:
 
     def add(self, chunk: Chunk, source: Any, first: int, gradient: Tensor) -> None:
         chunk.put(self._gradient, gradient)
+
+    def add_to_bias(self, first: int, terms: Any) -> None:
+        pass
 
     def finish(self) -> list[Tensor | None]:
         return [self._gradient, None, None]

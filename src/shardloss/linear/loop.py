@@ -10,6 +10,7 @@ from torch import Tensor
 from shardloss import _private
 from shardloss._ops import define
 from shardloss.kernels.contract import TILE, compute_dtype
+from shardloss.kernels.layer import layer_grad
 from shardloss.linear.gradients import LayerGradients, StoredGradient
 from shardloss.linear.layer import Layer
 from shardloss.linear.plan import AT_ONCE, KEPT, Plan, Sizes, divide_up
@@ -115,14 +116,19 @@ def _loop(
         arrived = upstream(stats, chunk.take) if callable(upstream) else upstream.map(chunk.take)
         scale = sums.fp16_scale(functools.partial(gradient.largest_of_logits, part, stats, arrived))
         scaled = arrived if scale is None else arrived.map(scale.mul)
-        for first, logits, out in head.blocks(overwrite):
+        coefficients = None if other else gradient.coefficients(part, stats, scaled)
+        for first, logits, out, bias in head.blocks(overwrite):
             if for_probs is not None:  # then there is one block
                 rows = gradient.of_probs(logits.values, part, stats, arrived)
                 chunk.put(for_probs[..., : rows.shape[1]], rows.to(for_probs.dtype))
-            block = part.from_column(first)
-            sums.add(
-                chunk, head, first, gradient.of_logits(logits, beside, block, stats, scaled, out)
-            )
+            if coefficients is None:
+                terms = gradient.of_logits(logits, beside, part, stats, scaled, out)
+            else:
+                row = (part.soft_from(first), part.targets, coefficients)
+                terms = layer_grad(out, logits, bias, *row, layer_wants[2], part.backend)
+            sums.add_to_bias(first, terms)
+            del terms  # before the weight's gradient takes its memory
+            sums.add(chunk, head, first, out)
 
     for chunk in schedule:
         run_chunk(chunk)

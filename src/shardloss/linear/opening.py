@@ -79,7 +79,7 @@ def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
 
 def _precision(dtypes: list[torch.dtype], device: str) -> torch.dtype:
     """The dtype in which `F.linear` would multiply."""
-    if torch.is_autocast_enabled(device):
+    if device != "meta" and torch.is_autocast_enabled(device):  # which refuses that one
         dtypes = [d if d == torch.float64 else torch.get_autocast_dtype(device) for d in dtypes]
     if any(dtype != dtypes[0] for dtype in dtypes):
         raise TypeError(

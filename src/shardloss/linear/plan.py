@@ -41,6 +41,7 @@ class Sizes:
         self.operands = [
             matmul.operands(x.hidden.device, x.precision, request.backend) for x in layers
         ]
+        self.plain = len(layers) == 1 and request.soft.probs is None  # only one is logit-sized
         self.may_skip = request.scored is not None and all([x.skip_ignored for x in layers])  # noqa: C419
 
     def packs(self, mode: str) -> bool:
@@ -67,10 +68,8 @@ class Sizes:
 
     def tiles_by_classes(self, workspace_bytes: int) -> bool:
         """Whether all tokens can go through blocks of classes, and that gives the squarer tiles."""
-        if len(self.layers) > 1 or self._request.soft.probs is not None:
-            return False
         fits = self.tokens * TILE * self.logit_bytes() <= workspace_bytes
-        return fits and self.tokens <= self.width
+        return self.plain and fits and self.tokens <= self.width
 
 
 def choose(sizes: Sizes, summed: bool, trains: bool, can_finish: bool) -> Plan:

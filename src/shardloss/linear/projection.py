@@ -8,14 +8,20 @@ from torch import Tensor
 
 from shardloss.kernels import matmul, memory
 from shardloss.kernels.contract import TILE, Logits, RowStats, compute_dtype
-from shardloss.kernels.layer import layer_stats
+from shardloss.kernels.layer import has_own_kernels, layer_stats
 from shardloss.linear.layer import Layer
 from shardloss.linear.plan import divide_up
 from shardloss.linear.schedule import Chunk, Schedule
 from shardloss.softmax.statistics import Request
 
-# A block's first column, its logits, and where to write their gradient.
-Block = tuple[int, Logits, Tensor]
+
+class Block(NamedTuple):
+    """Some classes of a chunk, on their way to a gradient."""
+
+    first: int  # column
+    logits: Logits
+    out: Tensor  # where to write the gradient
+    bias: Tensor | None = None  # that the logits still lack
 
 
 class Kept(NamedTuple):
@@ -95,26 +101,29 @@ class Projection:
         columns = len(self.weight)
         step = max(1, columns if self._held is not None and overwrite else self._schedule.block)
         for first in range(0, max(1, columns), step):
-            logits = self._block(first, min(first + step, columns))
+            logits, bias = self._block(first, min(first + step, columns))
             values = logits.values
             if overwrite and values.dtype.itemsize == self._operand.itemsize:
-                yield first, logits, values.view(self._operand)
+                out = values.view(self._operand)
             else:
                 out = self._buffer("gradient", self._operand, min(step, columns))
-                yield first, logits, out[:, : values.shape[1]]
+            yield Block(first, logits, out[:, : values.shape[1]], bias)
 
-    def _block(self, first: int, stop: int) -> Logits:
+    def _block(self, first: int, stop: int) -> tuple[Logits, Tensor | None]:
         start = self._part.classes.start + first
         if self._held is not None:
             values, peaks = self._held.values[:, first:stop], self._held.peaks
             peaks = None if peaks is None else peaks[:, first // TILE : divide_up(stop, TILE)]
-            return self._held._replace(values=values, start=start, peaks=peaks)
+            return self._held._replace(values=values, start=start, peaks=peaks), None
         product = self._product(slice(first, stop))
         if not self._own_matmul:
-            return self._part.logits(next(product.blocks())[1])._replace(start=start)
+            bias, part = None, self._part
+            if self._schedule.plain and has_own_kernels(self.rows, part.soft, part.backend):
+                product, bias = product._replace(bias=None), product.bias
+            return part.logits(next(product.blocks())[1])._replace(start=start), bias
         values = self._buffer("packed", torch.float16, self._schedule.block)[:, : stop - first]
         logits = self._part.logits(values)._replace(start=start)
-        return layer_stats(product, logits, True, *self._part.asked())[1]
+        return layer_stats(product, logits, True, *self._part.asked())[1], None
 
     def _product(self, classes: slice) -> matmul.Product:
         scratch = None
@@ -146,4 +155,4 @@ class StoredRows:
         return self.rows
 
     def blocks(self, overwrite: bool) -> Iterator[Block]:
-        yield 0, self._part.logits(self.rows), self.rows.new_empty(self.rows.shape)
+        yield Block(0, self._part.logits(self.rows), self.rows.new_empty(self.rows.shape))

@@ -73,9 +73,9 @@ class Schedule:
             tiles = divide_up(self.columns, TILE)
             blocks = max(1, divide_up(tiles, most_tiles))
             self.block = min(self.columns, divide_up(tiles, blocks) * TILE)
-        alone = len(sizes.layers) == 1 and request.soft.probs is None
+        self.plain = sizes.plain
         narrow = sizes.operands[0].itemsize == 2
-        self.own_matmul = request.backend == "triton_matmul" and alone and narrow
+        self.own_matmul = request.backend == "triton_matmul" and self.plain and narrow
 
         self._kept = torch.nonzero(request.scored.flatten())[:, 0] if self.may_skip else None  # type: ignore[union-attr]
         if self._kept is not None and len(self._kept) == self._total:

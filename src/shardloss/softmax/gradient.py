@@ -25,7 +25,7 @@ def of_logits(
     """Written to `out`, which may hold `logits`, or else to a new tensor."""
     if teacher is None:
         new, into = ops.logit_grad, ops.logit_grad_
-        rest: Any = (request.soft, request.targets, _coefficients(request, stats, upstream))
+        rest: Any = (request.soft, request.targets, coefficients(request, stats, upstream))
     else:
         new, into = ops.divergence_grad, ops.divergence_grad_
         beta, factor = request.beta, upstream.divergence.unsqueeze(-1)
@@ -38,7 +38,7 @@ def of_logits(
     return out
 
 
-def _coefficients(request: Request, stats: Any, upstream: Any) -> Coefficients:
+def coefficients(request: Request, stats: Any, upstream: Any) -> Coefficients:
     sparse = torch.zeros_like(stats.logprob) if upstream.logprob is None else upstream.logprob
     a, b, c = upstream.logsumexp, None, upstream.soft_logprob
     if not (upstream.squared_logsumexp is None and upstream.entropy is None and c is None):
@@ -54,7 +54,7 @@ def largest_of_logits(request: Request, stats: Any, upstream: Any) -> Tensor:
         # A class's p * log(p / m) lies between -1 / e and the divergence plus 1.
         size = upstream.divergence.abs() * (1 + 2 * stats.comparison[:, 5].abs())
     else:
-        _, _, sparse, a, b, c = _coefficients(request, stats, upstream)
+        _, _, sparse, a, b, c = coefficients(request, stats, upstream)
         if c is not None and request.soft.class_weight is not None:
             c = c * request.soft.class_weight.abs().amax()
         size = sparse.abs().sum(1) if sparse.dim() > 1 else sparse.abs()

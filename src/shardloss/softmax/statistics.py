@@ -30,14 +30,10 @@ class Request(NamedTuple):
         start, _, size, _ = self.classes
         return Logits(values.detach(), start, size, self.softcap, self.scale, peaks)
 
-    def from_column(self, first: int) -> "Request":
-        """For the gradient of a block of this shard's classes."""
-        probs = self.soft.probs
-        return (
-            self
-            if probs is None
-            else self._replace(soft=self.soft._replace(probs=probs[:, first:]))
-        )
+    def soft_from(self, first: int) -> SoftTargets:
+        """For a block of a matrix's classes, from this column on."""
+        soft = self.soft
+        return soft if soft.probs is None else soft._replace(probs=soft.probs.detach()[:, first:])
 
     def asked(self) -> tuple[SoftTargets, Tensor, Tensor | None, bool, bool, str]:
         """The arguments of `row_stats` after the logits."""

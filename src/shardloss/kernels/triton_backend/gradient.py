@@ -12,7 +12,6 @@ from shardloss.kernels.triton_backend.launch import kernel
 from shardloss.kernels.triton_backend.tiles import (
     LINE,
     PICKS,
-    TILE,
     WRITE_SEGMENT,
     WRITE_TILE,
     edges,
@@ -26,7 +25,6 @@ from shardloss.kernels.triton_backend.tiles import (
     store_zeros,
 )
 
-TILE_BITS = tl.constexpr(TILE.value.bit_length() - 1)
 ROW_NOTES = tl.constexpr(2)  # before those of the targets
 
 
@@ -37,7 +35,6 @@ def target_grad(
     width: tl.int32,
     softcap: tl.tensor,
     scales: tl.tensor,
-    tile_peaks: tl.tensor,
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
@@ -59,11 +56,11 @@ def target_grad(
     targets += row * pick_count
     sparse += row * pick_count
     notes += row * (pick_count + ROW_NOTES)
-    source = _source(logits + row * stride, softcap, tile_peaks, row, width, 0)
+    logits += row * stride
     if probs is not None:
         probs += row * probs_stride
     soft = (class_weight, probs, confidence, uniform)
-    numbers = _load_numbers(peaks, log_sums, a, b, c, scales, row)
+    numbers = load_numbers(peaks, log_sums, a, b, c, scales, row)
     steps = (pick_count + (PICKS - 1)) // PICKS
 
     totals, sizes = tl.full([PICKS], 0, tl.float32), tl.full([PICKS], 0, tl.float32)
@@ -87,8 +84,8 @@ def target_grad(
             other_columns, _held = load_targets(targets, others, pick_count, start, width)
             terms = tl.load(sparse + others, others < pick_count, 0.0)
             own += tl.sum(tl.where(other_columns[:, None] == columns, terms[:, None], 0.0), 0)
-        y = _load_capped(source, columns, held, False)
-        dx = _gradient(y, columns, held, numbers, total, own, soft, False, b is not None)
+        y = capped(load(logits, columns, held, 0.0, False), softcap)
+        dx = gradient_at(y, columns, held, numbers, total, own, soft, False, b is not None)
         tl.store(notes + ROW_NOTES + picks, dx, held)
 
 
@@ -99,7 +96,6 @@ def segment_grad(
     width: tl.int32,
     softcap: tl.tensor,
     scales: tl.tensor,
-    tile_peaks: tl.tensor,
     class_weight: tl.tensor,
     probs: tl.tensor,
     probs_stride: tl.int64,
@@ -124,14 +120,14 @@ def segment_grad(
     row, first = locate(out_width, WRITE_SEGMENT)
     targets += row * pick_count
     notes += row * (pick_count + ROW_NOTES)
-    source = _source(logits + row * stride + first, softcap, tile_peaks, row, width, first)
+    logits += row * stride + first
     out += row * out_stride + first
     if probs is not None:
         probs += row * probs_stride + first
     if class_weight is not None:
         class_weight += first
     soft = (class_weight, probs, confidence, uniform)
-    numbers, total = _load_numbers(peaks, log_sums, a, b, c, scales, row), tl.load(notes + 1)
+    numbers, total = load_numbers(peaks, log_sums, a, b, c, scales, row), tl.load(notes + 1)
     classes = tl.minimum(tl.maximum(width - first, 0), WRITE_SEGMENT)
     count = tl.where(tl.load(notes) == 0, 0, classes)
     store_zeros(out + count, tl.minimum(out_width - first, WRITE_SEGMENT) - count)
@@ -141,15 +137,15 @@ def segment_grad(
         for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
             offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
             tile, inside = head + offsets, offsets < body
-            y = _load_capped(source, tile, inside, LOGITS_ALIGNED)
-            dx = _gradient(
+            y = capped(load(logits, tile, inside, 0.0, LOGITS_ALIGNED), softcap)
+            dx = gradient_at(
                 y, tile, inside, numbers, total, None, soft, PROBS_ALIGNED, b is not None
             )
             store(out, tile, inside, dx, True)
         if body < count:
             columns, mask = edges(head, body, count)
-            y = _load_capped(source, columns, mask, False)
-            dx = _gradient(y, columns, mask, numbers, total, None, soft, False, b is not None)
+            y = capped(load(logits, columns, mask, 0.0, False), softcap)
+            dx = gradient_at(y, columns, mask, numbers, total, None, soft, False, b is not None)
             store(out, columns, mask, dx, False)
         tl.debug_barrier()  # other threads have just written the targets' columns
         for step in range((pick_count + (PICKS - 1)) // PICKS):
@@ -159,40 +155,7 @@ def segment_grad(
 
 
 @triton.jit
-def _source(
-    logits: tl.tensor,
-    softcap: tl.tensor,
-    tile_peaks: tl.tensor,
-    row: tl.tensor,
-    width: tl.tensor,
-    first: tl.tensor,
-) -> tl.tuple:
-    """For `_load_capped`. `logits` start at the column `first`, which starts a tile."""
-    if tile_peaks is not None:
-        tile_peaks += row * ((width + (TILE - 1)) // TILE) + first // TILE
-    return logits, softcap, tile_peaks
-
-
-@triton.jit
-def _load_capped(
-    source: tl.tuple, columns: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """``y`` and its derivative in ``x``, from plain or packed logits."""
-    logits, softcap, tile_peaks = source
-    values = load(logits, columns, mask, 0.0, ALIGNED)
-    if tile_peaks is None:
-        return capped(values, softcap)
-    else:
-        y = values + tl.load(tile_peaks + (columns >> TILE_BITS), mask, 0.0)
-        if softcap is None:
-            return y, 1.0
-        else:
-            unit = y * tl.div_rn(1.0, softcap)
-            return y, tl.maximum(tl.fma(-unit, unit, 1.0), 0.0)
-
-
-@triton.jit
-def _load_numbers(
+def load_numbers(
     peaks: tl.tensor,
     log_sums: tl.tensor,
     a: tl.tensor,
@@ -207,8 +170,8 @@ def _load_numbers(
 
 
 @triton.jit
-def _gradient(
-    loaded: tl.tuple,
+def gradient_at(
+    transformed: tl.tuple,
     columns: tl.tensor,
     mask: tl.tensor,
     numbers: tl.tuple,
@@ -220,7 +183,7 @@ def _gradient(
 ) -> tl.tensor:
     """`own` is the part of `total` that belongs to each column, or None away from the targets."""
     peak, log_sum, a, b, c, scale = numbers
-    y, slope = loaded
+    y, slope = transformed
     logp = tl.fma(y - peak, scale, -log_sum)
     factor = a - total if own is None else a + (own - total)
     if ENTROPY:

@@ -1,0 +1,174 @@
+"""A half-precision layer as a GPU runs it: every schedule, on every backend and with each matmul."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardloss as sl
+from shardloss.linear.plan import AGAIN, AT_ONCE, KEPT
+from tests.support import reference
+from tests.support.devices import current_device, only_on_triton
+from tests.support.harness import check, evaluate, expected
+from tests.support.heads import entropy_of
+from tests.support.placing import ClassShards, place
+from tests.support.problems import OPTIONS, check_loss
+from tests.support.ranks import mesh
+from tests.support.schedules import MODES, half_operands, scheduled, schedules
+
+NAME = "linear_cross_entropy"
+# A learned option's gradient is float32, so it would be judged as if nothing were rounded.
+MOST = {*OPTIONS, "bias"} - {"probabilities", "learned", "padding"}
+
+
+each_route = pytest.mark.parametrize(
+    ("device", "route"),
+    [("torch", "library"), ("numba", "library"), ("triton", "library"), ("triton", "own")],
+    indirect=True,
+)
+
+
+@pytest.fixture
+def route(request, device):
+    """Gives a block for the calls, which use a library's matmul or Triton's own."""
+    own = request.param == "own"
+
+    @contextlib.contextmanager
+    def block():
+        backend = sl.use_backend("triton_matmul") if own else contextlib.nullcontext()
+        with half_operands(), backend, schedules() as made:
+            yield made
+        assert {schedule.own_matmul for schedule in made} == {own}
+
+    return block
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("options", "dtype"), [((), torch.bfloat16), (MOST, torch.float16)], ids=["plain", "options"]
+)
+@each_route
+def test_each_schedule(device, route, mode, options, dtype):
+    with route() as made:
+        check_loss(NAME, scheduled(mode, (2, 3, 301), options, dtype=dtype, skip=False, seed=3))
+    for schedule in made:
+        assert (schedule.mode, schedule.count > 1) == (mode, mode == AT_ONCE)
+        assert schedule.block < schedule.columns
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_probability_targets(device, mode):
+    options = MOST | {"probabilities"}
+    with half_operands(), schedules() as made:
+        check_loss(NAME, scheduled(mode, (4, 301), options, skip=True, seed=3))
+    assert made[0].mode == mode
+
+
+@pytest.mark.parametrize("mode", MODES)
+@each_route
+def test_nan_in_ignored_tokens_and_in_padding_that_is_multiplied(device, route, mode):
+    call = scheduled(mode, (5, 392), ("bias", "padding"), skip=mode == KEPT)
+    call["target"][3] = -100
+    poisoned = place(call)
+    with torch.no_grad():
+        poisoned["input"][3] = math.nan
+        poisoned["linear_weight"][261:] = poisoned["linear_bias"][261:] = math.nan
+    with route() as made:
+        check_loss(NAME, call, given=poisoned)
+    assert (made[0].mode, made[0].columns) == (mode, 264)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@each_route
+def test_statistics_of_many_targets_with_masked_tiles(device, route, summed):
+    call = scheduled(KEPT if summed else AGAIN, (3, 400), ("bias",))
+    call = {key: call[key] for key in ("input", "linear_weight", "linear_bias", "workspace_bytes")}
+    call["target"] = torch.randint(256, 400, (3, 34))
+    call["target"][:, -1] = call["target"][:, 0]
+    with torch.no_grad():
+        call["linear_bias"][:256] = -math.inf
+        call["linear_weight"][399] = call["linear_weight"][300] = 2 * call["input"][0]  # a tie
+        call["linear_bias"][399] = call["linear_bias"][300]
+
+    def maths(stats):
+        return stats.logprob.mean(-1) + stats.entropy + 0.1 * stats.logsumexp
+
+    def ours(input, linear_weight, linear_bias, workspace_bytes, target):
+        layer = sl.LinearLogits(input, linear_weight, linear_bias, workspace_bytes=workspace_bytes)
+        if summed:
+            return sl.token_loss(layer, target, maths, entropy=True, temperature=2.0)
+        stats = sl.token_stats(layer, target, entropy=True, argmax=True, temperature=2.0)
+        return maths(stats), stats.argmax
+
+    def exact(input, linear_weight, linear_bias, workspace_bytes, target):
+        z = F.linear(input, linear_weight, linear_bias)[:, 256:] / 2
+        logp = z.log_softmax(-1)
+        stats = sl.TokenStats(logp.gather(1, target - 256), z.logsumexp(-1), entropy_of(logp), None)
+        return maths(stats).mean() if summed else (maths(stats), z.argmax(-1) + 256)
+
+    with route() as made:
+        check(ours, exact, call)
+    assert made[0].mode == (KEPT if summed else AGAIN)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@each_route
+def test_confident_tokens_at_a_large_offset_keep_relative_precision(device, route, mode):
+    call = scheduled(mode, (4, 301), ("bias",), features=8)
+    call["target"] = torch.tensor([5, 130, 299, 300])
+    with torch.no_grad():
+        call["input"].copy_(torch.eye(4, 8) * 4 + 0.1 * call["input"])
+        call["linear_weight"][call["target"]] = torch.eye(4, 8).bfloat16() * 8
+        call["linear_weight"][:, :4].mul_(torch.where(call["linear_weight"][:, :4] == 8, 1, 0.1))
+        call["linear_bias"].fill_(-96)
+    answer, _, gradients = expected(reference.linear_cross_entropy, call)
+    with route():
+        loss, _, found = evaluate(sl.linear_cross_entropy, place(call))
+    assert answer.max() < 1e-9
+    reference.assert_near(loss, answer, 1e-4)  # a float32 logit near 96 is only so precise
+    for key, gradient in gradients.items():
+        # Packed, a logit 32 below its tile's peak is off by up to 2**-7.
+        reference.assert_near(found[key], gradient, 2**-7)
+
+
+@pytest.mark.parametrize("mode", [KEPT, AGAIN])
+@each_route
+def test_a_second_backward_gives_the_same_bits(device, route, mode):
+    call = place(scheduled(mode, (3, 301), ("bias",)))
+    operands = [call[key] for key in ("input", "linear_weight", "linear_bias")]
+    with route():
+        loss = sl.linear_cross_entropy(**call).sum()
+        kept = [torch.autograd.grad(loss, operands, retain_graph=True) for _ in range(2)]
+        last = torch.autograd.grad(loss, operands)  # may overwrite the logits, in one block
+    assert all(map(torch.equal, *kept))
+    for mine, other in zip(last, kept[0], strict=True):
+        reference.assert_near(mine, other.cpu().double())
+
+
+@only_on_triton
+@pytest.mark.parametrize("features", [5, 136])
+def test_its_own_matmul_over_several_tiles_with_strided_operands(device, features):
+    call = scheduled(KEPT, (130, 131), features=features)
+    call["input"] = (call["input"].detach() / features**0.5).requires_grad_()
+    strided = place(call, arrange={"linear_weight": lambda x: x.T.contiguous().T})
+    with sl.use_backend("triton_matmul"), torch.no_grad():
+        loss = sl.linear_cross_entropy(**strided | {"reduction": "none"})
+    exact = expected(reference.linear_cross_entropy, call | {"reduction": "none"}).result
+    reference.assert_near(loss, exact)
+
+
+@only_on_triton
+@pytest.mark.parametrize("backend", ["triton", "triton_matmul"])
+def test_uneven_and_empty_class_shards(device, ranks, backend):
+    def run():
+        group = mesh(4).get_group()
+        layout = ClassShards(group, [(300, 221), (0, 300), (0, 0), (521, 2)][group.rank()])
+        for mode in MODES:
+            call = scheduled(mode, (2, 523), ("bias", "label_smoothing"), shards=4)
+            with sl.use_backend(backend), schedules() as made:
+                loss = check_loss(NAME, call, layout)
+            assert (made[0].mode, loss.device.type) == (mode, current_device())
+
+    ranks.run(run)

@@ -1,0 +1,144 @@
+"""Triton's per-token kernels, against the same functions in plain torch and float64."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardloss.kernels import backends, torch_tokens
+from shardloss.kernels.contract import RowStats
+from shardloss.kernels.token_contract import HEADER_SIZE, SHARD_FAULTS, SoftmaxTerms
+from tests.support.devices import only_on_triton
+from tests.support.reference import assert_near, double
+
+pytestmark = only_on_triton
+TOKENS = [0, 5, 2100]  # the last takes several programs
+
+
+def agreed(device, function, *arguments):
+    """The kernel's results, which must be those of the torch backend."""
+    placed = tree_map_only(torch.Tensor, lambda x: x.to(device), arguments)
+    found = getattr(backends.load("triton"), function)(*placed)
+    wide = tree_map_only(torch.dtype, lambda _: torch.float64, arguments)
+    exact = getattr(torch_tokens, function)(*tree_map_only(torch.Tensor, double, wide))
+    for mine, theirs in zip(tree_leaves(found), tree_leaves(exact), strict=True):
+        if theirs is None:
+            assert mine is None
+        elif mine.dtype == torch.float32:
+            assert_near(mine, theirs)
+        else:
+            assert torch.equal(mine.cpu(), theirs)
+    return found
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("bad", [None, -5, 2**40])
+def test_screen(device, tokens, masked, bad):
+    indices = torch.randint(9, (2, tokens)).T  # strided
+    allowed = torch.rand(tokens, 1).expand(-1, 2) < 0.7 if masked else None
+    if bad and tokens:
+        indices[-2:] = torch.tensor([[3, bad], [99, 1]])
+    results = agreed(device, "screen", indices, allowed, None if masked else 3, 9, 6, torch.float32)
+    if not masked:
+        assert results[-1].tolist() == ([1, 6, bad, 9] if bad and tokens else [0] * 4)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("picks", [0, 3])
+def test_write_message(device, tokens, picks):
+    targets = torch.randint(-1, 2**33, (tokens, picks))
+    values = [torch.randn(tokens), torch.randn(tokens, picks), torch.randint(2**40, (tokens,))]
+    record = torch.tensor([1.0, 5, 77, 9], dtype=torch.float64) if picks else None
+    agreed(device, "write_message", targets, record, 30, 20, 45, values, picks * 500)
+
+
+@settings(max_examples=40)
+@given(
+    widths=st.lists(st.integers(0, 3), min_size=2, max_size=5),
+    changes=st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 4, 5, 6, 7])), max_size=2),
+    known=st.sampled_from([None, 0, 0, 1]),
+    seed=st.integers(0, 99),
+)
+def test_read_headers(device, widths, changes, known, seed):
+    torch.manual_seed(seed)
+    width = torch.tensor(widths, dtype=torch.float64)
+    messages = torch.zeros(len(widths), HEADER_SIZE + 3, dtype=torch.float64)
+    messages[:, 4], messages[:, 5], messages[:, 6] = width.cumsum(0) - width, width, width.sum()
+    for shard, slot in changes:
+        messages[shard % len(widths), slot : slot + (4 if slot == 0 else 1)] += 1 + shard % 2
+    known = None if known is None else torch.tensor([1.0, 9, 8, 7], dtype=torch.float64) * known
+    agreed(device, "read_headers", messages[torch.randperm(len(widths))], known)
+
+
+@pytest.mark.parametrize(
+    ("slot", "kind"), [(6, "size"), (4, "tiling"), (5, "coverage"), (7, "batch")]
+)
+def test_each_fault_of_many_shards(device, slot, kind):
+    messages = torch.zeros(35, HEADER_SIZE, dtype=torch.float64)
+    messages[:, 4], messages[:, 5], messages[:, 6] = torch.arange(35), 1, 35
+    messages[-1, slot] += 1
+    record = agreed(device, "read_headers", messages, None)
+    assert record[:2].tolist() == [1, SHARD_FAULTS.index(kind)]
+
+
+def sums(shards, tokens, picks, everything=True):
+    """As views of a gathered message. Some shards are empty, and some tie."""
+    fields = torch.rand(shards, 7 + math.prod(picks), tokens, dtype=torch.float32).double()
+    peak, rest, moment, soft_sum, soft_mass, argmax = fields.unbind(1)[:6]
+    peak.copy_(torch.randint(3, peak.shape) * 4 + 1000)
+    argmax.copy_(torch.randint(2**30, peak.shape))
+    rest[:, ::2] *= 2.0**-30
+    if shards > 1:
+        peak[0, :3], rest[0, :3], moment[0, :3] = -math.inf, 0, 0
+    picked = fields[:, 7:].reshape(shards, tokens, *picks).copy_(torch.zeros(()))
+    picked[-1] = 1008
+    others = (-moment, -soft_sum, soft_mass, argmax) if everything else ()
+    return RowStats(peak, rest, picked, *others)
+
+
+@pytest.mark.parametrize("tokens", [0, 5, 130])
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize(("picks", "everything"), [((), False), ((0,), True), ((3,), True)])
+def test_normalize(device, tokens, shards, picks, everything):
+    found, scale = sums(shards, tokens, picks, everything), torch.rand(tokens) + 0.5
+    if shards == 1:
+        found = RowStats(*[x if x is None else x[0].float() for x in found[:-1]], None)
+    asked = (scale if everything else None, everything, everything, torch.float32)
+    results = agreed(device, "normalize", found, shards > 1, *asked)
+    if shards == 1:  # a confident token's, which a norm over all tokens would not show
+        exact = found.rest.double().log1p()
+        torch.testing.assert_close(results.log_sum.cpu().double(), exact, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_divergence_from_its_parts(device, beta, shards):
+    sides = [sums(shards, 130, (0,), False) for _ in range(2)]
+    norms = agreed(device, "pair_norms", *sides, True, torch.rand(130) + 0.5, torch.float32)
+    terms = torch.rand(shards, 130, 2)
+    terms[0, 7, 1], terms[0, 9, 0] = math.inf, math.inf
+    agreed(device, "compare", norms.cpu(), terms.squeeze(0), shards > 1, beta)
+
+
+@pytest.mark.parametrize("missing", range(5))
+def test_softmax_factors(device, missing):
+    fields = list(torch.randn(7, 1100))
+    fields[4][:9] = fields[5][:9] = fields[6][:9] = math.nan
+    for arrived in fields[1:4]:
+        arrived[:9] = 0
+    fields[0] = torch.ones(()).expand(1100)
+    terms = SoftmaxTerms(*[None if i == missing < 4 else x for i, x in enumerate(fields)])
+    agreed(device, "softmax_factors", torch.empty(1100), terms)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("weights", ["none", "some", "zero"])
+@pytest.mark.parametrize("mean", [False, True])
+def test_weighted_sum(device, tokens, weights, mean):
+    shares = torch.rand(tokens, 2)[:, 0] * (weights != "zero")
+    weights = None if weights == "none" else shares
+    agreed(device, "weighted_sum", torch.rand(tokens), weights, -0.9, shares if mean else None)
