@@ -6,14 +6,14 @@ import torch.nn.functional as F
 import shardloss as sl
 
 
-def ours(case, inputs, **layer_options):
+def ours(case, inputs, backend="triton", **layer_options):
     """`layer_options` are keywords of `LinearLogits`."""
 
     def logits_of(side):
         return sl.LinearLogits(*side, **layer_options) if case.fused else side[0]
 
     logits, options = logits_of(inputs.student), {"softcap": case.softcap}
-    with sl.use_backend("triton"):
+    with sl.use_backend(backend):
         if case.loss == "cross_entropy":
             return sl.cross_entropy(logits, *inputs.per_token, **options)
         if case.loss == "forward_kl":

@@ -29,6 +29,7 @@ class Candidate(NamedTuple):
     name: str
     constants: dict  # of the Triton backend
     layer_options: dict  # keywords of LinearLogits
+    backend: str = "triton"
 
 
 class Comparison(NamedTuple):
@@ -41,6 +42,11 @@ def comparisons(toy):
     def sizes(**constants):
         name = " ".join(f"{key.lstrip('_')}={value}" for key, value in constants.items())
         return Candidate(name, constants, {})
+
+    def own_matmul(**constants):
+        name = " ".join(f"{key}={value}" for key, value in constants.items())
+        named = {f"MATMUL_{key}": value for key, value in constants.items()}
+        return Candidate(f"Triton's matmul {name}".strip(), named, {}, "triton_matmul")
 
     def workspace(mebibytes):
         shrink = gpu_cases.TOY_TOKENS * gpu_cases.TOY_CLASSES if toy else 1
@@ -73,9 +79,19 @@ def comparisons(toy):
         sizes(_THREADS=256, LANES=2048, STEP=4096, WRITE_TILE=4096),
     ]
     workspaces = [workspace(mebibytes) for mebibytes in (256, 512, 1024, 2048, 4096, 8192)]
+    matmuls = [
+        own_matmul(),
+        own_matmul(STAGES=4),
+        own_matmul(DEPTH=128),
+        own_matmul(GROUP=8),
+        own_matmul(ROWS=64, THREADS=128, STAGES=4),
+    ]
+    tiles = [sizes(READ_ROWS=8), sizes(READ_ROWS=32), sizes(GRADIENT_ROWS=16)]
+    fused = sized(gpu_cases.FUSED, gpu_cases.FUSED_NARROW)
     return [
+        Comparison("Triton's matmul against the library's", fused, matmuls),
         Comparison("kernel sizes", stored, [*summing, *writing, *warps]),
-        Comparison("workspace", sized(gpu_cases.FUSED, gpu_cases.FUSED_NARROW), workspaces),
+        Comparison("workspace and tiles", fused, [*workspaces, *tiles]),
     ]
 
 
@@ -161,7 +177,10 @@ def _compare(record, comparison, workers, deadline):
 def _measure(case, candidate):
     for name, value in candidate.constants.items():
         _set_constant(name, value)
-    return measure(case, functools.partial(gpu_losses.ours, **candidate.layer_options))
+    return measure(
+        case,
+        functools.partial(gpu_losses.ours, backend=candidate.backend, **candidate.layer_options),
+    )
 
 
 def _set_constant(name, value):

@@ -232,6 +232,7 @@ def test_every_op_passes_opcheck(ranks):
             sl.distillation_loss(sl.LinearLogits(*args[:2]), args[2])
             options = {"vocab": sl.Vocab(18, mesh(2)), "normalizer": sl.GlobalMean(args[3])}
             sl.cross_entropy(args[2].requires_grad_(), args[3], **options).backward()
+            sl.cross_entropy(args[2] * 1, args[3], z_loss=0.1, inplace_backward=True).backward()
             lengths = torch.tensor([5, 4]), torch.tensor([2, 1])
             ctc._losses_and_gradient(
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False

@@ -16,11 +16,14 @@ import faulty_peers
 import gpu_benchmark
 import gpu_cases
 import gpu_machine
+import gpu_measure
 import gpu_tests
 import gpu_tuning
 import gpu_worker
 from gpu_peers import Peer
 from gpu_record import Record
+
+from tests.support.schedules import schedules
 
 STORED, FUSED = gpu_cases.STORED_SHARD.toy(), gpu_cases.FUSED_NARROW._replace(classes=8192).toy()
 
@@ -129,3 +132,14 @@ def test_the_best_candidate_is_right_and_gains_more_than_the_noise(again, winner
     rows = {name: {"ms": ms, "wrong": False} for name, ms in times.items()}
     rows |= {"fastest": {"ms": 1.0, "wrong": True}, "absent": {"missing": "out of time"}}
     assert gpu_tuning.best([rows])["name"] == winner
+
+
+def test_tuning_compares_the_two_matmuls():
+    comparison = gpu_tuning.comparisons(toy=True)[0]
+    case, own = comparison.cases[0]._replace(tokens=2, classes=200), comparison.candidates[0]
+    rows = []
+    for candidate in (gpu_tuning.Candidate("default", {}, {}), own):
+        with schedules() as made:
+            rows.append(gpu_tuning._measure(case, candidate))
+        assert {schedule.own_matmul for schedule in made} == {candidate is own}
+    assert gpu_measure.errors(*rows)["gradient_error"] < gpu_tuning.GRADIENT_TOLERANCE

@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardloss as sl
 from shardloss import _private
@@ -77,3 +78,19 @@ def test_counts_move_to_where_the_group_can_send_them(monkeypatch):
     for backends, expected in (({"cuda": "nccl"}, gpu), ({"cpu": "gloo", "cuda": "nccl"}, cpu)):
         monkeypatch.setattr(_private, "backend_of", lambda _, kind, b=backends: b.get(kind))
         assert collectives.usable_device(axes, cpu) == expected
+
+
+def test_a_normalizer_on_the_host_is_copied_without_a_wait():
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta:
+                blocking.append(not kwargs.get("non_blocking"))
+            return result
+
+    logits, target = torch.empty(4, 5, device="meta"), torch.arange(4).to("meta")
+    for normalizer, expected_copies in ((7, []), (torch.tensor(7), [False])):
+        blocking = []
+        with Copies():
+            sl.cross_entropy(logits, target, normalizer=normalizer)
+        assert blocking == expected_copies

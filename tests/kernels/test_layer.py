@@ -1,4 +1,4 @@
-"""A half-precision layer as a GPU runs it: every schedule, on every backend and with each matmul."""
+"""A half-precision layer as a GPU runs it: every schedule, every backend and each matmul."""
 
 import contextlib
 import math

@@ -1,6 +1,7 @@
 """The three schedules: in float32 and on ranks, under the compiler, and what they cost."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -190,3 +191,11 @@ def test_an_odd_vocabulary_is_multiplied_in_aligned_parts(rows, mode):
     # With padding, the last class goes alone only where a NaN in the padding could spread.
     assert {size for size, _ in ragged} == {1}
     assert all(depth == 1 for _, depth in ragged) == (rows == 50304)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_skipping_asks_the_device_once(mode):
+    call = scheduled(mode, (9, 301), ("ignored",), skip=True)
+    with mock.patch.object(torch, "nonzero", wraps=torch.nonzero) as nonzero:
+        check_loss(NAME, call)
+    assert nonzero.call_count == 1

@@ -152,10 +152,20 @@ def test_linear_logits(meshes, name, reduction):
     logits = sl.LinearLogits(*operands, workspace_bytes=workspace)
     like, vocab = torch.rand(TOKENS, width(mesh)), sl.Vocab(CLASSES, mesh)
     found = sent(lambda: loss(logits, like, reduction=reduction, vocab=vocab))
-    gathers = [gather(n, math.ceil(TOKENS / chunks)) for n in sizes] * chunks
-    hidden = [("all_reduce", 4 * TOKENS * FEATURES)]
-    in_forward = reduction == "mean" and name != "token_stats"
-    assert found == ([gathers + hidden, []] if in_forward else [gathers, hidden])
+    gathers = [gather(n, math.ceil(TOKENS / chunks)) for n in sizes]
+    # Where tokens may be skipped, the hidden gradient is summed whole, and otherwise by chunk.
+    may_skip = name in ("indices", "ignored, capped, z_loss", "smoothing", "token_loss")
+    rows = [0, 0, TOKENS] if may_skip else [7, 8, 8]
+    if reduction == "mean" and name != "token_stats":
+        assert found == [[x for count in rows for x in gathers + hidden_sum(count)], []]
+    elif mesh.size() == 64 and len(sizes) == 1 and name != "probabilities":  # a tile fits
+        assert found == [[gather(*sizes)], hidden_sum(TOKENS)]
+    else:
+        assert found == [gathers * chunks, [x for count in rows for x in hidden_sum(count)]]
+
+
+def hidden_sum(tokens):
+    return [("all_reduce", 4 * tokens * FEATURES)] if tokens else []
 
 
 def test_linear_logits_on_dtensors(meshes):
@@ -164,8 +174,8 @@ def test_linear_logits_on_dtensors(meshes):
     hidden = placed(real(TOKENS, FEATURES), mesh, [Shard(0), Replicate()], shape)
     weight = placed(real(columns, FEATURES), mesh, [Replicate(), Shard(0)], (CLASSES, FEATURES))
     assert sent(lambda: sl.linear_cross_entropy(hidden, weight, targets(hidden))) == [
-        [gather(3), ("all_reduce", 4 * TOKENS * FEATURES), total(6)],
-        [("all_reduce", 4 * columns * FEATURES)],
+        [gather(3), total(6)],
+        [*hidden_sum(TOKENS), ("all_reduce", 4 * columns * FEATURES)],
     ]
 
 

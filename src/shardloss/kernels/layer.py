@@ -96,4 +96,4 @@ def _pack(block: Logits, out: Tensor) -> Tensor:
     )
     peaks = tiles.amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
     out[:, :width] = (tiles - peaks).flatten(1)[:, :width]
-    return peaks.squeeze(2)
+    return peaks.squeeze(2)  # type: ignore[no-any-return]

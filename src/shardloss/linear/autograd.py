@@ -1,4 +1,4 @@
-"""Joins the loop to autograd: with three matmuls where it can, and otherwise with four."""
+"""Joins the loop to autograd, in the way that the plan calls for."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from shardloss.kernels import memory
 from shardloss.linear import loop, plan
 from shardloss.linear.layer import Layer
 from shardloss.linear.projection import Kept
+from shardloss.linear.schedule import ScoredRows
 from shardloss.sharding.faults import Faults
 from shardloss.softmax.gradient import with_backward
 from shardloss.softmax.statistics import Request, Stats
@@ -39,11 +40,11 @@ def read(
         student = Layer(hidden, *student[1:])
     job = loop.Job(student, teacher, request, chosen)
     if chosen.mode != plan.AT_ONCE:
-        (stats, kept), _ = loop.run(job, faults, loop.Found(), Stats(), loop.NO_GRADIENTS)
-        return _attach(stats, kept, *job) if any(wanted) else stats, None
-    (stats, _), gradients = loop.run(job, faults, loop.Found(), upstream, wanted)
+        found, _ = loop.run(job, faults, loop.Found(), Stats(), loop.NO_GRADIENTS)
+        return _attach(*found, *job) if any(wanted) else found.stats, None
+    found, gradients = loop.run(job, faults, loop.Found(), upstream, wanted)
     pairs = [(x, g) for x, g in zip(student.tensors, gradients, strict=False) if g is not None]
-    return stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])
+    return found.stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])
 
 
 def _in_backward(
@@ -51,13 +52,14 @@ def _in_backward(
     wanted: Sequence[bool],
     stats: Stats,
     kept: Kept,
+    scored: ScoredRows,
     student: Layer,
     teacher: Layer,
     request: Request,
     chosen: plan.Plan,
 ) -> list[Tensor | None]:
     job = loop.Job(student, teacher, request, chosen)
-    return loop.run(job, Faults(), loop.Found(stats, kept), upstream, wanted)[1]
+    return loop.run(job, Faults(), loop.Found(stats, kept, scored), upstream, wanted)[1]
 
 
 _attach = with_backward(

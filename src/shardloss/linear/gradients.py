@@ -33,6 +33,7 @@ class LayerGradients:
         self._wants_weight, self._weight_has_sums = wanted[1], False
         self._for_hidden = self._new(hidden, self._wide) if wanted[0] else None
         self._for_weight: Tensor | None = None
+        self._rows: Any = None  # the present chunk's part of the hidden gradient
         self._for_bias = self._new(bias, self._wide).zero_() if wanted[2] else None
         if self._for_hidden is not None and (schedule.skips or not self._width):
             self._for_hidden.zero_()
@@ -99,7 +100,7 @@ class LayerGradients:
                 matmul.multiply(rows, gradient[:, span], part, accumulate=more)
         if not last:
             return
-        del self._rows
+        self._rows = None
         self._unscaled_(rows)
         if self._schedule.skips:
             chunk.put(whole, rows)

@@ -15,7 +15,7 @@ from shardloss.linear.gradients import LayerGradients, StoredGradient
 from shardloss.linear.layer import Layer
 from shardloss.linear.plan import AT_ONCE, KEPT, Plan, Sizes, divide_up
 from shardloss.linear.projection import Kept, Projection, StoredRows, row_length
-from shardloss.linear.schedule import Chunk, Schedule, columns
+from shardloss.linear.schedule import Chunk, Schedule, ScoredRows, columns
 from shardloss.sharding.collectives import Axes, axes_from_text, axes_to_text
 from shardloss.sharding.faults import Faults
 from shardloss.softmax import gradient, statistics
@@ -43,6 +43,7 @@ class Found(NamedTuple):
 
     stats: Stats = Stats()
     kept: Kept = Kept()
+    scored: ScoredRows = ScoredRows()
 
 
 _Results = tuple[Found, list[Tensor | None]]
@@ -63,8 +64,10 @@ def run(job: Job, faults: Faults, known: Found, upstream: Any, wanted: Sequence[
         return _loop(job, faults, known, upstream, wanted, overwrite)
     record = faults.to_send(job.student.hidden.device)
     faults.record, *results = _op(job, record, known, upstream, list(wanted))
-    stats, kept = len(Stats._fields), len(Stats._fields) + len(Kept._fields)
-    return Found(Stats(*results[:stats]), Kept(*results[stats:kept])), results[kept:]
+    records: Any = [
+        kind(*[results.pop(0) for _ in kind._fields]) for kind in (Stats, Kept, ScoredRows)
+    ]
+    return Found(*records), results
 
 
 def _loop(
@@ -75,72 +78,84 @@ def _loop(
     wanted: Sequence[bool],
     overwrite: bool,
 ) -> _Results:
+    """`overwrite` lets the gradient take the memory of the logits."""
     student, teacher, request, plan = job
-    schedule, tokens = (
-        Schedule(sizes_of(student, teacher, request), request, plan),
-        student.hidden.shape[:-1],
-    )
-    *layer_wants, probs_want = wanted
-    masks = layer_wants[1] and plan.mode != KEPT  # which gets its hidden states masked
-    head = _source(student, schedule, request, known.kept, masks)
-    other = None if teacher.hidden is None else _source(teacher, schedule, request, Kept(), False)
-    sums: Any = None
-    if any(wanted):
-        stored = student.weight is None
-        sums = (
-            StoredGradient(student.hidden)
-            if stored
-            else LayerGradients(student, schedule, request, layer_wants)
-        )
-    probs: Any = request.soft.probs
-    for_probs = probs.new_zeros(probs.shape) if probs_want else None
-    found, forward = Stats(), not _holds_any(known.stats)
-
-    def run_chunk(chunk: Chunk) -> None:
-        nonlocal found
-        part, beside = chunk.of(request), None
-        head.load(chunk, part)
-        if other is not None:
-            other.load(chunk, part)
-            beside = other.whole()
-        if not forward:
-            stats = known.stats.map(chunk.take)
-        elif other is None:
-            stats = statistics.from_sums(head.sums(), part, faults, schedule.capacity)
-        else:
-            stats = statistics.read(head.whole(), beside, part, faults, schedule.capacity)
+    schedule = Schedule(sizes_of(student, teacher, request), request, plan, known.scored)
+    forward, found = not _holds_any(known.stats), Stats()
+    steps = _Steps(job, schedule, known.kept, wanted)
+    for chunk in schedule:
+        steps.load(chunk)
+        stats = steps.read(faults) if forward else known.stats.map(chunk.take)
         if forward:
-            found = _collect(found, chunk, stats, tokens, schedule)
-        if sums is None:
-            return
-        arrived = upstream(stats, chunk.take) if callable(upstream) else upstream.map(chunk.take)
+            found = _collect(found, chunk, stats, student.hidden.shape[:-1], schedule)
+        if any(wanted):
+            arrived = (
+                upstream(stats, chunk.take) if callable(upstream) else upstream.map(chunk.take)
+            )
+            steps.differentiate(stats, arrived, overwrite)
+    kept = steps.head.kept() if forward and plan.mode == KEPT else Kept()
+    scored = schedule.scored_rows() if forward and plan.mode != AT_ONCE else ScoredRows()
+    return Found(found, kept, scored), steps.finish()
+
+
+class _Steps:
+    """What the loop does with each chunk, and the buffers and sums that last between chunks."""
+
+    def __init__(self, job: Job, schedule: Schedule, kept: Kept, wanted: Sequence[bool]) -> None:
+        student, teacher, request, plan = job
+        self._request, self._capacity = request, schedule.capacity
+        _, wants_weight, self._wants_bias, wants_probs = wanted
+
+        def source(layer: Layer, kept: Kept, masks: bool) -> Any:
+            if layer.weight is None:
+                return StoredRows(layer.hidden)
+            return Projection(layer, schedule, request, kept, masks)
+
+        # With kept logits, the hidden states have been masked already.
+        self.head = source(student, kept, wants_weight and plan.mode != KEPT)
+        self._teacher = None if teacher.hidden is None else source(teacher, Kept(), False)
+        self._sums: Any = None
+        if student.weight is not None:
+            self._sums = LayerGradients(student, schedule, request, wanted)
+        elif any(wanted):
+            self._sums = StoredGradient(student.hidden)
+        probs: Any = request.soft.probs
+        self._for_probs = probs.new_zeros(probs.shape) if wants_probs else None
+
+    def load(self, chunk: Chunk) -> None:
+        self._chunk, self._part, self._beside = chunk, chunk.of(self._request), None
+        self.head.load(chunk, self._part)
+        if self._teacher is not None:
+            self._teacher.load(chunk, self._part)
+            self._beside = self._teacher.whole()
+
+    def read(self, faults: Faults) -> Stats:
+        if self._beside is None:
+            return statistics.from_sums(self.head.sums(), self._part, faults, self._capacity)
+        return statistics.read(self.head.whole(), self._beside, self._part, faults, self._capacity)
+
+    def differentiate(self, stats: Stats, arrived: Stats, overwrite: bool) -> None:
+        part, sums, beside = self._part, self._sums, self._beside
         scale = sums.fp16_scale(functools.partial(gradient.largest_of_logits, part, stats, arrived))
         scaled = arrived if scale is None else arrived.map(scale.mul)
-        coefficients = None if other else gradient.coefficients(part, stats, scaled)
-        for first, logits, out, bias in head.blocks(overwrite):
-            if for_probs is not None:  # then there is one block
+        coefficients = gradient.coefficients(part, stats, scaled) if beside is None else None
+        for first, logits, out, bias in self.head.blocks(overwrite):
+            if self._for_probs is not None:  # then there is one block
                 rows = gradient.of_probs(logits.values, part, stats, arrived)
-                chunk.put(for_probs[..., : rows.shape[1]], rows.to(for_probs.dtype))
+                self._chunk.put(self._for_probs[..., : rows.shape[1]], rows.to(self._for_probs))
             if coefficients is None:
-                terms = gradient.of_logits(logits, beside, part, stats, scaled, out)
+                sums.add_to_bias(
+                    first, gradient.of_logits(logits, beside, part, stats, scaled, out)
+                )
             else:
-                row = (part.soft_from(first), part.targets, coefficients)
-                terms = layer_grad(out, logits, bias, *row, layer_wants[2], part.backend)
-            sums.add_to_bias(first, terms)
-            del terms  # before the weight's gradient takes its memory
-            sums.add(chunk, head, first, out)
+                row = (part.soft_from(first), part.targets, coefficients, self._wants_bias)
+                sums.add_to_bias(first, layer_grad(out, logits, bias, *row, part.backend))
+            sums.add(self._chunk, self.head, first, out)
 
-    for chunk in schedule:
-        run_chunk(chunk)
-    kept = head.kept() if forward and plan.mode == KEPT else Kept()
-    head = other = None  # frees the workspace before the gradients are rounded
-    return Found(found, kept), [*([None] * 3 if sums is None else sums.finish()), for_probs]
-
-
-def _source(layer: Layer, schedule: Schedule, request: Request, kept: Kept, masks: bool) -> Any:
-    if layer.weight is None:
-        return StoredRows(layer.hidden)
-    return Projection(layer, schedule, request, kept, masks)
+    def finish(self) -> list[Tensor | None]:
+        """The gradients. The workspace is freed before they are rounded."""
+        self.head = self._teacher = self._beside = None
+        return [*([None] * 3 if self._sums is None else self._sums.finish()), self._for_probs]
 
 
 def _collect(
@@ -167,8 +182,8 @@ def _op_body(
 ) -> tuple[Any, ...]:
     faults = Faults(record.clone())
     overwrite = known.kept.values is None  # an op may not write to its arguments
-    (stats, kept), gradients = _loop(job, faults, known, upstream, wanted, overwrite)
-    return (faults.record, *stats, *kept, *gradients)
+    (stats, kept, scored), gradients = _loop(job, faults, known, upstream, wanted, overwrite)
+    return (faults.record, *stats, *kept, *scored, *gradients)
 
 
 def _op_shapes(
@@ -176,12 +191,16 @@ def _op_shapes(
 ) -> tuple[Any, ...]:
     student, teacher, request, plan = job
     wide, stats, kept = compute_dtype(student.hidden.dtype), Stats(), Kept()
+    scored = ScoredRows()
     if not _holds_any(known.stats):  # one class of one shard has statistics of the same shapes
         logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=wide)
         alone = request._replace(classes=request.classes._replace(axes=()))
         stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())
+        sizes = sizes_of(student, teacher, request)
+        if plan.mode != AT_ONCE and sizes.may_skip:
+            rows = logits.new_empty(sizes.tokens, dtype=torch.int64)
+            scored = ScoredRows(rows, rows.new_empty((), device="cpu"))
         if plan.mode == KEPT:
-            sizes = sizes_of(student, teacher, request)
             shape = (sizes.tokens, row_length(columns(sizes, request), sizes.operands[0]))
             kept = Kept(logits.new_empty(shape))
             if sizes.packs(KEPT):
@@ -190,14 +209,14 @@ def _op_shapes(
     dtype = wide if plan.mode == AT_ONCE else None
     inputs = zip((*student.tensors, request.soft.probs), wanted, strict=True)
     gradients = [x.new_empty(x.shape, dtype=dtype) if want else None for x, want in inputs]  # type: ignore[union-attr]
-    return (record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *kept, *gradients)
+    return (record.clone(), *stats.map(lambda x: x.new_empty(x.shape)), *kept, *scored, *gradients)
 
 
 _op = define(
     "linear_loop",
     _op_body,
     _op_shapes,
-    results=1 + len(Stats._fields) + len(Kept._fields) + len(NO_GRADIENTS),
+    results=1 + sum(map(len, Found())) + len(NO_GRADIENTS),
     spellings={
         Axes: (axes_to_text, axes_from_text),
         # torch 2.11's Dynamo cannot trace the bound method itself.

@@ -1,7 +1,7 @@
 """The schedule: which tokens and which classes go through the output layer together."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,13 @@ class Chunk(NamedTuple):
         return tensor.flatten(0, self.token_dims - 1) if self.token_dims else tensor.unsqueeze(0)
 
 
+class ScoredRows(NamedTuple):
+    """Which tokens were not skipped, so that backward need not wait for the device to say."""
+
+    rows: Tensor | None = None  # padded to the token count, which a compiler must know
+    length: Tensor | None = None  # on the CPU
+
+
 class Schedule:
     """`count` chunks of at most `capacity` tokens, each in blocks of at most `block` classes.
 
@@ -54,7 +61,7 @@ class Schedule:
     different tokens. Blocks are each rank's own matter.
     """
 
-    def __init__(self, sizes: Sizes, request: Request, plan: Plan) -> None:
+    def __init__(self, sizes: Sizes, request: Request, plan: Plan, scored: ScoredRows) -> None:
         self.mode, workspace = plan
         self._tokens, self._total = sizes.layers[0].hidden.shape[:-1], sizes.tokens
         self._sharded = bool(request.classes.axes)
@@ -77,10 +84,20 @@ class Schedule:
         narrow = sizes.operands[0].itemsize == 2
         self.own_matmul = request.backend == "triton_matmul" and self.plain and narrow
 
-        self._kept = torch.nonzero(request.scored.flatten())[:, 0] if self.may_skip else None  # type: ignore[union-attr]
-        if self._kept is not None and len(self._kept) == self._total:
-            self._kept = None
-        self.skips = self._kept is not None
+        self._scored: Any = None
+        if scored.rows is not None:
+            self._scored = scored.rows[: scored.length]
+        elif self.may_skip:
+            self._scored = torch.nonzero(request.scored.flatten())[:, 0]  # type: ignore[union-attr]
+        self.skips = self.may_skip and len(self._scored) < self._total
+        self._kept = self._scored if self.skips else None
+
+    def scored_rows(self) -> ScoredRows:
+        if not self.may_skip:
+            return ScoredRows()
+        count = len(self._scored)
+        rows = torch.nn.functional.pad(self._scored, (0, self._total - count))
+        return ScoredRows(rows, torch.tensor(count, device="cpu"))
 
     def __iter__(self) -> Iterator[Chunk]:
         kept = self._total if self._kept is None else len(self._kept)

@@ -205,7 +205,7 @@ def screen(
     settings = (layout.classes.size, KINDS.index(fault), layout.dtype, layout.backend)
     *results, record = ops.screen(indices, allowed, ignore_index, *settings)
     layout.faults.receive(record)
-    return results
+    return results  # type: ignore[no-any-return]
 
 
 def read_scale(temperature: float | Tensor, layout: Layout, scored: Tensor | None) -> Tensor | None:

@@ -13,7 +13,6 @@ from shardloss import _private
 from shardloss.linear.loop import Take
 from shardloss.losses.token_function import TokenFunction
 from shardloss.sharding.layout import Layout
-from shardloss.softmax.statistics import Stats
 
 # By name, without an operator's underscores. torch's own pointwise tag would also let in `max` and
 # `equal`, which can reduce. In-place forms are left out, since they can keep state between calls.
@@ -26,7 +25,7 @@ _POINTWISE = frozenset(
 )
 
 
-def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, once: bool) -> Tensor:
+def checked_losses(function: TokenFunction, stats: Any, layout: Layout, once: bool) -> Tensor:
     """``function.losses(stats)``, after which a function that mixes tokens has left a fault.
 
     `once` says that this is its only call.

@@ -45,7 +45,7 @@ def read_layer(
             some = programs_for(min(block.shape[1], width - first), TILE)
             arguments = (block, block.stride(0), first // TILE.value, some, *shared)
             programs = programs_for(rows, layer_stats.READ_ROWS) * some
-            launch(layer_stats.tile_stats, programs, *arguments, heavy=soft.used)
+            launch(layer_stats.tile_stats, programs, *arguments, threads=256 if soft.used else None)
     arguments = (*out, None, 0, width, *transform, logits.start, targets, picks, scored, states)
     launch(stats.merge_stats, rows, *arguments, TILE.value, merge_lanes(tiles, least=1024))
     return states[0]  # type: ignore[no-any-return]
