@@ -238,7 +238,8 @@ def test_every_op_passes_opcheck(ranks):
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False
             )
             patch.setattr(_private, "is_traced", lambda tensor: True)  # so the loop runs as an op
-            sl.linear_cross_entropy(*args[:2], args[3], z_loss=0.1)
+            # These logits fill the buffer that keeps them, whose padding would hold anything.
+            sl.linear_cross_entropy(args[0], args[1].repeat(8, 1)[:64], args[3] % 9, z_loss=0.1)
             sl.linear_cross_entropy(*args[:2], args[3], reduction="none").sum().backward()
         names = [name for name in torch._C._dispatch_get_all_op_names() if "shardloss::" in name]
         assert sorted(op.name() for op in calls.first) == sorted(names)

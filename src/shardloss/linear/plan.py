@@ -16,7 +16,7 @@ KEPT = "kept"  # forward keeps all logits; three matmuls
 AT_ONCE = "at once"  # each chunk of tokens finishes its gradients in forward; three matmuls
 AGAIN = "again"  # backward makes the logits again; four matmuls
 
-_CPU_WORKSPACE_BYTES = 128 * 2**20
+_CPU_WORKSPACE_BYTES = 128 * 2**20  # for the student, and again for a teacher
 # On a GPU the default is what stored logits would need, but within these bounds. Chunks that add
 # to a float32 weight gradient read and write all of it, so they should be larger than others.
 _LEAST_BYTES = 2**28
@@ -87,7 +87,7 @@ def choose(sizes: Sizes, summed: bool, trains: bool, can_finish: bool) -> Plan:
 
     def plan(mode: str, room: int, most: int) -> Plan:
         if given or student.hidden.is_cpu:
-            return Plan(mode, min(given) if given else _CPU_WORKSPACE_BYTES)
+            return Plan(mode, min(given) if given else _CPU_WORKSPACE_BYTES * len(sizes.layers))
         return Plan(mode, max(_LEAST_BYTES, min(room, most)))
 
     if len(sizes.layers) > 1:  # a teacher doubles the bytes a token, and takes no other schedule

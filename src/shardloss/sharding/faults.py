@@ -63,15 +63,18 @@ def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
             raise ValueError(_MESSAGES["elsewhere"])
         seen, expected = (int(value) if value.is_integer() else value for value in values)
         raise ValueError(_MESSAGES[KINDS[int(kind)]].format(seen=seen, expected=expected))
-    return (record.new_zeros if gives_zero else record.new_empty)((), dtype=torch.float32)
+    return _result(record, gives_zero)
+
+
+def _result(record: Tensor, gives_zero: bool) -> Tensor:
+    """With no zero to write, it costs no launch."""
+    return record.new_zeros(() if gives_zero else 0, dtype=torch.float32)
 
 
 _note = define(
     "note_fault", note, lambda _, kind, bad, *rest: bad.new_empty(RECORD_SIZE, dtype=torch.float64)
 )
-_raise = define(
-    "raise_fault", _raise_any, lambda record, _: record.new_empty((), dtype=torch.float32)
-)
+_raise = define("raise_fault", _raise_any, _result)
 
 
 @dataclasses.dataclass
