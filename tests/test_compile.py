@@ -233,6 +233,9 @@ def test_every_op_passes_opcheck(ranks):
             options = {"vocab": sl.Vocab(18, mesh(2)), "normalizer": sl.GlobalMean(args[3])}
             sl.cross_entropy(args[2].requires_grad_(), args[3], **options).backward()
             sl.cross_entropy(args[2] * 1, args[3], z_loss=0.1, inplace_backward=True).backward()
+            sl.top_k(args[2], 3)
+            kept = sl.token_stats(sl.LinearLogits(*args[:2]), args[3], support=args[3][:, None] % 9)
+            kept.logprob.sum().backward()
             lengths = torch.tensor([5, 4]), torch.tensor([2, 1])
             ctc._losses_and_gradient(
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False

@@ -17,6 +17,7 @@ from shardloss.losses.nll_loss import nll_loss
 from shardloss.losses.shift import shift_labels
 from shardloss.losses.token_loss import token_loss
 from shardloss.losses.token_stats import TokenStats, token_stats
+from shardloss.losses.top_k import top_k
 from shardloss.means.deferred_mean import DeferredMean
 from shardloss.means.global_mean import GlobalMean
 from shardloss.means.sequences import reduce_sequences
@@ -42,6 +43,7 @@ __all__ = [
     "shift_labels",
     "token_loss",
     "token_stats",
+    "top_k",
     "unfuse_head",
     "unpatch",
     "use_backend",

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_INDICES = (torch.int64, torch.int32, torch.uint8)
 
 
 def is_dtensor(value: Any) -> bool:
@@ -56,10 +57,11 @@ def check_floats(name: str, value: Any) -> None:
 
 
 def check_indices(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor) or value.dtype not in (torch.int64, torch.uint8):
+    if not isinstance(value, Tensor) or value.dtype not in _INDICES:
         check_tensor(name, value)
         raise TypeError(
-            f"{name} must hold int64 class indices, got {value.dtype}; convert it with .long()"
+            f"{name} must hold int64 class indices, or int32, got {value.dtype}; "
+            "convert it with .long()"
         )
 
 

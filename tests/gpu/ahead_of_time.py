@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardloss.kernels import dispatch, matmul, triton_backend
-from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Asked, Bags, Coefficients, Logits, RowStats, SoftTargets
 from shardloss.kernels.token_contract import SoftmaxTerms
 
 TARGETS = {
@@ -93,7 +93,7 @@ def call_all_kernels(case):
     scored = given("scored", torch.empty(ROWS, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
     numbers, out = torch.empty(ROWS, 6), matrix(case.out_dtype, 1)
-    stats = dispatch.empty_stats(logits, soft, targets, entropy, argmax)
+    stats = dispatch.empty_stats(logits, soft, targets, Asked(entropy, argmax, argmax))
     triton_backend.row_stats(logits, soft, targets, scored, stats)
     a = stats.peak if entropy or soft.used else None
     rows = Coefficients(stats.peak, stats.rest, stats.picked, a, stats.moment, stats.soft_sum)
@@ -101,6 +101,12 @@ def call_all_kernels(case):
     triton_backend.divergence_terms(logits, teacher, numbers, scored, case.beta, numbers)
     triton_backend.divergence_grad(logits, teacher, numbers, case.beta, out)
     call_token_kernels(case, stats, targets, scored, scale)
+    hidden, weight = (
+        torch.empty(ROWS, 1024, dtype=case.out_dtype),
+        torch.empty(9, 1024, dtype=case.dtype),
+    )
+    triton_backend.row_dots(hidden, weight, targets, stats.picked)
+    triton_backend.row_sums(weight, hidden.dtype, Bags(targets, stats.peak, targets), hidden)
     if case.dtype != torch.float32:
         call_layer_kernels(case, logits, soft, targets, scored, stats, rows)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardloss as sl
 from shardloss.kernels import dispatch
-from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
+from shardloss.kernels.contract import Asked, Coefficients, Logits, SoftTargets
 from tests.support.devices import current_backend, sized
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, problem
@@ -241,7 +241,7 @@ def shard(columns, dtype=torch.float32, transformed=True, rows=3):
 
 def norms(logits):
     exact = run(
-        dispatch.row_stats, (logits, SoftTargets(), no_targets(logits), None, False, False), double
+        dispatch.row_stats, (logits, SoftTargets(), no_targets(logits), None, Asked()), double
     )
     return torch.stack([exact.peak, exact.rest.log1p()], 1).float()
 
@@ -277,7 +277,7 @@ def test_row_stats(device, columns, dtype, transformed, picks):
     logits.values[0, [columns // 2, columns - 4, columns - 5]] = 20  # a tie
     targets, scored = repeating_targets(logits, picks), torch.tensor([True, False, True])
     logits.values[1] = math.nan
-    arguments = (logits, soft_targets(logits), targets, scored, True, True)
+    arguments = (logits, soft_targets(logits), targets, scored, Asked(True, True, True))
     stats, exact = both(device, dispatch.row_stats, *arguments)
     for field, exact_field in zip(stats[:-1], exact[:-1], strict=True):
         assert_near(field, exact_field)
@@ -292,9 +292,9 @@ def test_row_stats_at_the_ends_of_float32(device):
     values[2], values[2, 1030] = lowest, 1.0
     values[3, :2] = torch.tensor([0, highest])
     logits = Logits(values, 10, 2000)
-    arguments = (logits, SoftTargets(), no_targets(logits), None, True, True)
+    arguments = (logits, SoftTargets(), no_targets(logits), None, Asked(True, True, True))
     stats, exact = both(device, dispatch.row_stats, *arguments)
-    for name in ("peak", "rest", "moment"):
+    for name in ("peak", "rest", "moment", "squares"):
         assert getattr(stats, name).tolist() == getattr(exact, name).tolist()
     assert stats.argmax.tolist() == [10, 15, 1040, 11]
 
@@ -303,7 +303,9 @@ def test_row_stats_at_the_ends_of_float32(device):
 def test_a_shard_with_no_classes(device, columns):
     logits = Logits(torch.full((2, columns), math.nan), 10, 10)
     targets, soft = torch.tensor([[3], [9]]), SoftTargets(torch.ones(10), None, 0.9, 0.01)
-    stats, _ = both(device, dispatch.row_stats, logits, soft, targets, None, True, True)
+    stats, _ = both(
+        device, dispatch.row_stats, logits, soft, targets, None, Asked(True, True, True)
+    )
     assert stats.peak.tolist() == [-math.inf] * 2
     assert not any(field.any() for field in stats[1:-1])
     ones = torch.ones(2)

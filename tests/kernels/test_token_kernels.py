@@ -88,7 +88,7 @@ def test_each_fault_of_many_shards(device, slot, kind):
 def sums(shards, tokens, picks, everything=True):
     """As views of a gathered message. Some shards are empty, and some tie."""
     fields = torch.rand(shards, 7 + math.prod(picks), tokens, dtype=torch.float32).double()
-    peak, rest, moment, soft_sum, soft_mass, argmax = fields.unbind(1)[:6]
+    peak, rest, moment, soft_sum, soft_mass, squares, argmax = fields.unbind(1)[:7]
     peak.copy_(torch.randint(3, peak.shape) * 4 + 1000)
     argmax.copy_(torch.randint(2**30, peak.shape))
     rest[:, ::2] *= 2.0**-30
@@ -96,7 +96,7 @@ def sums(shards, tokens, picks, everything=True):
         peak[0, :3], rest[0, :3], moment[0, :3] = -math.inf, 0, 0
     picked = fields[:, 7:].reshape(shards, tokens, *picks).copy_(torch.zeros(()))
     picked[-1] = 1008
-    others = (-moment, -soft_sum, soft_mass, argmax) if everything else ()
+    others = (-moment, -soft_sum, soft_mass, squares, argmax) if everything else ()
     return RowStats(peak, rest, picked, *others)
 
 

@@ -11,7 +11,7 @@ import torch
 
 import shardloss as sl
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
+from shardloss.kernels.contract import Asked, Coefficients, Logits, SoftTargets
 from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near
 
@@ -30,7 +30,7 @@ def all_stats(values):
     logits = Logits(values, 0, columns, 30.0, torch.full((rows,), 1.3, device=values.device))
     targets = torch.zeros(rows, 1, dtype=torch.long, device=values.device)
     stats = dispatch.row_stats(
-        logits, SoftTargets(uniform=0.01), targets, None, True, True, "triton"
+        logits, SoftTargets(uniform=0.01), targets, None, Asked(True, True, True), "triton"
     )
     return [field[-1].tolist() for field in stats]
 
@@ -104,7 +104,7 @@ def test_a_row_that_starts_past_two_to_the_31(device):
 def test_softcap_keeps_float32_precision(device):
     x = torch.cat([torch.logspace(-6, 3, 96), torch.linspace(-60, 60, 160)])[None]
     logits, every = Logits(x.to(device), 0, 256, 30.0), torch.arange(256, device=device)[None]
-    y = dispatch.row_stats(logits, SoftTargets(), every, None, False, False, "triton").picked
+    y = dispatch.row_stats(logits, SoftTargets(), every, None, Asked(), "triton").picked
     # The bound allows for a GPU's exp2 and reciprocal, each two units in the last place off.
     torch.testing.assert_close(y.cpu().double(), 30 * (x.double() / 30).tanh(), rtol=5e-7, atol=0)
 

@@ -19,7 +19,8 @@ TILED = {"tile_stats", "matmul_stats", "tile_grad"}
 SMALL = {"merge_stats", "merge_terms", "target_grad", "screen_targets", "write_factors"}
 SMALL |= {"add_losses", "pack_message", "check_headers", "normalize_rows", "normalize_pair"}
 SMALL |= {"add_terms"}
-KERNELS = SUMMING | WRITING | TILED | SMALL
+SPARSE = {"multiply_rows", "add_rows"}
+KERNELS = SUMMING | WRITING | TILED | SPARSE | SMALL
 MATRIX_UNIT = {"sm_80": r"mma\.sync", "sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}
 # 16 bytes a thread: a load, a load that runs ahead through shared memory, and a store.
 WIDE = {
@@ -63,13 +64,13 @@ def check(binaries):
         # With many options at once, the matmul spills a few registers after its loop.
         if binary["kernel"] != "matmul_stats" or binary["case"] == "plain":
             assert binary["stack"] == 0, f"{name} spills"
-        if binary["kernel"] in ("tile_stats", "tile_grad"):
+        if binary["kernel"] in ("tile_stats", "tile_grad", *SPARSE):
             assert re.search(load, code), name
         if binary["kernel"] == "tile_grad":
             assert re.search(store, code), name
         if binary["kernel"] in SUMMING:
             assert re.search(early_load, code), name
-        if binary["kernel"] == "segment_grad":  # a race that the interpreter could not show
+        if binary["kernel"] in ("segment_grad", "tile_grad"):  # races that the interpreter hides
             assert re.search(r"bar\.sync|barrier\.sync|s_barrier", code), name
         if binary["kernel"] in WRITING:
             assert re.search(store, code), name

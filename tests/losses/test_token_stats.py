@@ -1,5 +1,6 @@
 import functools
 import math
+import pickle
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 import shardloss as sl
 from tests.support import reference
 from tests.support.devices import sized
-from tests.support.heads import check_head, entropy_of, head
+from tests.support.heads import LAYOUTS, check_head, described, entropy_of, head
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
@@ -125,3 +126,103 @@ def test_bad_input():
         sl.token_stats(logits, temperature=torch.tensor([1.0, 0.0]))
     with pytest.raises(ValueError, match="entropy has no gradient for it"):
         sl.token_stats(logits, entropy=True, temperature=torch.ones(2, requires_grad=True))
+
+
+def logged(logits, **options):
+    stats = sl.token_stats(logits, log_sum_squares=True, mean_logit=True, **options)
+    logprob, _, _, _ = stats
+    return logprob, stats.log_sum_squares, stats.mean_logit
+
+
+def exact_logged(logits, target, support=None, **transform):
+    z = reference.transformed(logits, **transform)
+    squares = (2 * z.detach().log_softmax(-1)).logsumexp(-1)
+    return exact_stats(logits, target, **transform)[0], squares, z.detach().mean(-1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("fused", [False, True])
+def test_logged_statistics(device, fused, dtype):
+    call = head((3, 300), fused, dtype) | {"target": torch.tensor([0, -100, 299])}
+    check_head(logged, exact_logged, call | {"softcap": 9.0, "temperature": torch.rand(3) + 1.5})
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 37), (1, 2, 3)], ids=["uneven", "empty"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_logged_statistics_on_shards(ranks, fused, shape):
+    def run():
+        call = head(shape, fused) | {"target": torch.randint(shape[-1], shape[:-1])}
+        everything = torch.arange(shape[-1]).expand(shape)
+        for layout in LAYOUTS:
+            check_head(logged, exact_logged, call, layout)
+        check_head(logged, exact_logged, call | {"support": everything}, LAYOUTS[0])
+
+    ranks.run(run)
+
+
+def test_logged_statistics_at_the_ends(device):
+    logits = torch.tensor([[20.0, 0.0], [1.0, -math.inf], [3.0, 3.0]], device=device)
+    stats = sl.token_stats(logits, log_sum_squares=True, mean_logit=True)
+    squares = [-2 * math.exp(-20), 0, math.log(0.5)]
+    assert stats.log_sum_squares.tolist() == pytest.approx(squares, rel=1e-5, abs=0)
+    assert stats.mean_logit.tolist() == pytest.approx([10, -math.inf, 3])
+
+
+def test_logged_statistics_survive_a_pickle_a_replace_and_a_compiler():
+    logits = torch.randn(2, 3)
+    stats = sl.token_stats(logits, mean_logit=True)
+    torch.compiler.reset()
+    graph = torch.compile(sl.token_stats, backend="aot_eager", fullgraph=True)
+    copies = pickle.loads(pickle.dumps(stats)), stats._replace(entropy=1)
+    for other in (*copies, graph(logits, mean_logit=True)):
+        assert type(other) is sl.TokenStats
+        assert (len(other), other.log_sum_squares) == (4, None)
+        torch.testing.assert_close(other.mean_logit, logits.mean(-1))
+
+
+@pytest.mark.parametrize("picks", [(), (2,)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_skip_ignored(ranks, fused, picks):
+    def ours(logits, **options):
+        return sl.token_stats(logits, entropy=True, argmax=True, skip_ignored=True, **options)
+
+    def exact(logits, target):
+        scored = (target >= 0).view(3, 5, -1).any(-1)
+        logprob, *others = exact_stats(logits, target)
+        return [logprob, *[x * scored for x in others]]
+
+    def run():
+        call = head((3, 5, 37), fused) | {"target": torch.randint(37, (3, 5, *picks))}
+        call["target"][:, ::2] = -100
+        for layout in (None, *LAYOUTS):
+            check_head(ours, exact, call, layout)
+
+    ranks.run(run)
+
+
+def test_only_its_own_argument_makes_token_stats_skip():
+    call, target = head((4, 9), True), torch.tensor([1, -100, -100, -100])
+    for of_layer, of_call, tokens in ((True, False, 4), (False, True, 1)):
+        with Traffic() as traffic:
+            logits = described(dict(call), skip_ignored=of_layer)
+            stats = sl.token_stats(logits, target, skip_ignored=of_call)
+            stats.logprob.sum().backward()
+        assert traffic.multiplications == 4 * tokens * 9 * 5
+        assert stats.logsumexp.count_nonzero() == tokens
+
+
+def test_int32_indices():
+    logits, target = torch.randn(3, 5), torch.tensor([4, -100, 0])
+    for loss in (sl.cross_entropy, sl.nll_loss):
+        mean = sl.GlobalMean(target.int(), weight=logits[0].abs())
+        found = loss(logits, target.int(), logits[0].abs(), normalizer=mean)
+        torch.testing.assert_close(found, loss(logits, target, logits[0].abs()))
+    assert torch.equal(*[sl.token_stats(logits, x).logprob for x in (target, target.int())])
+
+
+@pytest.mark.parametrize(("fused", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_repeats_that_span_many_of_a_kernels_steps(device, fused, dtype):
+    target = torch.randint(4, (2, 150)) * 70
+    target[1, ::2] = -100
+    ours = functools.partial(sl.token_stats, entropy=True, argmax=True)
+    check_head(ours, exact_stats, head((2, 300), fused, dtype) | {"target": target})

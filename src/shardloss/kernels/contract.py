@@ -88,7 +88,16 @@ class RowStats(NamedTuple):
     moment: Tensor | None = None  # the sum of exp(d) * d, for the entropy
     soft_sum: Tensor | None = None  # the sum of r * d, if `SoftTargets.used`
     soft_mass: Tensor | None = None  # the sum of r, likewise
+    squares: Tensor | None = None  # the sum of exp(2 * d), without that element too
     argmax: Tensor | None = None  # int64: the lowest class at the peak
+
+
+class Asked(NamedTuple):
+    """Which optional fields of `RowStats` to fill: `moment`, `argmax` and `squares`."""
+
+    entropy: bool = False
+    argmax: bool = False
+    squares: bool = False
 
 
 class Coefficients(NamedTuple):
@@ -105,8 +114,16 @@ class Coefficients(NamedTuple):
     c: Tensor | None = None
 
 
+class Bags(NamedTuple):
+    """Bag ``i`` holds the entries from ``bounds[i]`` to ``bounds[i + 1]``."""
+
+    rows: Tensor  # int64, like the bounds
+    factors: Tensor
+    bounds: Tensor
+
+
 class Backend(Protocol):
-    """A module of four kernels. ``out`` may be the logits themselves, or have another dtype."""
+    """A module of kernels. ``out`` may be the logits themselves, or have another dtype."""
 
     def row_stats(
         self,
@@ -123,9 +140,9 @@ class Backend(Protocol):
     ) -> None:
         """Write the gradient for ``x``.
 
-        At a target, ``1 - p`` is taken as ``-expm1(logp)``, so it does not cancel. Targets may
-        repeat. ``p * logp`` is 0 at ``-inf``. A row whose ``sparse, a, b, c`` are all zero gets
-        zeros, whatever it holds.
+        At a target, ``1 - p`` is taken as ``-expm1(logp)``, so it does not cancel. A row's targets
+        ascend, and may repeat. ``p * logp`` is 0 at ``-inf``. A row whose ``sparse, a, b, c`` are
+        all zero gets zeros, whatever it holds.
         """
 
     def divergence_terms(
@@ -152,4 +169,23 @@ class Backend(Protocol):
         A row of `coefficients` is the four norms, a factor ``g``, and ``KL(p || m)`` over the
         whole vocabulary. ``dz`` is ``g * (p - q)`` at beta 0, and otherwise
         ``g * p * (logp - logm - KL(p || m))``. A row with ``g = 0`` gets zeros.
+        """
+
+    def largest_columns(self, logits: Tensor, values: Tensor, columns: Tensor) -> None:
+        """Fill ``[rows, k]``, of any row stride, with each row's largest, in any order.
+
+        Among equals, the lowest columns are taken. A row with a NaN gets any distinct columns.
+        """
+
+    def row_dots(self, hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> None:
+        """``out[i, k] = hidden[i] @ weight[columns[i, k]]``, or zero at a negative column.
+
+        The weight is rounded to the dtype of `hidden`.
+        """
+
+    def row_sums(self, table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> None:
+        """``out[i]`` is the sum of ``factor * table[row]`` over bag ``i``.
+
+        The table is rounded to `precision`. An entry with a negative row or a zero factor adds
+        nothing, whatever else it holds.
         """

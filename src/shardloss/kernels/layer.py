@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import TILE, Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import TILE, Asked, Coefficients, Logits, RowStats, SoftTargets
 from shardloss.kernels.matmul import Product
 from shardloss.kernels.merge import merge_shards
 from shardloss.kernels.torch_backend import capped
@@ -28,8 +28,7 @@ def layer_stats(
     soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
-    entropy: bool,
-    argmax: bool,
+    asked: Asked,
     backend: str,
 ) -> tuple[RowStats, Logits]:
     """`row_stats` of `product`, which `logits` describe.
@@ -38,7 +37,7 @@ def layer_stats(
     returns them with their peaks. Otherwise only their shape is read.
     """
     if has_own_kernels(product.rows, soft, backend):
-        sums = dispatch.empty_stats(logits, soft, targets, entropy, argmax)
+        sums = dispatch.empty_stats(logits, soft, targets, asked)
         out = sums
         if targets.dim() == 1:
             targets, out = targets.unsqueeze(1), sums._replace(picked=sums.picked.unsqueeze(1))
@@ -51,9 +50,7 @@ def layer_stats(
         classes = slice(first, first + values.shape[1])
         block = logits._replace(values=values, start=logits.start + first)
         soft_part = soft if soft.probs is None else soft._replace(probs=soft.probs[:, classes])
-        parts.append(
-            dispatch.row_stats(block, soft_part, targets, scored, entropy, argmax, backend)
-        )
+        parts.append(dispatch.row_stats(block, soft_part, targets, scored, asked, backend))
         if packs:
             all_peaks.append(_pack(block, logits.values[:, classes]))
     logits = logits._replace(peaks=torch.cat(all_peaks, 1)) if packs else logits
@@ -83,6 +80,7 @@ def layer_grad(
         return out if sums_columns else None
     if targets.dim() == 1:
         targets = targets.unsqueeze(1)
+    targets, coefficients = dispatch.ascending(targets, coefficients)
     kernels: Any = backends.load("triton")
     return kernels.write_layer_grad(logits, bias, soft, targets, coefficients, out, sums_columns)  # type: ignore[no-any-return]
 

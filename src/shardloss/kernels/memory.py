@@ -40,17 +40,25 @@ def empty_like(tensor: Tensor) -> Tensor:
     return empty((tensor.numel(),), tensor.dtype, tensor.device).as_strided_(tensor.shape, strides)
 
 
+def check_not_freed(weight: Tensor) -> None:
+    if weight.numel() and not weight.untyped_storage().nbytes():
+        raise RuntimeError(
+            "the linear weight's memory has been freed, as FSDP does when it reshards; "
+            "it must be there in backward too, so use fuse_head"
+        )
+
+
 def blocks(
     inputs: Sequence[Tensor | None],
     out: Tensor | None,
     per_token: Sequence[Tensor | None],
-    backend: str,
+    bounded: bool,
 ) -> Iterable[list[Any]]:
     """For each run of tokens, its rows of `inputs`, of `out` and of `per_token`, in one list.
 
     `inputs` and `out` are ``[..., columns]``, and become matrices with unit column stride. Where
     no view has that, they are copied, and `out` is copied back. A block that needs a copy has a
-    bounded size. For the torch backend all have, since its temporaries are as large as its block.
+    bounded size. All have if `bounded`, for a kernel with temporaries as large as its block.
     `per_token` tensors become contiguous, so one that is written to must be so already.
     """
     matrices: list[Any] = [*inputs, out]
@@ -58,8 +66,8 @@ def blocks(
     rows = math.prod(tokens)
     # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
     most_rows = max(1, (2**20 if matrices[0].is_cpu else 2**25) // max(1, columns))
-    if rows > most_rows and (backend == "torch" or not all(map(_is_matrix, matrices))):
-        return _in_runs(matrices, per_token, most_rows // (rows // tokens[0]), backend)
+    if rows > most_rows and (bounded or not all(map(_is_matrix, matrices))):
+        return _in_runs(matrices, per_token, most_rows // (rows // tokens[0]), bounded)
     block: list[Any] = []
     for x in matrices:
         block.append(x if x is None or x.is_contiguous() or _is_matrix(x) else x.contiguous())
@@ -73,14 +81,14 @@ def blocks(
 
 
 def _in_runs(
-    matrices: list[Any], per_token: Sequence[Tensor | None], step: int, backend: str
+    matrices: list[Any], per_token: Sequence[Tensor | None], step: int, bounded: bool
 ) -> Iterator[list[Any]]:
     """Runs of `step` along the first dimension; or at 0, each index of it, to be cut further."""
     cut = len(matrices) - 1
     for i in range(0, len(matrices[0]), step or 1):
         key = slice(i, i + step) if step else i
         parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
-        yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], backend)
+        yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], bounded)
 
 
 def _copied_back(found: list[list[Any]], written: Tensor, out: Tensor) -> Iterator[list[Any]]:

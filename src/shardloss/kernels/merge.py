@@ -27,17 +27,20 @@ def merge_shards(shards: Any, scale: Tensor | None) -> RowStats:
     factor = shift.exp()
     exps = (rests + 1) * factor
     rest = add_shards(torch.where(holds_top, rests, exps))
-    moment = soft_sum = soft_mass = argmax = None
+    moment = soft_sum = soft_mass = squares = argmax = None
     if shards.moment is not None:
         moment = add_shards(shards.moment * factor + product(exps, shift))
     if shards.soft_sum is not None:
         offset = below_peak(peaks.masked_fill(peaks == -math.inf, 0))
         soft_sum = add_shards(shards.soft_sum + shards.soft_mass * offset)
         soft_mass = add_shards(shards.soft_mass)
+    if shards.squares is not None:
+        moved = (shards.squares + 1) * factor.square()
+        squares = add_shards(torch.where(holds_top, shards.squares, moved))
     if shards.argmax is not None:
         argmax = shards.argmax.masked_fill(~at_peak, _NO_CLASS).amin(0)
         argmax = argmax.masked_fill(argmax == _NO_CLASS, 0)  # a row with a NaN
-    return RowStats(peak, rest, shards.picked.sum(0), moment, soft_sum, soft_mass, argmax)
+    return RowStats(peak, rest, shards.picked.sum(0), moment, soft_sum, soft_mass, squares, argmax)
 
 
 def add_shards(parts: Tensor) -> Tensor:

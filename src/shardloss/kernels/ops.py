@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardloss._ops import define, parameters_of
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Asked, Logits, RowStats, SoftTargets
 from shardloss.kernels.token_contract import EmptyResults, Normalized, TokenBackend
 
 
@@ -46,9 +46,9 @@ def _define_for_tokens(name: str, results: int = 1) -> Callable[..., Any]:
 
 
 def _row_stats_shapes(
-    logits: Logits, soft: SoftTargets, targets: Tensor, scored: Any, *rest: Any
+    logits: Logits, soft: SoftTargets, targets: Tensor, scored: Any, asked: Asked, backend: str
 ) -> RowStats:
-    return dispatch.empty_stats(logits, soft, targets, *rest[:2])
+    return dispatch.empty_stats(logits, soft, targets, asked)
 
 
 row_stats = define(

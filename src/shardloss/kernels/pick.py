@@ -1,32 +1,66 @@
-"""A masked gather from a class shard, and its gradient. Either costs too little for a backend."""
+"""A few of each token's logits, from a stored class shard. That costs too little for a backend."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardloss._checks import refuse_double_backward
 from shardloss._ops import define
 from shardloss.kernels import memory
 from shardloss.kernels.contract import compute_dtype, locate
+from shardloss.kernels.token_contract import NO_TARGET
 
 
-def _zeros(values: Tensor, targets: Tensor, start: int) -> Tensor:
-    return values.new_zeros(targets.shape, dtype=compute_dtype(values.dtype))
+def _zeros(values: Tensor, classes: Tensor, start: int) -> Tensor:
+    return values.new_zeros(classes.shape, dtype=compute_dtype(values.dtype))
 
 
-def _pick(values: Tensor, targets: Tensor, start: int) -> Tensor:
-    picked = _zeros(values, targets, start)
+def _pick(values: Tensor, classes: Tensor, start: int) -> Tensor:
+    picked = _zeros(values, classes, start)
     if values.numel():
-        columns, held = locate(targets.unsqueeze(-1), start, values.shape[-1])
-        picked.copy_(values.gather(-1, columns).where(held, 0).squeeze(-1))
+        columns, held = locate(classes, start, values.shape[-1])
+        picked.copy_(values.gather(-1, columns).where(held, 0))
     return picked
 
 
-def _place(values: Tensor, targets: Tensor, start: int, grad: Tensor) -> Tensor:
+def _place(values: Tensor, classes: Tensor, start: int, grad: Tensor) -> Tensor:
     out = memory.empty_like(values).zero_()
     if values.numel():
-        columns, held = locate(targets.unsqueeze(-1), start, values.shape[-1])
-        out.scatter_(-1, columns, grad.unsqueeze(-1).where(held, 0).to(out.dtype))
+        columns, held = locate(classes, start, values.shape[-1])
+        out.scatter_add_(-1, columns, grad.where(held, 0).to(out.dtype))
     return out
 
 
-pick = define("pick", _pick, _zeros)
-place = define("place", _place, lambda values, *_: torch.empty_like(values))
+def _columns_of_set(support: Tensor, targets: Tensor, start: int, columns: int) -> Tensor:
+    targets, ids = targets.unsqueeze(-1), support.sort(-1).values
+    before = torch.cat([targets, ids], -1)[..., :-1]
+    ids = ids.masked_fill_((ids == before) | (ids == targets), NO_TARGET)
+    found = torch.cat([targets, ids], -1).contiguous() - start
+    return found.masked_fill_((found < 0) | (found >= columns), NO_TARGET)
+
+
+_pick_op = define("pick", _pick, _zeros)
+_place_op = define("place", _place, lambda values, *_: torch.empty_like(values))
+# ``[..., 1 + K]``: the column of each token's target, and those of the other classes in `support`,
+# each once. `NO_TARGET` stands for padding, a repeat, or a class of another shard.
+columns_of_set = define(
+    "columns_of_set",
+    _columns_of_set,
+    lambda support, *_: support.new_empty((*support.shape[:-1], 1 + support.shape[-1])),
+)
+
+
+class Pick(torch.autograd.Function):
+    """The `values` at ``[..., K]`` `classes`, and zero at those that are not in this shard."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, classes: Tensor, start: int) -> Any:
+        ctx.save_for_backward(values, classes)
+        ctx.start = start
+        return _pick_op(values, classes, start)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        refuse_double_backward()
+        return _place_op(*ctx.saved_tensors, ctx.start, grad), None, None

@@ -33,6 +33,7 @@ class Normalized(NamedTuple):
     entropy: Tensor | None = None
     soft_logprob: Tensor | None = None  # the sum of r * log p, with the r of `SoftTargets`
     soft_mass: Tensor | None = None  # the sum of r
+    log_sum_squares: Tensor | None = None  # of p
     argmax: Tensor | None = None
 
 
@@ -139,7 +140,9 @@ class EmptyResults:
     @staticmethod
     def normalize(sums: RowStats, stacked: bool, scale: Any, *rest: Any) -> Normalized:
         *wanted, dtype = rest
-        wanted += [x is not None for x in (sums.moment, sums.soft_sum, sums.soft_mass)]
+        wanted += [
+            x is not None for x in (sums.moment, sums.soft_sum, sums.soft_mass, sums.squares)
+        ]
         new, tokens = sums.peak.new_empty, sums.peak.shape[stacked:]
         fields: Any = [new(tokens, dtype=dtype) if want else None for want in (1, 1, *wanted)]
         fields.append(None if sums.argmax is None else new(tokens, dtype=torch.int64))

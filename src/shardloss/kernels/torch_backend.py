@@ -1,11 +1,20 @@
 """The kernels in plain torch, for any device and dtype. Callers keep the blocks small."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import TILE, Coefficients, Logits, RowStats, SoftTargets, locate
+from shardloss.kernels.contract import (
+    TILE,
+    Bags,
+    Coefficients,
+    Logits,
+    RowStats,
+    SoftTargets,
+    locate,
+)
 
 
 def row_stats(
@@ -34,6 +43,8 @@ def row_stats(
         exps = (d.exp_() if out.moment is None else d.exp()).scatter_(1, top, 0)
         # A NaN is its row's peak, and so spoils the sum, unless it is the only element.
         found["rest"] = _row_sums(exps) if width > 1 else found["peak"].clamp(0, 0)
+        if out.squares is not None:
+            found["squares"] = _row_sums(exps.square())
         if out.moment is not None:
             found["moment"] = _row_sums(_product(exps, d))
     for name, value in found.items():
@@ -102,6 +113,50 @@ def divergence_grad(
     else:
         dz = _product(logp.exp(), logp - _log_mixture(logp, logq, beta) - student_term)
     _write_gradient(student, y, dz.mul_(factor), factor == 0, out)
+
+
+def largest_columns(logits: Tensor, values: Tensor, columns: Tensor) -> None:
+    """The k largest lie in the k runs with the largest peaks, so only those are sorted."""
+    width, k = logits.shape[1], values.shape[1]
+    length = math.isqrt(width // k)
+    runs = width // length
+    offsets = torch.arange(length, device=logits.device)
+    tail = torch.arange(runs * length, width, device=logits.device)
+    for rows in _slices(len(logits), runs, logits):
+        part = logits[rows]
+        peaks = part[:, : runs * length].unflatten(1, (runs, length)).amax(2)
+        best = peaks.argsort(dim=1, descending=True, stable=True)[:, :k].sort().values
+        candidates = torch.add(offsets, best.unsqueeze(2), alpha=length).flatten(1)
+        candidates = torch.cat([candidates, tail.expand(len(part), -1)], 1)
+        found, order = part.gather(1, candidates).sort(dim=1, descending=True, stable=True)
+        values[rows], columns[rows] = found[:, :k], candidates.gather(1, order[:, :k])
+
+
+def row_dots(hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> None:
+    flat, picks = columns.flatten(), columns.shape[1]
+    out.zero_()
+    for part in _slices(len(flat) if len(weight) else 0, weight.shape[1], weight):
+        tokens = torch.arange(part.start, part.stop, device=out.device) // picks
+        rows = weight[flat[part].clamp(min=0)].to(hidden.dtype).to(out.dtype)
+        out.view(-1)[part] = rows.mul_(hidden[tokens]).sum(1).where(flat[part] >= 0, 0)
+
+
+def row_sums(table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> None:
+    rows, factors, bounds = bags
+    sums = out.zero_().to(factors.dtype)
+    for part in _slices(len(rows) if len(table) and len(out) else 0, table.shape[1], table):
+        places = torch.arange(part.start, part.stop, device=out.device)
+        bag = torch.searchsorted(bounds, places, right=True) - 1
+        counts = (rows[part] >= 0) & (factors[part] != 0) & (bag >= 0)
+        terms = table[rows[part].clamp(min=0)].to(precision) * factors[part, None]
+        sums.index_add_(0, bag.clamp_(min=0), terms.masked_fill_(~counts[:, None], 0))
+    out.copy_(sums)
+
+
+def _slices(count: int, each: int, like: Tensor) -> Iterator[slice]:
+    """Of `count` rows, so that temporaries with `each` elements a row stay small."""
+    step = max(1, (2**18 if like.is_cpu else 2**23) // max(1, each))
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 
 def capped(logits: Logits, width: int, dtype: torch.dtype) -> Tensor:

@@ -112,6 +112,8 @@ def normalize(
     if sums.soft_sum is not None and sums.soft_mass is not None:
         found["soft_logprob"] = sums.soft_sum - sums.soft_mass * log_sum
         found["soft_mass"] = sums.soft_mass.clone()
+    if sums.squares is not None:
+        found["log_sum_squares"] = sums.squares.log1p() - 2 * log_sum + (peak - peak)
     if sums.argmax is not None:
         found["argmax"] = sums.argmax.clone()
     return Normalized(centred.sub_(log_sum[each]), peak, log_sum, **found)

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardloss import _private
 from shardloss._checks import refuse_double_backward, wants_gradient
 from shardloss.kernels import memory
-from shardloss.linear import loop, plan
+from shardloss.linear import frozen, loop, plan
 from shardloss.linear.layer import Layer
 from shardloss.linear.projection import Kept
 from shardloss.linear.schedule import ScoredRows
@@ -39,9 +39,12 @@ def read(
         hidden = hidden.clone() if scored is None else hidden.where(scored.unsqueeze(-1), 0)
         student = Layer(hidden, *student[1:])
     job = loop.Job(student, teacher, request, chosen)
+    if upstream is None and frozen.may_serve(job, wanted):
+        found, slopes = frozen.forward(job, faults, wanted)
+        return _attach(*found, slopes, *job), None
     if chosen.mode != plan.AT_ONCE:
         found, _ = loop.run(job, faults, loop.Found(), Stats(), loop.NO_GRADIENTS)
-        return _attach(*found, *job) if any(wanted) else found.stats, None
+        return _attach(*found, None, *job) if any(wanted) else found.stats, None
     found, gradients = loop.run(job, faults, loop.Found(), upstream, wanted)
     pairs = [(x, g) for x, g in zip(student.tensors, gradients, strict=False) if g is not None]
     return found.stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])
@@ -53,12 +56,15 @@ def _in_backward(
     stats: Stats,
     kept: Kept,
     scored: ScoredRows,
+    slopes: Tensor | None,
     student: Layer,
     teacher: Layer,
     request: Request,
     chosen: plan.Plan,
 ) -> list[Tensor | None]:
     job = loop.Job(student, teacher, request, chosen)
+    if slopes is not None and frozen.suffices(upstream):
+        return [frozen.backward(job, scored, slopes, upstream.logprob), None, None, None]
     return loop.run(job, Faults(), loop.Found(stats, kept, scored), upstream, wanted)[1]
 
 

@@ -13,7 +13,15 @@ from shardloss.linear.plan import AT_ONCE
 from shardloss.linear.projection import Projection
 from shardloss.linear.schedule import Chunk, Schedule
 from shardloss.sharding import collectives
+from shardloss.sharding.collectives import Axes
 from shardloss.softmax.statistics import Request
+
+
+def start_hidden_sum(whole: Tensor, chunk: Chunk, schedule: Schedule, axes: Axes) -> None:
+    """Begin to sum the hidden gradient over the class shards, as far as this chunk has made it."""
+    # Ranks with bad input may skip other tokens, and then only the whole has the same size on all.
+    if axes and (chunk.last or not schedule.may_skip):
+        collectives.start_sum_(whole if schedule.may_skip else chunk.take(whole), axes)
 
 
 class LayerGradients:
@@ -104,12 +112,8 @@ class LayerGradients:
         self._unscaled_(rows)
         if self._schedule.skips:
             chunk.put(whole, rows)
-        # The sum runs beside the matmuls that follow. Ranks with bad input may skip other tokens,
-        # and then only the whole has the same size on all.
-        if not self._schedule.may_skip:
-            collectives.start_sum_(rows, self._layer.reduce_axes)
-        elif chunk.last:
-            collectives.start_sum_(whole, self._layer.reduce_axes)
+        # The sum runs beside the matmuls that follow.
+        start_hidden_sum(whole, chunk, self._schedule, self._layer.reduce_axes)
         if self._rounds and chunk.last and self._for_weight is None and not self._layer.reduce_axes:
             self._for_hidden = whole.to(self._layer.hidden.dtype)  # makes room for the weight's
 

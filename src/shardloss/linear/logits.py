@@ -18,8 +18,8 @@ class LinearLogits:
         bias: ``[classes]``, sharded like `weight`.
         hidden_grad: For plain class shards. ``"reduce"`` sums the gradient of `hidden` over the
             vocab group; ``"partial"`` leaves that to the caller.
-        workspace_bytes: Memory for one chunk: by default 128 MiB on a CPU and 3.25 GiB on a GPU.
-            It must be the same on all ranks of a vocab group.
+        workspace_bytes: Memory for the logits: by default 128 MiB on a CPU, and on a GPU from 256
+            MiB to 3.25 GiB, by the sizes. It must be the same on all ranks of a vocab group.
         skip_ignored: Whether ignored tokens skip the matmuls. On by default on a CPU; on a GPU it
             costs one host sync.
 

@@ -19,7 +19,7 @@ from shardloss.linear.schedule import Chunk, Schedule, ScoredRows, columns
 from shardloss.sharding.collectives import Axes, axes_from_text, axes_to_text
 from shardloss.sharding.faults import Faults
 from shardloss.softmax import gradient, statistics
-from shardloss.softmax.statistics import Request, Stats
+from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats
 
 # Picks one chunk's rows from a tensor shaped like the tokens.
 Take = Callable[[Tensor], Tensor]
@@ -46,6 +46,8 @@ class Found(NamedTuple):
     scored: ScoredRows = ScoredRows()
 
 
+# The first fields of a `Stats`, since an op takes at most 64 arguments.
+_Arrived = NamedTuple("_Arrived", [(name, Tensor | None) for name in DIFFERENTIABLE])  # type: ignore[misc]
 _Results = tuple[Found, list[Tensor | None]]
 
 
@@ -63,7 +65,7 @@ def run(job: Job, faults: Faults, known: Found, upstream: Any, wanted: Sequence[
         overwrite = known.kept.values is None or not _private.backward_keeps_graph()
         return _loop(job, faults, known, upstream, wanted, overwrite)
     record = faults.to_send(job.student.hidden.device)
-    faults.record, *results = _op(job, record, known, upstream, list(wanted))
+    faults.record, *results = _op(job, record, known, upstream[: len(DIFFERENTIABLE)], list(wanted))
     records: Any = [
         kind(*[results.pop(0) for _ in kind._fields]) for kind in (Stats, Kept, ScoredRows)
     ]
@@ -94,7 +96,7 @@ def _loop(
             )
             steps.differentiate(stats, arrived, overwrite)
     kept = steps.head.kept() if forward and plan.mode == KEPT else Kept()
-    scored = schedule.scored_rows() if forward and plan.mode != AT_ONCE else ScoredRows()
+    scored = schedule.scored_rows() if forward else ScoredRows()
     return Found(found, kept, scored), steps.finish()
 
 
@@ -130,7 +132,7 @@ class _Steps:
             self._beside = self._teacher.whole()
 
     def read(self, faults: Faults) -> Stats:
-        if self._beside is None:
+        if self._beside is None and not self._part.top:
             return statistics.from_sums(self.head.sums(), self._part, faults, self._capacity)
         return statistics.read(self.head.whole(), self._beside, self._part, faults, self._capacity)
 
@@ -178,16 +180,18 @@ def _holds_any(stats: Stats) -> bool:
 
 
 def _op_body(
-    job: Job, record: Tensor, known: Found, upstream: Stats, wanted: Sequence[bool]
+    job: Job, record: Tensor, known: Found, upstream: _Arrived, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     faults = Faults(record.clone())
     overwrite = known.kept.values is None  # an op may not write to its arguments
-    (stats, kept, scored), gradients = _loop(job, faults, known, upstream, wanted, overwrite)
+    (stats, kept, scored), gradients = _loop(
+        job, faults, known, Stats(*upstream), wanted, overwrite
+    )
     return (faults.record, *stats, *kept, *scored, *gradients)
 
 
 def _op_shapes(
-    job: Job, record: Tensor, known: Found, upstream: Stats, wanted: Sequence[bool]
+    job: Job, record: Tensor, known: Found, upstream: _Arrived, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     student, teacher, request, plan = job
     wide, stats, kept = compute_dtype(student.hidden.dtype), Stats(), Kept()
@@ -197,7 +201,7 @@ def _op_shapes(
         alone = request._replace(classes=request.classes._replace(axes=()))
         stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())
         sizes = sizes_of(student, teacher, request)
-        if plan.mode != AT_ONCE and sizes.may_skip:
+        if sizes.may_skip:
             rows = logits.new_empty(sizes.tokens, dtype=torch.int64)
             scored = ScoredRows(rows, rows.new_empty((), device="cpu"))
         if plan.mode == KEPT:

@@ -41,7 +41,8 @@ class Sizes:
         self.operands = [
             matmul.operands(x.hidden.device, x.precision, request.backend) for x in layers
         ]
-        self.plain = len(layers) == 1 and request.soft.probs is None  # only one is logit-sized
+        # Whether a block of classes can be read with nothing beside it.
+        self.plain = len(layers) == 1 and request.soft.probs is None and not request.top
         self.may_skip = request.scored is not None and all([x.skip_ignored for x in layers])  # noqa: C419
 
     def packs(self, mode: str) -> bool:

@@ -45,11 +45,7 @@ class Projection:
     ) -> None:
         """`masks` zeroes ignored tokens' `rows`, as the weight's gradient needs."""
         hidden, weight, bias = layer.tensors
-        if weight.numel() and not weight.untyped_storage().nbytes():
-            raise RuntimeError(
-                "the linear weight's memory has been freed, as FSDP does when it reshards; "
-                "it must be there in backward too, so use fuse_head"
-            )
+        memory.check_not_freed(weight)
         self._layer, self._schedule, self._kept = layer, schedule, kept
         self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
         self._wide = compute_dtype(layer.precision)

@@ -35,6 +35,9 @@ class Call(NamedTuple):
     teacher: Any = None  # logits, for the statistic `divergence`
     teacher_softcap: float | None = None
     beta: float = 0.0
+    support: Any = None  # as in `token_stats`, like the next
+    skip_ignored: bool = False
+    top: int = 0  # the k of `top_k`
     read_targets: Callable[..., "Tokens"] | None = None  # in place of `class_indices`
     read_stats: Callable[..., Stats] | None = None  # in place of the softmax
 
@@ -58,6 +61,7 @@ class Tokens(NamedTuple):
     scored: Tensor | None  # None if all are
     probs: Tensor | None = None
     extras: tuple[Tensor, ...] = ()  # for the maths, before the call's own
+    support: Tensor | None = None  # [..., K] classes, or `NO_TARGET`
     class_weight: Tensor | None = None
     weight: Any = None  # zero where not scored
     share: Any = None  # of the mean's denominator: `weight` times its target's class weight
@@ -184,12 +188,18 @@ def class_indices(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
         check_tensor("target", target)
         layout.reject(str(error), TypeError)
     several = call.several_targets and target.dim() > len(layout.token_shape)
+    if several and call.support is not None:
+        layout.reject(
+            f"target has shape {tuple(target.shape)}, but with support a token has one target; "
+            f"it must be {layout.token_shape}"
+        )
+        return Tokens(no_targets(layout), scored)
     if not (call.several_targets or layout.token_shape) and tuple(target.shape) == (1,):
         target = target.squeeze(0)  # torch takes this for unbatched input
     indices = layout.per_token("target", target, trailing=int(several)).long()
     allowed = None if scored is None else like_targets(scored, indices).expand_as(indices)
     targets, used, ones = screen(layout, indices, allowed, call.ignore_index, "target")
-    if call.maths is None:  # `token_stats` returns an ignored token's other statistics
+    if call.maths is None and not call.skip_ignored:  # an ignored token has other statistics
         return Tokens(targets, scored)
     return Tokens(targets, used.any(-1)) if several else Tokens(targets, used, weight=ones)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -55,6 +56,9 @@ class TopK:
             raise ValueError(
                 f"TopK indices and logprobs must both be [..., K] with K > 0, got shapes {shapes}"
             )
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.indices, self.logprobs))
 
 
 def distillation_loss(

@@ -1,12 +1,9 @@
 """Negative log likelihood. There is no softmax, so it is a masked gather."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from shardloss._checks import check_tensor, refuse_double_backward
-from shardloss.kernels import pick
+from shardloss._checks import check_tensor
+from shardloss.kernels.pick import Pick
 from shardloss.losses.arguments import Normalizer
 from shardloss.losses.per_token import per_token
 from shardloss.sharding.faults import Faults
@@ -52,18 +49,5 @@ def nll_loss(
 
 
 def _at_targets(logprobs: Tensor, request: Request, faults: Faults) -> Stats:
-    picked = _Pick.apply(logprobs, request.targets, request.classes.start)
+    picked = Pick.apply(logprobs, request.targets.unsqueeze(-1), request.classes.start).squeeze(-1)
     return Stats(request.classes.total(picked, request.targets, faults, request.backend))
-
-
-class _Pick(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, targets: Tensor, start: int) -> Any:
-        ctx.save_for_backward(values, targets)
-        ctx.start = start
-        return pick.pick(values, targets, start)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        refuse_double_backward()
-        return pick.place(*ctx.saved_tensors, ctx.start, grad), None, None

@@ -13,7 +13,7 @@ from shardloss.kernels import backends, ops
 from shardloss.kernels.contract import SoftTargets
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import NO_LAYER
-from shardloss.losses import arguments, mixing
+from shardloss.losses import arguments, mixing, support
 from shardloss.losses.arguments import Call, Tokens, only_scored
 from shardloss.losses.token_function import TokenFunction, visible
 from shardloss.losses.typecheck import typechecked
@@ -53,6 +53,10 @@ def _run(call: Call) -> Any:
     arguments.check_options(call)
     student, layout = arguments.open_input(call.input, call.class_dim, call.vocab)
     tokens = arguments.read_tokens(call, layout)
+    if call.support is not None:
+        tokens = support.with_support(tokens, call.support, layout)
+    if call.skip_ignored:
+        student = student._replace(skip_ignored=True)
     scale = arguments.read_scale(call.temperature, layout, tokens.scored)
     teacher = NO_LAYER if call.teacher is None else arguments.open_teacher(call.teacher, layout)
     linear_maths = isinstance(call.maths, dict)
@@ -63,8 +67,13 @@ def _run(call: Call) -> Any:
     # 2. Read the statistics: from stored logits at once, or from a layer in chunks.
     learns_scale = scale is not None and wants_gradient(scale)
     request = _request(call, layout, tokens, scale, learns_scale)
-    zero_with_gradients = None
-    if call.read_stats is not None:
+    zero_with_gradients = kept = None
+    if tokens.support is not None:
+        kept = support.read(student, tokens.support, request, layout, learns_scale)
+        request = support.for_all_classes(request, call.needs, layout)
+    if kept is not None and not request.needs:
+        stats = kept
+    elif call.read_stats is not None:
         stats = call.read_stats(student.hidden, request, layout.faults)
     elif student.weight is None and teacher.weight is None:
         logits = student.hidden
@@ -74,9 +83,11 @@ def _run(call: Call) -> Any:
             stats = gradient.attach_to_stored(stats, logits, teacher.hidden, request, in_place)
     else:
         upstream: Any = None
-        if call.reduction != "none":
+        if call.reduction != "none" and kept is None:
             upstream = _factors(call.maths, weights) if function is None else function.upstream
         stats, zero_with_gradients = linear.read(student, teacher, request, layout.faults, upstream)
+    if kept is not None:
+        stats = kept._replace(**{name: getattr(stats, name) for name in request.needs})
     if learns_scale:
         stats = gradient.with_temperature_gradient(stats, scale)  # type: ignore[arg-type]
 
@@ -86,7 +97,7 @@ def _run(call: Call) -> Any:
         for name, factor in call.maths.items():  # type: ignore[union-attr]
             terms.append((getattr(stats, name), getattr(weights, name), factor))
     elif function is None:
-        return visible(stats, tokens.targets, None).map(layout.token_result)
+        return visible(stats, tokens.targets, tokens.scored).map(layout.token_result)
     elif call.check_maths:
         called_once = zero_with_gradients is None
         terms.append((mixing.checked_losses(function, stats, layout, called_once), None, 1.0))
@@ -114,6 +125,8 @@ def _request(
         smoothing = float(call.label_smoothing)
         class_weight = None if tokens.class_weight is None else tokens.class_weight.contiguous()
         soft = SoftTargets(class_weight, tokens.probs, 1 - smoothing, smoothing / classes.size)
+    if call.top > classes.size:
+        raise ValueError(f"k is {call.top}, but there are only {classes.size} classes")
     if call.maths is None:  # `token_stats` promises a token the same bits in any company
         backend = backends.for_any_rows(backend, layout.device, classes.size)
     return Request(
@@ -127,6 +140,7 @@ def _request(
         teacher_softcap=None if call.teacher_softcap is None else float(call.teacher_softcap),
         beta=call.beta,
         needs=(*needs, "entropy") if learns_scale else needs,
+        top=call.top,
     )
 
 

@@ -10,12 +10,12 @@ from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear.loop import Take
 from shardloss.losses.arguments import Call, Tokens, only_scored
 from shardloss.sharding.layout import Layout
-from shardloss.softmax.statistics import DIFFERENTIABLE, Stats
+from shardloss.softmax.statistics import DIFFERENTIABLE, VISIBLE, Stats
 
 
 def visible(stats: Any, targets: Tensor, scored: Tensor | None) -> Stats:
     """Copies for a caller. Selection keeps whatever ignored tokens hold out of the gradients."""
-    others = Stats(*stats[: len(DIFFERENTIABLE)])._replace(logprob=None, argmax=stats.argmax)
+    others = Stats(None, *stats[1 : len(VISIBLE)])
     logprob = None if stats.logprob is None else stats.logprob.where(targets != NO_TARGET, 0)
     others = others.map(torch.clone if scored is None else lambda x: only_scored(x, scored))
     return others._replace(logprob=logprob)

@@ -26,12 +26,13 @@ def token_loss(
     temperature: float | Tensor = 1.0,
     vocab: Vocab | None = None,
     normalizer: Normalizer = None,
+    support: Tensor | None = None,
 ) -> Tensor:
     """Reduces ``fn(token_stats(input, target, ...), *extras)``, a loss for each token.
 
-    For `LinearLogits`, `fn` also runs inside each chunk, so a mean or sum takes three matmuls where
-    `token_stats` takes four. `fn` may be called several times, on plain tensors that may hold any
-    subset of the tokens, so it must be deterministic and treat each token alone. That is checked.
+    For `LinearLogits`, a mean or sum takes three matmuls where `token_stats` takes four. To that
+    end `fn` may be called several times, on plain tensors that may hold any subset of the tokens.
+    So it must be deterministic and treat each token alone. That is checked.
 
     Args:
         fn: Takes a `TokenStats` and `extras`, and returns a tensor shaped like its `logsumexp`.
@@ -63,4 +64,5 @@ def token_loss(
         temperature=temperature,
         vocab=vocab,
         normalizer=normalizer,
+        support=support,
     )

@@ -20,7 +20,8 @@ def _described(call: Call, ndim: int) -> Iterator[Any]:
         class_dim = min(1, ndim - 1) if call.class_dim is None else call.class_dim % ndim
     like_logits: tuple[Any, ...] = (*tokens[:class_dim], CLASSES, *tokens[class_dim:])
     has_probs = isinstance(call.target, Tensor) and call.target.is_floating_point()
-    per_token = {name: getattr(call, name) for name in ("target", "token_weight", "temperature")}
+    names = ("target", "token_weight", "temperature", "support")
+    per_token = {name: getattr(call, name) for name in names}
     per_token |= {f"extra {i}": extra for i, extra in enumerate(call.extras)}
     for part in () if isinstance(call.target, Tensor) else ("indices", "logprobs"):
         per_token[f"teacher.{part}"] = getattr(call.target, part, None)  # of a `TopK`

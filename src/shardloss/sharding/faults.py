@@ -39,10 +39,12 @@ _MESSAGES = {
     "batch and {expected} in all of it; use token_stats and reduce the result yourself",
     "top_k": "TopK index {seen} is out of range for {expected} classes; "
     "indices are global, and an unused slot needs a logprob of -inf",
+    "support": "support id {seen} is out of range for {expected} classes; "
+    "ids are global, and -1 is padding",
     "repeat": "TopK index {seen} is repeated for one token; an unused slot needs a logprob of -inf",
     "sequence": "sequence_ids holds {seen}, but there are only {expected} sequences; "
     "ids run from 0, and a negative one means none",
-    "batch": "target differs between the ranks that share the vocab; "
+    "batch": "target or support differs between the ranks that share the vocab; "
     "they must all hold the same tokens, with global class indices",
 }
 KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS))
@@ -53,7 +55,7 @@ def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
         _private.assert_on_device(
             record[0] == 0,
             # torch allows 254 characters.
-            "shardloss: bad input on this or another rank: a target, TopK index or temperature, "
+            "shardloss: bad input on this or another rank: a target, class id or temperature, "
             "vocab shards that do not tile, a fn that mixes tokens, or a GlobalMean that counted "
             "other targets; run the step on the CPU for the details",
         )

@@ -122,6 +122,8 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
                 others.append(None if saves else x)
             ctx.save_for_backward(*tensors)
             ctx.others = tuple(others)
+            if eager:  # a statistic that is only logged then costs nothing in backward
+                ctx.set_materialize_grads(False)
             for x in flat[: len(DIFFERENTIABLE)]:
                 # Callers copy what they hand out. A compiler takes no alias of an input.
                 results.append(None if x is None else x.detach() if eager else x.clone())
@@ -131,6 +133,8 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
         def backward(ctx: Any, *upstream: Tensor) -> Any:
             refuse_double_backward()
             flat, wanted, results = list(ctx.others), [], [None] * len(teachers)
+            if upstream[0] is None and all([x is None for x in upstream]):  # noqa: C419
+                return tuple(results)
             for place, x in enumerate(ctx.saved_tensors):
                 if x is not None:
                     flat[place] = x.detach() if place in places else x

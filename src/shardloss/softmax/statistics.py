@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardloss.kernels import ops
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets, compute_dtype
+from shardloss.kernels import ops, top
+from shardloss.kernels.contract import Asked, Logits, RowStats, SoftTargets, compute_dtype
 from shardloss.kernels.token_contract import Normalized
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.faults import Faults
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     teacher_softcap: float | None
     beta: float  # picks the divergence, as in `shardloss.kernels.contract`
     needs: tuple[str, ...]  # of the `Stats` to make, beside `logprob`
+    top: int = 0  # the k of `Stats.top_classes`
 
     def logits(self, values: Tensor, peaks: Tensor | None = None) -> Logits:
         start, _, size, _ = self.classes
@@ -35,11 +36,14 @@ class Request(NamedTuple):
         soft = self.soft
         return soft if soft.probs is None else soft._replace(probs=soft.probs.detach()[:, first:])
 
-    def asked(self) -> tuple[SoftTargets, Tensor, Tensor | None, bool, bool, str]:
+    def asked(self) -> tuple[SoftTargets, Tensor, Tensor | None, Asked, str]:
         """The arguments of `row_stats` after the logits."""
-        soft, entropy, argmax = self.soft, "entropy" in self.needs, "argmax" in self.needs
+        soft, needs = self.soft, self.needs
         soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
-        return soft, self.targets, self.scored, entropy, argmax, self.backend
+        if "mean_logit" in needs:  # label smoothing takes the same sum
+            soft = SoftTargets(uniform=1 / self.classes.size)
+        asked = Asked("entropy" in needs, "argmax" in needs, "log_sum_squares" in needs)
+        return soft, self.targets, self.scored, asked, self.backend
 
 
 class Stats(NamedTuple):
@@ -55,6 +59,10 @@ class Stats(NamedTuple):
     soft_logprob: Tensor | None = None  # the sum of r * log p, with the r of `SoftTargets`
     divergence: Tensor | None = None  # from a teacher, which rules out all of the above
     argmax: Tensor | None = None
+    log_sum_squares: Tensor | None = None
+    mean_logit: Tensor | None = None  # rules out `soft_logprob`
+    top_classes: Tensor | None = None  # [..., k], like the next; they rule out all of the above
+    top_logprobs: Tensor | None = None
     # The rest are for the gradient alone.
     peak: Tensor | None = None  # log p = (y - peak) * scale - log_sum
     log_sum: Tensor | None = None
@@ -66,6 +74,7 @@ class Stats(NamedTuple):
 
 
 DIFFERENTIABLE = Stats._fields[: Stats._fields.index("argmax")]
+VISIBLE = Stats._fields[: Stats._fields.index("peak")]
 
 
 def read(
@@ -81,6 +90,8 @@ def read(
     """
     student = request.logits(logits)
     sums = RowStats(*ops.row_stats(student, *request.asked()))
+    if request.top:
+        return _top(student, sums, request, faults, capacity)
     if teacher is None:
         return from_sums(sums, request, faults, capacity)
 
@@ -105,18 +116,33 @@ def from_sums(sums: RowStats, request: Request, faults: Faults, capacity: int | 
     if stacked:
         (sums,) = _of_all_shards([sums], request, faults, capacity)
     squared = "squared_logsumexp" in request.needs
-    asked = (squared or "logsumexp" in request.needs, squared)
+    mean = "mean_logit" in request.needs
+    asked = (squared or mean or "logsumexp" in request.needs, squared)
     found = ops.normalize(sums, stacked, request.scale, *asked, dtype, request.backend)
-    return Stats(**dict(zip(Normalized._fields, found, strict=True)))
+    fields = dict(zip(Normalized._fields, found, strict=True))
+    if mean:
+        fields["mean_logit"] = fields.pop("soft_logprob") + fields["logsumexp"]
+    return Stats(**fields)
+
+
+def _top(
+    logits: Logits, sums: RowStats, request: Request, faults: Faults, capacity: int | None
+) -> Stats:
+    stacked, dtype, backend = bool(request.classes.axes), sums.peak.dtype, request.backend
+    best = top.Top(*top.of_shard(logits, request.top, backend))
+    if stacked:
+        sums, best = _of_all_shards([sums, best], request, faults, capacity)
+    norms = Normalized(*ops.normalize(sums, stacked, request.scale, False, False, dtype, backend))
+    classes, logprobs = top.ranked(best, stacked, logits, norms.log_sum)
+    return Stats(top_classes=classes, top_logprobs=logprobs)
 
 
 def _of_all_shards(
-    sides: list[RowStats], request: Request, faults: Faults, capacity: int | None
-) -> list[RowStats]:
-    sent = [x for sums in sides for x in sums if x is not None]
+    records: list[Any], request: Request, faults: Faults, capacity: int | None
+) -> list[Any]:
+    sent = [x for record in records for x in record if x is not None]
     received = request.classes.exchange(sent, request.targets, faults, request.backend, capacity)
-    gathered: Any = [[x if x is None else received.pop(0) for x in sums] for sums in sides]
-    return [RowStats(*fields) for fields in gathered]
+    return [type(each)(*[x if x is None else received.pop(0) for x in each]) for each in records]
 
 
 def as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
-from shardloss.kernels.numba_backend import divergence, lanes, softmax, threads
+from shardloss.kernels.contract import Bags, Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.numba_backend import divergence, lanes, softmax, sparse, threads
 from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
 
 _STORAGE = {
@@ -53,6 +53,26 @@ def divergence_grad(
 ) -> None:
     inputs = (_shard(student), _shard(teacher), _array(coefficients))
     threads.run(divergence.divergence_grad, student.values, *inputs, float(beta), _matrix(out))
+
+
+def largest_columns(logits: Tensor, values: Tensor, columns: Tensor) -> None:
+    found = [x.contiguous() for x in (values, columns)]  # a kernel takes one set of types
+    threads.run(sparse.largest_columns, logits, _matrix(logits), *map(_array, found))
+    values.copy_(found[0])
+    columns.copy_(found[1])
+
+
+def row_dots(hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> None:
+    work = columns.unsqueeze(2).expand(-1, -1, weight.shape[1])
+    threads.run(
+        sparse.row_dots, work, _matrix(hidden), _matrix(weight), _array(columns), _array(out)
+    )
+
+
+def row_sums(table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> None:
+    work = out.unsqueeze(2).expand(-1, -1, 1 + len(bags.rows) // max(1, len(out)))
+    source = (_matrix(table), _STORAGE[precision], *map(_array, bags))
+    threads.run(sparse.row_sums, work, *source, _matrix(out))
 
 
 def _array(tensor: Tensor | None, dtype_if_none: Any = np.float32) -> Any:

@@ -126,6 +126,15 @@ def _scan(row: Any, width: int, ahead: int, scale: Any, softcap: float, entropy:
 
 
 @inlined
+def _sum_squares(row: Any, width: int, top: int, centre: Any, scale: Any, softcap: float) -> Any:
+    """A second sweep, of a row that is in cache by now."""
+    squares, slope = 0.0, 2 * scale * LOG2E
+    for start, stop in ((0, top), (top + 1, width)):
+        squares += _sum_exponentials(row, start, stop, row[0], centre, slope, softcap, False)[0]
+    return squares
+
+
+@inlined
 def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
     row, width = row_of(shard.values, i), shard.width
     soft = mass = 0.0
@@ -145,7 +154,8 @@ def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
 @kernel
 def row_stats(
     begin: int, end: int, shard: Shard, weights: Weights, targets: Any, scored: Any, peaks: Any,
-    rests: Any, picked: Any, moments: Any, soft_sums: Any, soft_masses: Any, argmax: Any,
+    rests: Any, picked: Any, moments: Any, soft_sums: Any, soft_masses: Any, squares: Any,
+    argmax: Any,
 ) -> None:  # fmt: skip
     """Here and below, an empty array stands for None."""
     width, softcap, entropy = shard.width, shard.softcap, len(moments) > 0
@@ -171,6 +181,8 @@ def row_stats(
             moments[i] = moment
         if weights.used:
             soft_sums[i], soft_masses[i] = _soft_sums(shard, weights, i, centre)
+        if len(squares):
+            squares[i] = _sum_squares(row, width, top, centre, scale, softcap)
         if len(argmax) and width:
             argmax[i] = shard.start + top
         for k in range(targets.shape[1]):
@@ -261,13 +273,12 @@ def logit_grad(
         if not live:
             continue
 
-        # Before the sweep, which may overwrite the logits.
+        # Before the sweep, which may overwrite the logits. The last of repeats is stored last.
+        own = 0.0
         for k in range(picks):
             column = targets[i, k] - shard.start
             if 0 <= column < width:
-                own = 0.0
-                for j in range(picks):
-                    own += sparse[i, j] if targets[i, j] == targets[i, k] else 0.0
+                own = sparse[i, k] + (own if k and targets[i, k - 1] == targets[i, k] else 0.0)
                 others = sparse_total - own
                 at_targets[k] = _target_gradient(shard, weights, i, column, own, others, numbers)
 

@@ -27,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(kernel: Callable[..., None], values: torch.Tensor, *args: Any) -> None:
-    """Call ``kernel(begin, end, *args)`` over all rows of the matrix `values`."""
+    """Call ``kernel(begin, end, *args)`` over all rows of `values`, whose size is the work."""
     rows, threads = len(values), torch.get_num_threads()
     tasks = min(rows, threads * _TASKS_PER_THREAD, values.numel() // _MIN_TASK_ELEMENTS)
     if threads == 1 or tasks <= 1:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.torch_backend import largest_columns  # its one long pass is an `amax`
 from shardloss.kernels.triton_backend import divergence, gradient, stats
 from shardloss.kernels.triton_backend.arguments import (
     logits_arguments,
@@ -17,15 +18,19 @@ from shardloss.kernels.triton_backend.launch import aligned_with, launch
 from shardloss.kernels.triton_backend.layer import read_layer, write_layer_grad
 from shardloss.kernels.triton_backend.merge import compare, normalize, pair_norms
 from shardloss.kernels.triton_backend.messages import read_headers, write_message
+from shardloss.kernels.triton_backend.rows import row_dots, row_sums
 from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT, programs_for
 from shardloss.kernels.triton_backend.tokens import screen, softmax_factors, weighted_sum
 
 __all__ = [
     "compare",
+    "largest_columns",
     "normalize",
     "pair_norms",
     "read_headers",
     "read_layer",
+    "row_dots",
+    "row_sums",
     "screen",
     "softmax_factors",
     "weighted_sum",

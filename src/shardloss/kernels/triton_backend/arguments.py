@@ -8,7 +8,7 @@ from shardloss.kernels.contract import Logits, RowStats, SoftTargets
 
 
 def new_states(out: RowStats, segments: int) -> tuple[Any, ...]:
-    fields = (out.peak, out.rest, out.moment, out.soft_sum, out.soft_mass, out.argmax)
+    fields = (out.peak, out.rest, out.moment, out.soft_sum, out.soft_mass, out.squares, out.argmax)
     return tuple(x if x is None else out.peak.new_empty((len(x), segments)) for x in fields)
 
 

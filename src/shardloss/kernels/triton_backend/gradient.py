@@ -74,16 +74,17 @@ def target_grad(
     tl.store(notes, tl.where(size == 0, 0.0, 1.0))
     tl.store(notes + 1, total)
 
+    # The last copy of a repeated target gets the sum of their terms, and only it is stored.
+    carried, carried_column = tl.full([], 0, tl.float32), tl.full([], -1, tl.int64)
     for step in range(steps):
-        picks = step * PICKS + tl.arange(0, PICKS)
+        lanes = tl.arange(0, PICKS)
+        picks = step * PICKS + lanes
         columns, held = load_targets(targets, picks, pick_count, start, width)
-        # Every copy of a repeated target gets the sum of their terms, and so the same gradient.
-        own = tl.full([PICKS], 0, tl.float32)
-        for other_step in range(steps):
-            others = other_step * PICKS + tl.arange(0, PICKS)
-            other_columns, _held = load_targets(targets, others, pick_count, start, width)
-            terms = tl.load(sparse + others, others < pick_count, 0.0)
-            own += tl.sum(tl.where(other_columns[:, None] == columns, terms[:, None], 0.0), 0)
+        terms = tl.load(sparse + picks, held, 0.0)
+        own = tl.sum(tl.where(columns[:, None] == columns, terms[:, None], 0.0), 0)
+        own += tl.where(columns == carried_column, carried, 0.0)
+        carried = tl.sum(tl.where(lanes == PICKS - 1, own, 0.0))
+        carried_column = tl.max(columns)
         y = capped(load(logits, columns, held, 0.0, False), softcap)
         dx = gradient_at(y, columns, held, numbers, total, own, soft, False, b is not None)
         tl.store(notes + ROW_NOTES + picks, dx, held)
@@ -151,6 +152,7 @@ def segment_grad(
         for step in range((pick_count + (PICKS - 1)) // PICKS):
             picks = step * PICKS + tl.arange(0, PICKS)
             places, held = load_targets(targets, picks, pick_count, start + first, count)
+            held &= places != load_targets(targets, picks + 1, pick_count, start + first, count)[0]
             store(out, places, held, tl.load(notes + ROW_NOTES + picks, held, 0.0), False)
 
 

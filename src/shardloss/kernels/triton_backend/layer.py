@@ -72,7 +72,7 @@ def write_layer_grad(
         *(logits.start, targets, picks, *contiguous(*coefficients)),
         *(out, out.stride(0), sums, _at_a_time(picks)),
     )
-    launch(layer_gradient.tile_grad, runs * tiles, *arguments, threads=256, heavy=soft.used)
+    launch(layer_gradient.tile_grad, runs * tiles, *arguments, threads=256)
     return None if sums is None else sums[:, : out.shape[1]]
 
 

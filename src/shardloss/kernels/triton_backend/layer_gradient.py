@@ -51,39 +51,39 @@ def tile_grad(
     rows, exist = tl.minimum(places, count - 1), places < count
     columns = tile * TILE + tl.arange(0, TILE)[None, :]
     inside = columns < width
-    x = tl.load(logits + rows * stride + columns, exist, 0.0).to(tl.float32)
-    if tile_peaks is None:
-        if bias is not None:
-            x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
-        transformed = capped(x, softcap)
-    else:
-        transformed = _unpacked(x, tl.load(tile_peaks + rows * tile_peaks_stride + tile), softcap)
+    source = (logits + rows * stride, tile_peaks, rows * tile_peaks_stride + tile, bias, softcap)
+    transformed = _transformed(source, columns, exist, inside)
 
     numbers = load_numbers(peaks, log_sums, a, b, c, scales, rows)
-    own, hits = tl.full([GRADIENT_ROWS, TILE], 0, tl.float32), 0
     total = tl.full([GRADIENT_ROWS, 1], 0, tl.float32)
     size = total + tl.abs(numbers[2]) + tl.abs(numbers[3]) + tl.abs(numbers[4])
+    # A row's targets ascend, so this tile holds those from slot `first` to `stop`.
+    first, stop = total.to(tl.int32), total.to(tl.int32)
     targets, sparse = targets + rows * pick_count, sparse + rows * pick_count
     for done in range(0, pick_count, PICKS):
         slots = done + tl.arange(0, PICKS)[None, :]
         terms = tl.load(sparse + slots, slots < pick_count, 0.0)
         total += tl.sum(terms, 1, keep_dims=True)
         size += tl.sum(tl.abs(terms), 1, keep_dims=True)
-        lanes = tl.load(targets + slots, slots < pick_count, -1) - (start + tile * TILE)
-        if tl.max(((lanes >= 0) & (lanes < TILE)).to(tl.int32)) > 0:  # most tiles hold no target
-            hits += 1
-            for slot in range(done, tl.minimum(done + PICKS, pick_count)):
-                held = (tl.load(targets + slot) - start) == columns
-                own += tl.where(held, tl.load(sparse + slot), 0.0)
+        own_columns = tl.load(targets + slots, slots < pick_count, start + width) - start
+        end = tl.minimum(tile * TILE + TILE, width)
+        first += tl.sum((own_columns < tile * TILE).to(tl.int32), 1, keep_dims=True)
+        stop += tl.sum((own_columns < end).to(tl.int32), 1, keep_dims=True)
 
     if probs is not None:
         probs += rows * probs_stride
     soft, both = (class_weight, probs, confidence, uniform), exist & inside
     grid = tl.broadcast_to(columns, both.shape)
-    if hits > 0:
-        dx = gradient_at(transformed, grid, both, numbers, total, own, soft, False, b is not None)
-    else:
-        dx = gradient_at(transformed, grid, both, numbers, total, None, soft, False, b is not None)
+    dx = gradient_at(transformed, grid, both, numbers, total, None, soft, False, b is not None)
+    own, previous = tl.full([GRADIENT_ROWS, 1], 0, tl.float32), first * 0 - 1
+    for hit in range(tl.max(stop - first)):  # most tiles hold no target
+        held = first + hit < stop
+        column = tl.where(held, tl.load(targets + first + hit, held, 0) - start, -1).to(tl.int32)
+        own = tl.where(column == previous, own, 0.0) + tl.load(sparse + first + hit, held, 0.0)
+        y = _transformed(source, column, held, held)
+        at_target = gradient_at(y, column, held, numbers, total, own, soft, False, b is not None)
+        dx, previous = tl.where(columns == column, at_target, dx), column
+    tl.debug_barrier()  # `out` may hold the logits, of which other threads have just read targets
     dx = tl.where(both & (size != 0), dx, 0.0)
     store(out, rows * out_stride + columns, exist, dx, False)
     if column_sums is not None:
@@ -91,11 +91,19 @@ def tile_grad(
 
 
 @triton.jit
-def _unpacked(gap: tl.tensor, peak: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `capped` gives them."""
-    y = gap + peak
-    if softcap is None:
-        return y, 1.0
+def _transformed(
+    source: tl.tuple, columns: tl.tensor, mask: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `capped` gives them. `inside` says which columns have a bias."""
+    logits, peaks, places, bias, softcap = source
+    x = tl.load(logits + columns, mask, 0.0).to(tl.float32)
+    if peaks is None:
+        if bias is not None:
+            x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+        return capped(x, softcap)  # type: ignore[no-any-return]
+    elif softcap is None:
+        return x + tl.load(peaks + places), 1.0
     else:
+        y = x + tl.load(peaks + places)
         unit = y * tl.div_rn(1.0, softcap)
         return y, tl.maximum(tl.fma(-unit, unit, 1.0), 0.0)

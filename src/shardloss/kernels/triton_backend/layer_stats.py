@@ -171,8 +171,10 @@ def _summarize(
         tl.store(states[3] + places, tl.sum(product(r, gap), 1), exist)
         tl.store(states[4] + places, tl.sum(r, 1), exist)
     if states[5] is not None:
+        tl.store(states[5] + places, tl.sum(power * power, 1) + ties.to(tl.float32), exist)
+    if states[6] is not None:
         top = tl.min(tl.where(at_peak, lanes[None, :], TILE), 1)
-        tl.store(states[5] + places, top.to(tl.float32), exist)
+        tl.store(states[6] + places, top.to(tl.float32), exist)
 
 
 @triton.jit

@@ -75,6 +75,7 @@ def normalize_rows(
     moments: tl.tensor,
     soft_sums: tl.tensor,
     soft_masses: tl.tensor,
+    square_sums: tl.tensor,
     tops: tl.tensor,
     shards: tl.int32,
     stride: tl.int64,
@@ -91,6 +92,7 @@ def normalize_rows(
     entropy: tl.tensor,
     soft_logprob: tl.tensor,
     soft_mass: tl.tensor,
+    log_sum_squares: tl.tensor,
     argmax: tl.tensor,
 ) -> None:
     """A thread for each target. That of a token's first also writes its other statistics."""
@@ -98,8 +100,8 @@ def normalize_rows(
     places, exist = run_of_tokens(tl.program_id(0), count * each, _RUN)
     rows, leads = places // each, exist & (places % each == 0)
     scale = _scale(scales, rows, exist)
-    sums = (peaks, rests, moments, soft_sums, soft_masses, tops)
-    peak, rest, moment, soft, mass, top = _merged(sums, shards, stride, rows, exist, scale)
+    sums = (peaks, rests, moments, soft_sums, soft_masses, square_sums, tops)
+    peak, rest, moment, soft, mass, squares, top = _merged(sums, shards, stride, rows, exist, scale)
     log_sum = log1p(rest)
 
     exist, y = places < count * pick_count, tl.full([_RUN], 0, tl.float32)
@@ -119,6 +121,8 @@ def normalize_rows(
     if soft_logprob is not None:
         tl.store(soft_logprob + rows, soft - mass * log_sum, leads)
         tl.store(soft_mass + rows, mass, leads)
+    if log_sum_squares is not None:
+        tl.store(log_sum_squares + rows, log1p(squares) - 2 * log_sum + (peak - peak), leads)
     if argmax is not None:
         tl.store(argmax + rows, tl.where(top == _NO_CLASS, 0, top), leads)
 
@@ -138,7 +142,7 @@ def normalize_pair(
     rows, exist = run_of_tokens(tl.program_id(0), count, _RUN)
     scale, sides = _scale(scales, rows, exist), (peaks, rests, teacher_peaks, teacher_rests)
     for side in tl.static_range(0, 4, 2):
-        sums = (sides[side], sides[side + 1], None, None, None, None)
+        sums = (sides[side], sides[side + 1], None, None, None, None, None)
         merged = _merged(sums, shards, stride, rows, exist, scale)
         tl.store(norms + rows * 4 + side, merged[0], exist)
         tl.store(norms + rows * 4 + side + 1, log1p(merged[1]), exist)
@@ -180,14 +184,14 @@ def _merged(
     scale: tl.tensor,
 ) -> tl.tuple:
     """The fields of `RowStats` but `picked`, over all shards."""
-    peaks, rests, moments, soft_sums, soft_masses, tops = sums
+    peaks, rests, moments, soft_sums, soft_masses, square_sums, tops = sums
     zero = tl.full([_RUN], 0, tl.float32)
     peak, holder, places = zero + MINUS_INFINITY, zero.to(tl.int32), rows
     for shard in range(shards):
         own = _load(peaks, places, exist)
         peak, holder = tl.where(own > peak, own, peak), tl.where(own > peak, shard, holder)
         places += stride
-    rest, moment, soft, mass = zero, zero, zero, zero
+    rest, moment, soft, mass, squares = zero, zero, zero, zero, zero
     top, places = tl.full([_RUN], _NO_CLASS, tl.int64), rows
     for shard in range(shards):
         own, own_rest = _load(peaks, places, exist), _load(rests, places, exist)
@@ -202,11 +206,14 @@ def _merged(
             centre = tl.where(own == MINUS_INFINITY, 0.0, own)
             soft += _load(soft_sums, places, exist) + own_mass * ((centre - peak) * scale)
             mass += own_mass
+        if square_sums is not None:
+            own_squares = _load(square_sums, places, exist)
+            squares += tl.where(holder == shard, own_squares, (own_squares + 1) * (power * power))
         if tops is not None:
             own_top = tl.load(tops + places, exist, 0).to(tl.int64)
             top = tl.where(own == peak, tl.minimum(top, own_top), top)
         places += stride
-    return peak, rest, moment, soft, mass, top
+    return peak, rest, moment, soft, mass, squares, top
 
 
 @triton.jit

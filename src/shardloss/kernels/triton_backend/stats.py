@@ -1,9 +1,10 @@
 """The statistics: one kernel reads each segment once, and a small one merges a row's segments.
 
 A *state* describes a set of columns, be it a lane, a segment or a row. It is ``peak, rest, moment,
-soft, mass`` as in `RowStats`, and ``top``, the first column at the peak. In a state ``moment`` is
-in bits and ``soft`` is not yet scaled. A set with no probability has the lowest finite peak and a
-rest of -1, so that ``rest + 1`` is always its sum and no infinity is subtracted from another.
+soft, mass, squares`` as in `RowStats`, and ``top``, the first column at the peak. In a state
+``moment`` is in bits and ``soft`` is not yet scaled. A set with no probability has the lowest
+finite peak, and -1 as its rest and squares. So ``rest + 1`` is always its sum, and no infinity is
+subtracted from another.
 
 In memory, `states` has a ``[rows, segments]`` tensor for each field, or None if it is not needed.
 """
@@ -60,7 +61,8 @@ def segment_stats(
 ) -> None:
     """A program for each segment. `uniform` is None if there is no soft term."""
     ENTROPY: tl.constexpr = states[2] is not None
-    ARGMAX: tl.constexpr = states[5] is not None
+    SQUARES: tl.constexpr = states[5] is not None
+    ARGMAX: tl.constexpr = states[6] is not None
     row, first = locate(width, SUM_SEGMENT)
     if scored is not None:  # noqa: SIM102 (the first test is made by the compiler)
         if tl.load(scored + row) == 0:
@@ -75,20 +77,20 @@ def segment_stats(
     head, body = split(logits, count, STEP)
 
     zero = tl.full([LANES], 0, tl.float32)
-    state = (zero + LOWEST, zero - 1, zero, zero, zero, zero.to(tl.int32))
+    state = (zero + LOWEST, zero - 1, zero, zero, zero, zero - 1, zero.to(tl.int32))
     source = (logits, softcap, rate, (class_weight, probs, confidence, uniform))
     if head > 0:
         columns, mask = lanes_from(head - LANES, count)
-        state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
+        state = _absorb(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
     for step in tl.range(body // STEP, num_stages=STAGES):
         for offset in tl.static_range(0, STEP, LANES):
             tile = head + step * STEP + offset + tl.arange(0, LANES)
-            state = _absorb(state, source, tile, None, PROBS_ALIGNED, ENTROPY, ARGMAX)
+            state = _absorb(state, source, tile, None, PROBS_ALIGNED, ENTROPY, SQUARES, ARGMAX)
     for tail in range(head + body, count, LANES):
         columns, mask = lanes_from(tail, count)
-        state = _absorb(state, source, columns, mask, False, ENTROPY, ARGMAX)
+        state = _absorb(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
 
-    merged = _merge(state, rate, uniform is not None, ENTROPY, ARGMAX)
+    merged = _merge(state, rate, uniform is not None, ENTROPY, SQUARES, ARGMAX)
     for field in tl.static_range(len(states)):
         if states[field] is not None:  # a column of one segment is exact in float32
             tl.store(states[field] + tl.program_id(0), merged[field])
@@ -102,6 +104,7 @@ def merge_stats(
     moments: tl.tensor,
     soft_sums: tl.tensor,
     soft_masses: tl.tensor,
+    square_sums: tl.tensor,
     argmax: tl.tensor,
     logits: tl.tensor,
     stride: tl.int64,
@@ -131,11 +134,18 @@ def merge_stats(
         _load_field(states[2], places, mask, 0.0),
         _load_field(states[3], places, mask, 0.0),
         _load_field(states[4], places, mask, 0.0),
-        _load_field(states[5], places, mask, 0.0).to(tl.int32) + segments * SEGMENT,
+        _load_field(states[5], places, mask, -1.0),
+        _load_field(states[6], places, mask, 0.0).to(tl.int32) + segments * SEGMENT,
     )
     scale = tl.where(live, load_or(scales, row, 1), 1.0)
-    peak, rest, moment, soft, mass, top = _merge(
-        state, scale * LOG2_E, soft_sums is not None, moments is not None, argmax is not None
+    SOFT: tl.constexpr = soft_sums is not None
+    peak, rest, moment, soft, mass, squares, top = _merge(
+        state,
+        scale * LOG2_E,
+        SOFT,
+        moments is not None,
+        square_sums is not None,
+        argmax is not None,
     )
     empty = rest == -1
     tl.store(peaks + row, tl.where(empty, tl.where(live, MINUS_INFINITY, 0.0), peak))
@@ -145,6 +155,8 @@ def merge_stats(
     if soft_sums is not None:
         tl.store(soft_sums + row, soft * scale)
         tl.store(soft_masses + row, mass)
+    if square_sums is not None:
+        tl.store(square_sums + row, tl.where(empty, 0.0, squares))
     if argmax is not None:
         top = tl.where(empty, 0, top).to(tl.int64) + start
         tl.store(argmax + row, tl.where(read > 0, top, 0))
@@ -178,13 +190,14 @@ def _absorb(
     mask: tl.tensor,
     PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
+    SQUARES: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
     """Give each lane one more logit. A lane outside `mask` keeps its state, bit for bit.
 
     One exponential serves both cases: it is the new term, or it rescales the old ones.
     """
-    peak, rest, moment, soft, mass, top = state
+    peak, rest, moment, soft, mass, squares, top = state
     logits, softcap, rate, soft_targets = source
     x = load(logits, columns, mask, 0.0, True)
     y = masked(capped(x, softcap)[0], mask, MINUS_INFINITY)
@@ -195,6 +208,9 @@ def _absorb(
     if ARGMAX:
         top = tl.where(rises | (rest < 0), columns, top)
     rest = tl.where(rises, tl.fma(rest, power, power), rest + power)
+    if SQUARES:
+        square = power * power
+        squares = tl.where(rises, tl.fma(squares, square, square), squares + square)
     if ENTROPY:
         kept = tl.where(rises, moment * power, moment)
         moment = tl.fma(tl.where(rises, rest, power), tl.maximum(exponent, UNDERFLOW), kept)
@@ -202,7 +218,7 @@ def _absorb(
         weights = load_soft_targets(soft_targets, columns, mask, PROBS_ALIGNED)
         soft -= product(tl.where(rises, mass, weights), gap)
         mass += weights
-    return tl.where(rises, y, peak), rest, moment, soft, mass, top
+    return tl.where(rises, y, peak), rest, moment, soft, mass, squares, top
 
 
 @triton.jit
@@ -211,10 +227,11 @@ def _merge(
     rate: tl.tensor,
     SOFT: tl.constexpr,
     ENTROPY: tl.constexpr,
+    SQUARES: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
     """The state of the union of a vector of states."""
-    peaks, rests, moments, soft_sums, masses, tops = state
+    peaks, rests, moments, soft_sums, masses, square_sums, tops = state
     peak = tl.max(peaks)
     at_peak = (peaks == peak) & (rests != -1)
     exponents = tl.maximum((peaks - peak) * rate, UNDERFLOW)
@@ -222,12 +239,15 @@ def _merge(
     sums = tl.fma(rests, powers, powers)
     ties = tl.sum(at_peak.to(tl.int32)) - 1
     rest = sum_lanes(tl.where(at_peak, rests, sums)) + ties.to(tl.float32)
-    moment, soft, mass, top = 0.0, 0.0, 0.0, 0
+    moment, soft, mass, squares, top = 0.0, 0.0, 0.0, 0.0, 0
     if ENTROPY:
         moment = sum_lanes(tl.fma(sums, exponents, moments * powers))
     if SOFT:
         soft = sum_lanes(soft_sums + product(masses, peaks - peak))
         mass = sum_lanes(masses)
+    if SQUARES:
+        moved = (square_sums + 1) * (powers * powers)
+        squares = sum_lanes(tl.where(at_peak, square_sums, moved)) + ties.to(tl.float32)
     if ARGMAX:
         top = tl.min(tl.where(at_peak, tops, _NO_COLUMN))
-    return peak, rest, moment, soft, mass, top
+    return peak, rest, moment, soft, mass, squares, top

@@ -116,12 +116,18 @@ def store(
     pointers = base + columns
     if ALIGNED:
         pointers = tl.multiple_of(pointers, 16)
-    if INTERPRETED and base.dtype.element_ty == tl.bfloat16:
+    tl.store(pointers, rounded(values, base.dtype.element_ty), mask)
+
+
+@triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         # The interpreter truncates where a GPU rounds to the nearest even.
         bits = values.to(tl.int32, bitcast=True)
-        rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        values = rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, values, mask)
+        nearest = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        return nearest.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(DTYPE)
 
 
 @triton.jit

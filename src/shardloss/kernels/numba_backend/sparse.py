@@ -1,0 +1,131 @@
+"""The kernels that choose classes, or read chosen ones, for rows ``begin`` to ``end``."""
+
+from typing import Any
+
+import numpy as np
+
+from shardloss.kernels.numba_backend.jit import inlined, kernel
+from shardloss.kernels.numba_backend.lanes import (
+    FLOAT32,
+    LANES,
+    fma,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    total,
+)
+from shardloss.kernels.numba_backend.rows import Matrix, fill_zero, item_bytes_of, prefetch, row_of
+
+_RUN = 4 * LANES  # columns that are looked at one by one if any of them is large
+
+
+@inlined
+def _load_as(row: Any, column: int, count: int, slot: Any) -> Any:
+    """`load`, rounded by way of `slot` to that one's storage."""
+    x = load(row, column, count)
+    if slot[1] == row[1]:
+        return x
+    store(slot, 0, LANES, x)
+    return load(slot, 0, LANES)
+
+
+@kernel
+def row_dots(begin: int, end: int, hidden: Matrix, weight: Matrix, columns: Any, out: Any) -> None:
+    features, scratch = hidden.columns, np.empty(LANES, np.float32)
+    slot = (np.int64(scratch.ctypes.data), hidden.storage)
+    for i in range(begin, end):
+        token = row_of(hidden, i)
+        for k in range(columns.shape[1]):
+            sums = splat(0.0)
+            if columns[i, k] >= 0:
+                row = row_of(weight, columns[i, k])
+                ahead = row_of(weight, columns[i, min(k + 1, columns.shape[1] - 1)])[0]
+                for at in range(0, features, LANES):
+                    prefetch(ahead + at * item_bytes_of(row), 1)
+                    count = features - at
+                    sums = fma(_load_as(row, at, count, slot), load(token, at, count), sums)
+            out[i, k] = total(sums)
+    scratch[0] = 0  # numba would free it after its last mention
+
+
+@kernel
+def row_sums(
+    begin: int, end: int, table: Matrix, precision: int, rows: Any, factors: Any, bounds: Any,
+    out: Matrix,
+) -> None:  # fmt: skip
+    features = out.columns
+    scratch = np.empty(features + 2 * LANES, np.float32)
+    address = np.int64(scratch.ctypes.data)
+    slot, sums = (address, precision), (address + 4 * LANES, FLOAT32)
+    for i in range(begin, end):
+        result, started = row_of(out, i), False
+        for j in range(bounds[i], bounds[i + 1]):
+            if rows[j] < 0 or factors[j] == 0:
+                continue
+            row, ahead = row_of(table, rows[j]), row_of(table, rows[min(j + 1, len(rows) - 1)])[0]
+            for at in range(0, features, LANES):
+                prefetch(ahead + at * item_bytes_of(row), 1)
+                before = load(sums, at, LANES) if started else splat(0.0)
+                x = _load_as(row, at, features - at, slot)
+                store(sums, at, LANES, fma(x, factors[j], before))
+            started = True
+        if not started:
+            fill_zero(result, 0, features)
+            continue
+        for at in range(0, features, LANES):
+            store(result, at, features - at, load(sums, at, LANES))
+    scratch[0] = 0  # as above
+
+
+@inlined
+def _ranks_below(value: Any, column: int, other_value: Any, other_column: int) -> Any:
+    return value < other_value or (value == other_value and column > other_column)
+
+
+@inlined
+def _sift(values: Any, columns: Any, place: int, value: Any, column: int) -> None:
+    """Put an entry at or below `place`, in a heap whose root ranks lowest."""
+    while 2 * place + 1 < len(values):
+        child = 2 * place + 1
+        right = min(child + 1, len(values) - 1)
+        child += _ranks_below(values[right], columns[right], values[child], columns[child])
+        if _ranks_below(value, column, values[child], columns[child]):
+            break
+        values[place], columns[place], place = values[child], columns[child], child
+    values[place], columns[place] = value, column
+
+
+@kernel
+def largest_columns(
+    begin: int, end: int, logits: Matrix, all_values: Any, all_columns: Any
+) -> None:
+    """A NaN counts as ``-inf``."""
+    width, k = logits.columns, all_values.shape[1]
+    run, values, columns = (
+        np.empty(_RUN, np.float32),
+        np.empty(k, np.float32),
+        np.empty(k, np.int64),
+    )
+    copy, lowest = (np.int64(run.ctypes.data), FLOAT32), np.float32(-np.inf)
+    for i in range(begin, end):
+        row = row_of(logits, i)
+        for first in range(0, k, LANES):
+            x = larger(load(row, first, k - first), lowest)
+            store((np.int64(values.ctypes.data), FLOAT32), first, k - first, x)
+        for place in range(k - 1, -1, -1):
+            _sift(values, columns, place, values[place], place)
+        for first in range(k, width, _RUN):
+            prefetch(row[0] + first * item_bytes_of(row) + 4096, 4 * _RUN)
+            best = splat(lowest)
+            for at in range(0, _RUN, LANES):
+                x = load(row, first + at, max(0, width - first - at))
+                best = larger(x, best)
+                store(copy, at, LANES, x)
+            if largest(best) > values[0]:
+                for at in range(min(_RUN, width - first)):
+                    if run[at] > values[0]:
+                        _sift(values, columns, 0, run[at], first + at)
+        for place in range(k):
+            all_values[i, place], all_columns[i, place] = values[place], columns[place]

@@ -1,0 +1,56 @@
+"""The largest logits of each token: those of one shard, and their ranking among all shards'."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._ops import define
+from shardloss.kernels import backends
+from shardloss.kernels.contract import Logits, compute_dtype
+from shardloss.kernels.memory import blocks
+
+
+class Top(NamedTuple):
+    """``[..., k]``, in any order. A narrow shard fills up with ``-inf`` at a class past the end."""
+
+    values: Tensor  # x, which the transform leaves in order
+    classes: Tensor
+
+
+def _empty(logits: Logits, k: int, backend: str) -> Top:
+    values, shape = logits.values, (*logits.values.shape[:-1], k)
+    return Top(
+        *[values.new_empty(shape, dtype=x) for x in (compute_dtype(values.dtype), torch.long)]
+    )
+
+
+def _of_shard(logits: Logits, k: int, backend: str) -> Top:
+    top, count = _empty(logits, k, backend), min(k, logits.width)
+    kernels = backends.load(backends.resolve(backend, logits.values))
+    if count:
+        for values, _, *out in blocks((logits.values,), None, top, bounded=False):
+            kernels.largest_columns(values[:, : logits.width], *[x[:, :count] for x in out])
+        top.classes.add_(logits.start)
+    if count < k:
+        top.values[..., count:], top.classes[..., count:] = -math.inf, logits.size
+    return top
+
+
+of_shard = define("top_of_shard", _of_shard, _empty, results=2)
+
+
+def ranked(top: Any, stacked: bool, logits: Logits, log_sum: Tensor) -> tuple[Tensor, Tensor]:
+    """The classes and their log-probabilities: largest first, and the lowest class among equals."""
+    k = top.values.shape[-1]
+    values, classes = (x.movedim(0, -2).flatten(-2) for x in top) if stacked else top
+    classes, order = classes.long().sort(dim=-1)
+    values, order = values.gather(-1, order).sort(dim=-1, descending=True, stable=True)
+    y = values.narrow(-1, 0, k).to(log_sum.dtype)
+    if logits.softcap is not None:
+        y = (y / logits.softcap).tanh() * logits.softcap
+    # A kernel's tanh rounds unlike torch's, so its peak would swamp a confident class's tiny log p.
+    d = y - y.narrow(-1, 0, 1)
+    d = d if logits.scale is None else d * logits.scale.unsqueeze(-1)
+    return classes.gather(-1, order.narrow(-1, 0, k)), d - log_sum.unsqueeze(-1)
