@@ -1,69 +1,110 @@
-"""GRPO on distilgpt2 with two vocabulary shards: sample a group, then take clipped policy steps."""
+"""GRPO on distilgpt2 with top-k sampling, through TRL's trainer: once stock, and once patched."""
+
+import tempfile
+from unittest import mock
 
 import common
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
+import datasets
+import pyarrow
+import transformers
+import trl
 from common import say
 
-import shardloss as sl
+from shardloss.integrations import trl as shardloss_trl
 
-PROMPT = "A Python program is made of"
-GROUP, NEW_TOKENS, STEPS, CLIP, ENTROPY_BONUS = 6, 16, 3, 0.2, 0.01
-
-
-def objective(stats, old_logprob, advantage):
-    ratio = (stats.logprob - old_logprob).exp()
-    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-    return -gain - ENTROPY_BONUS * stats.entropy
+MODEL, TOP_K, STEPS = "distilbert/distilgpt2", 20, 3
+LOGGED = ("reward", "entropy", "grad_norm")
 
 
-@torch.no_grad()
-def sample(trunk, head, prompt):
-    ids = prompt.repeat(GROUP, 1)
-    for _ in range(NEW_TOKENS):
-        probs = F.linear(trunk(ids).last_hidden_state[:, -1], head).softmax(-1)
-        ids = torch.cat([ids, torch.multinomial(probs, 1)], 1)
-    dist.broadcast(ids, 0)
-    return ids
+class ReplayingTrainer(trl.GRPOTrainer):
+    """TRL normalises over the classes that the sampler kept, but only vLLM tells it which they
+    were. This reads them from transformers' sampler, and hands them over in the same way."""
+
+    def _generate_single_turn(self, *args, **kwargs):
+        kept, stock = [], transformers.TopKLogitsWarper.__call__
+
+        def record(warper, input_ids, scores):
+            scores = stock(warper, input_ids, scores)
+            kept.append([row.isfinite().nonzero()[:, 0].tolist() for row in scores])
+            return scores
+
+        with mock.patch.object(transformers.TopKLogitsWarper, "__call__", record):
+            completions, logprobs, _ = super()._generate_single_turn(*args, **kwargs)
+        sets = [[step[row] for step in kept[: len(ids)]] for row, ids in enumerate(completions)]
+        return completions, logprobs, sets
+
+
+class GradientSum(transformers.TrainerCallback):
+    """Under SGD this is how far the parameters move, without float32's rounding of each step."""
+
+    def on_train_begin(self, *_, model, **__):
+        self.totals = [p.new_zeros(p.shape) for p in model.parameters()]
+
+    def on_pre_optimizer_step(self, *_, model, **__):
+        for total, parameter in zip(self.totals, model.parameters(), strict=True):
+            total += parameter.grad
+
+
+def varied_words(completions, **_):
+    return [len(set(text.split())) / 16 for text in completions]
+
+
+def train(folder):
+    """The trained parameters, the sum of the steps' gradients, and each step's log."""
+    prompts = [" ".join(text.split()[:6]) for text in common.paragraphs()[:32]]
+    config = trl.GRPOConfig(
+        folder,
+        top_k=TOP_K,
+        temperature=0.8,
+        max_completion_length=16,
+        num_generations=4,
+        per_device_train_batch_size=8,
+        max_steps=STEPS,
+        # Adam or clipping would hide a wrong gradient scale from the comparison.
+        optim="sgd",
+        max_grad_norm=0,
+        learning_rate=2e-3,
+        use_cpu=True,
+        bf16=False,
+        ddp_find_unused_parameters=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    gradients = GradientSum()
+    trainer = ReplayingTrainer(
+        MODEL,
+        reward_funcs=varied_words,
+        args=config,
+        callbacks=[gradients],
+        train_dataset=datasets.Dataset(pyarrow.table({"prompt": prompts}), fingerprint="prompts"),
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    parameters = [p.detach() for p in trainer.model.parameters()]
+    return parameters, gradients.totals, trainer.state.log_history[:STEPS]
 
 
 def main():
-    tokenizer, trunk, head = common.language_model("distilbert/distilgpt2")
-    prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
-    ids = sample(trunk, head, prompt)
-    rewards = torch.tensor([len(set(tokenizer.decode(row).split())) for row in ids]).float()
-    advantage = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]  # for varied words
-    actions = sl.shift_labels(ids)
-    actions[:, : prompt.shape[1] - 1] = -100
+    with tempfile.TemporaryDirectory() as folder:
+        stock, stock_gradients, stock_logs = train(folder)
+        shardloss_trl.patch()  # all that your own script needs
+        spy = mock.patch.object(shardloss_trl, "token_stats", wraps=shardloss_trl.token_stats)
+        with spy as token_stats:
+            ours, gradients, logs = train(folder)
 
-    vocab = sl.Vocab(len(head), dist.group.WORLD)
-    shard = head.chunk(2)[dist.get_rank()].clone().requires_grad_()
-    optimizer = torch.optim.SGD([*trunk.parameters(), shard], lr=2e-3)
-    with torch.no_grad():
-        logits = sl.LinearLogits(trunk(ids).last_hidden_state, shard)
-        old_logprob = sl.token_stats(logits, actions, vocab=vocab).logprob
-
-    for step in range(STEPS):
-        hidden = trunk(ids).last_hidden_state
-        logits, extras = sl.LinearLogits(hidden, shard), (old_logprob, advantage)
-        loss = sl.token_loss(logits, actions, objective, *extras, entropy=True, vocab=vocab)
-        optimizer.zero_grad()
-        loss.backward(retain_graph=True)
-
-        # The same step in one process.
-        head = common.gather(shard.detach()).requires_grad_()
-        logp = F.linear(hidden, head).double().log_softmax(-1)
-        logprob = logp.gather(-1, actions.clamp(min=0)[..., None])[..., 0]
-        stats = sl.TokenStats(logprob, None, -(logp.exp() * logp).sum(-1), None)
-        exact = objective(stats, *extras)[actions != -100].mean()
-        gradients = [*(p.grad for p in trunk.parameters()), common.gather(shard.grad)]
-        error = common.relative_error(
-            gradients, torch.autograd.grad(exact, [*trunk.parameters(), head])
-        )
-        say(f"step {step}: loss {loss:.6f}, in one process {exact:.6f}; gradient error {error:.1e}")
-        common.require(error)
-        optimizer.step()
+    for step, (log, theirs) in enumerate(zip(logs, stock_logs, strict=True)):
+        both = (f"{key} {log[key]:.6f} (stock {theirs[key]:.6f})" for key in LOGGED)
+        say(f"step {step}: {', '.join(both)}")
+    sets = [call.kwargs["support"] for call in token_stats.call_args_list]
+    if len(sets) != STEPS or any(x is None for x in sets):
+        raise SystemExit("TRL did not pass the kept sets to shardloss.")
+    say(f"shardloss scored each token over its kept set of {sets[0].shape[-1]} classes.")
+    error = common.relative_error(gradients, stock_gradients)
+    apart = max((a - b).abs().max() for a, b in zip(ours, stock, strict=True))
+    say(f"Against the stock trainer: gradient error {error:.1e}; parameters within {apart:.1e}.")
+    common.require(error)
 
 
 if __name__ == "__main__":

@@ -31,14 +31,24 @@ def run(script):
 def test_importing_patching_and_a_loss_load_no_optional_or_slow_module():
     run("""if True:
         import sys, torch, shardloss, shardloss.testing
+        import shardloss.integrations.trl, shardloss.integrations.verl
         logits = torch.zeros(2, 3, requires_grad=True)
         shardloss.cross_entropy(logits, torch.arange(2)).backward()
         shardloss.patch()
         torch.nn.functional.mse_loss(torch.nn.Parameter(torch.ones(1)), torch.ones(1))
-        slow = {"spmd_types", "numba", "triton", "rich", "torch._dynamo"}
+        slow = {"spmd_types", "numba", "triton", "rich", "torch._dynamo", "trl", "verl"}
         slow.add("torch.distributed.tensor")
         assert not slow & set(sys.modules), slow & set(sys.modules)
     """)
+
+
+@pytest.mark.parametrize("name", ["trl", "verl"])
+def test_patching_a_missing_framework_names_it(monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    adapter = importlib.import_module(f"shardloss.integrations.{name}")
+    adapter.unpatch()
+    with pytest.raises(ModuleNotFoundError, match=rf"not installed; shardloss supports {name} \d"):
+        adapter.patch()
 
 
 @pytest.mark.parametrize(
@@ -56,4 +66,5 @@ def test_the_suite_collects_without_optional_packages(hidden):
     collected = {line.partition("::")[0] for line in listing.splitlines() if "::" in line}
     files = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tests/**/test_*.py")}
     missing = {name for name in OPTIONAL if name in hidden or not importlib.util.find_spec(name)}
-    assert files - collected == {path for path, needs in NEEDS.items() if needs & missing}
+    apart = {path for path in files if path.startswith("tests/frameworks/")}
+    assert files - collected == apart | {path for path, needs in NEEDS.items() if needs & missing}

@@ -367,3 +367,8 @@ def test_accelerate_prepares_again():
         assert accelerator.prepare(model).forward is not wrapped_once
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_the_kernel_of_trl():
+    utils = pytest.importorskip("trl.trainer.utils")
+    assert issubclass(getattr(utils, private.TRL_KERNEL), torch.autograd.Function)

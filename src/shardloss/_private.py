@@ -350,7 +350,10 @@ def spmd_is_strict() -> bool:
     return bool(_state.is_strict())
 
 
-# torchtitan and accelerate
+# torchtitan, accelerate and TRL
+
+# The name under which `trl.trainer.utils` calls its fused output layer.
+TRL_KERNEL = "_ChunkedLogProbFunction"
 
 
 def torchtitan_matmul_method(head: Any) -> str | None:

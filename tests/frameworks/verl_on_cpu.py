@@ -1,0 +1,59 @@
+"""Stand-ins for the CUDA calls of verl and Megatron. verl's Triton kernels are interpreted."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+
+
+@contextlib.contextmanager
+def verl_kernels():
+    from triton.runtime.interpreter import InterpreterBuilder
+    from verl.utils.kernel import kernels
+
+    store = InterpreterBuilder.create_masked_store
+
+    def masked_store(builder, pointers, values, mask, *rest):
+        mask.data = mask.data.astype(bool)  # the interpreter gives a scalar's comparison its dtype
+        return store(builder, pointers, values, mask, *rest)
+
+    def believing_in_cuda(function):
+        def call(*args):
+            with mock.patch.object(torch.Tensor, "is_cuda", True):
+                return function(*args)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        swap = functools.partial(_swap, stack)
+        swap(InterpreterBuilder, "create_masked_store", masked_store)
+        swap(torch.cuda.nvtx, "range", contextlib.nullcontext)
+        swap(kernels, "get_torch_device", mock.MagicMock)  # for streams and events
+        for name in ("efficient_entropy_forward", "efficient_entropy_backward"):
+            swap(kernels, name, believing_in_cuda(getattr(kernels, name)))
+        yield
+
+
+@contextlib.contextmanager
+def megatron(tensor_parallel):
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    def norm(cls, config, hidden_size, eps):
+        return torch.nn.RMSNorm(hidden_size, eps)  # Megatron's own refuses sequence parallelism
+
+    with contextlib.ExitStack() as stack:
+        swap = functools.partial(_swap, stack)
+        swap(torch.cuda, "current_device", lambda: "cpu")
+        swap(CudaRNGStatesTracker, "fork", contextlib.nullcontext)
+        swap(WrappedTorchNorm, "__new__", norm)
+        if not parallel_state.is_initialized():
+            parallel_state.initialize_model_parallel(tensor_parallel)
+        assert parallel_state.get_tensor_model_parallel_world_size() == tensor_parallel
+        yield parallel_state
+
+
+def _swap(stack, owner, name, value):
+    stack.enter_context(mock.patch.object(owner, name, value))
