@@ -15,6 +15,7 @@ import sys
 import time
 
 import cpu_fused
+import cpu_policy
 import cpu_sharded
 import cpu_small
 import cpu_stored
@@ -34,13 +35,15 @@ SECTIONS = {
     "nll": cpu_stored.nll_loss,
     "scaling": cpu_stored.scaling,
     "fused-post-training": cpu_fused.post_training,
+    "log-probabilities": cpu_policy.log_probabilities,
+    "top-k": cpu_policy.top_k,
     "fused-memory": cpu_fused.memory,
     "fused-error": cpu_fused.error,
     "small": cpu_small.one_process,
     "small-patched": cpu_small.patched,
     "import": cpu_small.import_time,
 }
-PACKAGES = ("torch", "numba", "numpy", "torchtitan", "transformers")
+PACKAGES = ("torch", "numba", "numpy", "torchtitan", "transformers", "trl")
 
 
 def versions():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 DTYPE = torch.bfloat16
+KEPT = 64  # classes in a kept set, and the k of top_k
 # A toy case divides its sizes by these.
 TOY_TOKENS, TOY_FEATURES, TOY_CLASSES = 2048, 128, 32
 
@@ -12,7 +13,7 @@ TOY_TOKENS, TOY_FEATURES, TOY_CLASSES = 2048, 128, 32
 class Inputs(NamedTuple):
     student: tuple  # logits, or hidden states and a weight
     teacher: tuple  # likewise, or empty
-    per_token: tuple  # targets, and for a policy loss the advantages
+    per_token: tuple  # targets, and then a policy loss's advantages or the kept sets
 
     @property
     def leaves(self):
@@ -52,13 +53,18 @@ class Case(NamedTuple):
         """The same values in every process."""
         torch.manual_seed(0)
         student = self._side(device)
+        if self.loss == "top_k":
+            return Inputs(student, (), ())
         for tensor in student[:1] if self.frozen_head else student:
             tensor.requires_grad_()
         if self.loss == "forward_kl":
             return Inputs(student, self._side(device), ())
         target = torch.randint(self.classes, (self.tokens,), device=device)
-        if self.loss == "cross_entropy":
+        if self.loss in ("cross_entropy", "logprob"):
             return Inputs(student, (), (target,))
+        if self.loss.startswith("kept_set"):
+            support = torch.randint(self.classes, (self.tokens, KEPT), device=device)
+            return Inputs(student, (), (support[:, 0].clone(), support))
         return Inputs(student, (), (target, torch.randn(self.tokens, device=device)))
 
     def _side(self, device):
@@ -96,6 +102,12 @@ CASES = [
     STORED_KL,
     Case("token_loss", 8192, 4096, 128256),
     Case("forward_kl", 8192, 4096, 128256),
+    Case("kept_set", 8192, 4096, 128256),
+    Case("kept_set_logging_entropy", 8192, 4096, 128256),
+    Case("logprob", 8192, 4096, 128256, frozen_head=True),
+    Case("logprob", 8192, 4096, 128256),
+    Case("top_k", 8192, 4096, 128256, goal=1.25),
+    Case("top_k", 8192, None, 131072),
     Case("cross_entropy", 65536, 4096, 128256),
 ]
 

@@ -69,6 +69,7 @@ class _Operands:
         self.layer = sl.LinearLogits(hidden, weight, bias, workspace_bytes=call.workspace_bytes)
         self.teacher_layer = sl.LinearLogits(matrix(*hidden.shape), matrix(*weight.shape))
         self.target = torch.empty(call.tokens, dtype=torch.int64, device="meta")
+        self.support = self.target.new_empty(call.tokens, 64)
         self.advantage = torch.empty(call.tokens, device="meta")
 
 
@@ -87,6 +88,9 @@ LOSSES = {
         x.layer, x.target, _policy, x.advantage, **how
     ),
     "fused token_stats": lambda x, **how: sl.token_stats(x.layer, x.target, **how).logprob.sum(),
+    "fused kept set of 64": lambda x, **how: sl.token_stats(
+        x.layer, x.target, support=x.support, **how
+    ).logprob.sum(),
     "fused KL": lambda x, **how: sl.distillation_loss(x.layer, x.teacher_layer, **how),
 }
 
@@ -100,6 +104,7 @@ CALLS = [
     Call("fused cross_entropy", workspace_bytes=256 * 2**20),
     Call("fused cross_entropy", 2048, frozen_head=True),
     Call("fused cross_entropy", frozen_head=True),
+    Call("fused token_stats", frozen_head=True),
     Call("fused cross_entropy", bias=True),
     Call("fused cross_entropy", backend="triton_matmul"),
 ]

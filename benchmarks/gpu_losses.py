@@ -2,8 +2,12 @@
 
 import torch
 import torch.nn.functional as F
+from gpu_cases import KEPT
 
 import shardloss as sl
+
+# The mean of the log-probabilities, as a trainer gets them: all but the first log the entropy too.
+LOGPROBS = ("kept_set", "kept_set_logging_entropy", "logprob")
 
 
 def ours(case, inputs, backend="triton", **layer_options):
@@ -18,6 +22,12 @@ def ours(case, inputs, backend="triton", **layer_options):
             return sl.cross_entropy(logits, *inputs.per_token, **options)
         if case.loss == "forward_kl":
             return sl.distillation_loss(logits, logits_of(inputs.teacher), **options)
+        if case.loss == "top_k":
+            return sl.top_k(logits, KEPT, **options).logprobs.mean()
+        if case.loss in LOGPROBS:
+            target, support = (*inputs.per_token, None)[:2]
+            options |= {"support": support, "entropy": case.loss != "kept_set"}
+            return sl.token_stats(logits, target, **options).logprob.mean()
         target, advantage = inputs.per_token
         if case.loss == "token_loss":
             return sl.token_loss(logits, target, _our_policy, advantage, entropy=True, **options)
@@ -38,7 +48,15 @@ def eager(case, inputs):
         logits = case.softcap * torch.tanh(logits / case.softcap)
     if case.loss == "cross_entropy":
         return F.cross_entropy(logits, *inputs.per_token)
+    if case.loss in LOGPROBS:
+        target, *support = inputs.per_token
+        if support:
+            kept = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, *support, True)
+            logits = logits.masked_fill(~kept, -torch.inf)
+        return -F.cross_entropy(logits, target)
     logp = logits.log_softmax(-1)
+    if case.loss == "top_k":
+        return logp.topk(KEPT).values.mean()
     if case.loss == "forward_kl":
         logq = _stored(inputs.teacher).float().log_softmax(-1)
         return F.kl_div(logp, logq, reduction="batchmean", log_target=True)

@@ -53,7 +53,7 @@ def measure(case, loss, as_graph=False):
 
     def step():
         value = loss(case, inputs)
-        return value.detach(), torch.autograd.grad(value, leaves)
+        return value.detach(), torch.autograd.grad(value, leaves) if leaves else ()
 
     figures = _summary(*step())
     figures["intact"] = all(map(torch.equal, leaves, originals))
@@ -87,7 +87,8 @@ def exact_result(case):
         sides = [(side[0][rows], *side[1:]) if side else () for side in (student, teacher)]
         part = Inputs(*sides, tuple(x[rows] for x in inputs.per_token))
         loss = gpu_losses.eager(case, part) * (len(part.student[0]) / case.tokens)
-        loss.backward()
+        if inputs.leaves:
+            loss.backward()
         total += loss.detach()
     matmul.allow_tf32 = allowed
     return _summary(total, [x.grad for x in student if x.requires_grad])
@@ -95,11 +96,11 @@ def exact_result(case):
 
 def errors(row, expected):
     """How far the loss is from the expected one, and the worst gradient, relatively."""
-    ours, theirs = (torch.tensor(each["sketches"]) for each in (row, expected))
-    return {
-        "loss_error": abs(row["loss"] - expected["loss"]) / max(1.0, abs(expected["loss"])),
-        "gradient_error": ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max().item(),
-    }
+    found = {"loss_error": abs(row["loss"] - expected["loss"]) / max(1.0, abs(expected["loss"]))}
+    if expected["sketches"]:
+        ours, theirs = (torch.tensor(each["sketches"]) for each in (row, expected))
+        found["gradient_error"] = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max().item()
+    return found
 
 
 def _summary(loss, gradients):
@@ -120,6 +121,8 @@ def _passes(inputs):
     """Each side is read in forward and in backward. A copy is one read and one write."""
     (logits,), reads = inputs.student, 4 if inputs.teacher else 2
     copy = functools.partial(torch.empty_like(logits).copy_, logits)
+    if not inputs.leaves:
+        return "1 read", copy, 1 / 2
     return f"{reads} reads, 1 write", copy, (reads + 1) / 2
 
 
@@ -129,7 +132,9 @@ def _matmuls(inputs):
 
     hidden, weight = aligned(*inputs.student)
     logits = hidden.new_empty(len(hidden), len(weight))
-    products = [(hidden, weight.T, logits), (logits, weight, torch.empty_like(hidden))]
+    products = [(hidden, weight.T, logits)]
+    if inputs.leaves:
+        products.append((logits, weight, torch.empty_like(hidden)))
     if inputs.student[1].requires_grad:
         products.append((logits.T, hidden, torch.empty_like(weight)))
     if inputs.teacher:
@@ -140,7 +145,7 @@ def _matmuls(inputs):
         for a, b, out in products:
             torch.mm(a, b, out=out)
 
-    return f"{len(products)} matmuls", run, 1
+    return f"{len(products)} matmul{'s' * (len(products) > 1)}", run, 1
 
 
 def _milliseconds(run):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import gpu_losses
+import peers
 import torch
 
 
@@ -63,6 +64,10 @@ def _quack_layer(case):
     return LinearCrossEntropy(case.features, case.classes, **options)
 
 
+def _trl(case, inputs):
+    return peers.trl_logprob()(*inputs.student, *inputs.per_token).mean()
+
+
 def _torch_compile(case, inputs):
     return _compiled_eager(case)(case, inputs)
 
@@ -82,6 +87,7 @@ PEERS = [
         lambda case: case.loss == "cross_entropy" or (case.loss == "forward_kl" and case.fused),
         _liger,
     ),
+    Peer("TRL", ["trl"], lambda case: case.loss in gpu_losses.LOGPROBS[1:], _trl),
     Peer(
         "cut-cross-entropy, exact",
         ["cut_cross_entropy"],

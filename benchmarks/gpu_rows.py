@@ -18,7 +18,9 @@ def judged(row, loss_tolerance, gradient_tolerance):
     """With ``wrong`` set, if there was a result to compare. NaN is wrong."""
     if "loss_error" not in row:
         return row
-    right = row["loss_error"] <= loss_tolerance and row["gradient_error"] <= gradient_tolerance
+    right = (
+        row["loss_error"] <= loss_tolerance and row.get("gradient_error", 0) <= gradient_tolerance
+    )
     return row | {"wrong": not right}
 
 

@@ -49,6 +49,21 @@ def chunked_linear_cross_entropy(hidden, weight, target):
     )
 
 
+def trl_logprob():
+    """A function that gives log-probabilities as TRL's trainers get them, with entropy beside."""
+    if importlib.util.find_spec("trl") is None:
+        return None
+    from trl.kernels import ChunkedLogProbFunction
+
+    def logprob(hidden, weight, target, support=None):
+        settings = (1.0, 32768, None, 1.0, ("entropy",))  # its trainers' defaults
+        return ChunkedLogProbFunction.apply(hidden, weight, None, target, *settings, support, None)[
+            0
+        ]
+
+    return logprob
+
+
 def torchtitan_cross_entropy(logits, target, classes, mesh=None):
     """The same for torchtitan's `CrossEntropyLoss`, on a plain class shard if there is a `mesh`."""
     if importlib.util.find_spec("torchtitan") is None:

@@ -60,8 +60,8 @@ def check_indices(name: str, value: Any) -> None:
     if not isinstance(value, Tensor) or value.dtype not in _INDICES:
         check_tensor(name, value)
         raise TypeError(
-            f"{name} must hold int64 class indices, or int32, got {value.dtype}; "
-            "convert it with .long()"
+            f"{name} must hold int64 class indices, got {value.dtype}; "
+            "convert it with .long(), or .int() for int32"
         )
 
 

@@ -75,6 +75,9 @@ def test_fusing_takes_no_more_memory_than_not_fusing(tokens):
         (Call("fused cross_entropy", 2048, frozen_head=True), 2, 0.55, 0.04),
         (Call("fused cross_entropy", frozen_head=True), 2, 1.6, 0.13),
         (Call("fused token_stats"), 4, 2.2, 0.01),
+        (Call("fused token_stats", frozen_head=True), 2, 1.6, 0.13),
+        (Call("fused token_stats", frozen_head=True, shards=8), 2, 0.5, 0.13),
+        (Call("fused kept set of 64"), 0, 1.2, 0.02),
     ],
     ids=str,
 )

@@ -52,6 +52,12 @@ def stats_sum(batch):
     return policy(stats, batch.temperature).sum()
 
 
+def kept_set(batch):
+    support = sl.top_k(fused(batch), 5).indices
+    stats = sl.token_stats(fused(batch), batch.target, support=support, log_sum_squares=True)
+    return (stats.logprob * stats.log_sum_squares).sum()
+
+
 LOSSES = {
     "cross_entropy": lambda b: sl.cross_entropy(b.logits, b.target),
     "with options": lambda b: sl.cross_entropy(
@@ -75,6 +81,7 @@ LOSSES = {
     "fused token_loss": lambda b: sl.token_loss(
         fused(b), b.target, policy, b.temperature, entropy=True
     ),
+    "fused kept set": kept_set,
     "fused kl": lambda b: sl.distillation_loss(
         fused(b), sl.LinearLogits(b.hidden.detach(), b.teacher_weight), token_weight=b.mask
     ),

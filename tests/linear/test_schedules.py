@@ -52,7 +52,7 @@ def test_on_shards(ranks, mode, dtype):
             call = scheduled(mode, (9, 1101), options, shards=4, dtype=dtype, skip=skip)
             with half_operands(), schedules() as made:
                 check_loss(NAME, call, ClassShards(group, spans[group.rank()]))
-            assert made[0].mode == mode
+            assert made[-1].mode == mode
             if dtype == torch.float32:  # data ranks would round a weight's gradient twice
                 check_loss(NAME, call, OnMesh(mesh(2, 2), [Shard(0), Replicate()], layer))
 
@@ -77,7 +77,7 @@ def test_one_class_shard_may_be_frozen(ranks, mode):
 
 @pytest.mark.parametrize(
     ("mode", "order"),
-    [(KEPT, "mgmrm"), (AT_ONCE, "mgmrmmgmrm"), (AGAIN, "mmmgmmmmmmmmrm")],
+    [(KEPT, "mgmrm"), (AT_ONCE, "mgmrmmgmrm"), (AGAIN, "mgmgmgmgmmmmmmmmrm")],
 )
 def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, mode, order):
     class Order(Traffic):

@@ -98,7 +98,7 @@ ONE_RANK_FAULTS = {
     "target differs between the ranks": lambda: {"target": _on_rank(2, TARGET.flip(0), TARGET)},
     "shape": lambda: {"target": _on_rank(2, torch.arange(5), TARGET)},
     "wrong shape|must be": lambda: {"target": _on_rank(2, TARGET[:2], TARGET)},
-    "dtype|int64": lambda: {"target": _on_rank(2, TARGET.int(), TARGET)},
+    "dtype|int64": lambda: {"target": _on_rank(2, TARGET.short(), TARGET)},
     "wrong shape|weight has shape": lambda: {"weight": torch.ones(_on_rank(0, 7, 8))},
     "one starts at class 4, but those before it end at 5": lambda: {
         "input": torch.zeros(3, _on_rank(1, 3, 2))

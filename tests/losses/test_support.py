@@ -221,7 +221,7 @@ def test_bad_input_on_one_rank_raises_on_all(ranks, fused):
             told = message if guilty or "range" in message else "another rank"
             with pytest.raises((ValueError, TypeError), match=told):
                 ours(logits, **good | (change if guilty else {}), entropy=True)
-        with pytest.raises(ValueError, match="support differs between the ranks"):
+        with pytest.raises(ValueError, match="share the vocab, or support does"):
             ours(logits, **good | {"support": torch.full((6, 2), dist.get_rank())})
 
     ranks.run(run)

@@ -159,7 +159,9 @@ def test_linear_logits(meshes, name, reduction):
     if reduction == "mean" and name != "token_stats":
         assert found == [[x for count in rows for x in gathers + hidden_sum(count)], []]
     elif mesh.size() == 64 and len(sizes) == 1 and name != "probabilities":  # a tile fits
-        assert found == [[gather(*sizes)], hidden_sum(TOKENS)]
+        # A frozen shard would finish its gradient for these in forward, a chunk at a time.
+        by_chunk = name in ("indices", "token_loss")
+        assert found == [gathers * chunks if by_chunk else [gather(*sizes)], hidden_sum(TOKENS)]
     else:
         assert found == [gathers * chunks, [x for count in rows for x in hidden_sum(count)]]
 

@@ -44,7 +44,7 @@ _MESSAGES = {
     "repeat": "TopK index {seen} is repeated for one token; an unused slot needs a logprob of -inf",
     "sequence": "sequence_ids holds {seen}, but there are only {expected} sequences; "
     "ids run from 0, and a negative one means none",
-    "batch": "target or support differs between the ranks that share the vocab; "
+    "batch": "target differs between the ranks that share the vocab, or support does; "
     "they must all hold the same tokens, with global class indices",
 }
 KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS))
@@ -65,18 +65,15 @@ def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
             raise ValueError(_MESSAGES["elsewhere"])
         seen, expected = (int(value) if value.is_integer() else value for value in values)
         raise ValueError(_MESSAGES[KINDS[int(kind)]].format(seen=seen, expected=expected))
-    return _result(record, gives_zero)
-
-
-def _result(record: Tensor, gives_zero: bool) -> Tensor:
-    """With no zero to write, it costs no launch."""
-    return record.new_zeros(() if gives_zero else 0, dtype=torch.float32)
+    return record.new_zeros(() if gives_zero else 0, dtype=torch.float32)  # 0 costs no launch
 
 
 _note = define(
     "note_fault", note, lambda _, kind, bad, *rest: bad.new_empty(RECORD_SIZE, dtype=torch.float64)
 )
-_raise = define("raise_fault", _raise_any, _result)
+_raise = define(
+    "raise_fault", _raise_any, lambda record, zero: record.new_empty(() if zero else 0).float()
+)
 
 
 @dataclasses.dataclass

@@ -16,16 +16,9 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 
 def row_dots(hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> None:
     tokens, picks = columns.shape
-    arguments = (
-        hidden,
-        hidden.stride(0),
-        weight,
-        weight.stride(0),
-        hidden.shape[1],
-        columns,
-        picks,
-    )
-    launch(multiply_rows, tokens * programs_for(picks, ROWS_AT_A_TIME), *arguments, out, heavy=True)
+    operands = (hidden, hidden.stride(0), weight, weight.stride(0), hidden.shape[1])
+    programs = tokens * programs_for(picks, ROWS_AT_A_TIME)
+    launch(multiply_rows, programs, *operands, columns, picks, out, heavy=True)
 
 
 def row_sums(table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> None:
