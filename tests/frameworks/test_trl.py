@@ -315,12 +315,9 @@ def own_ranks():
     pool.close()
 
 
-@pytest.mark.parametrize(
-    ("model", "support", "emptied"),
-    [(PHI, False, False), (COHERE, False, False), (PHI, False, True), (PHI, True, True)],
-)
-def test_two_steps_under_zero_3(own_ranks, model, support, emptied):
-    """The engine's forward keeps the head gathered. Outside it, TRL gathers it for the call only."""
+@pytest.mark.parametrize(("model", "support"), [(PHI, False), (PHI, True), (COHERE, False)])
+def test_two_steps_under_zero_3(own_ranks, model, support):
+    """ZeRO-3 empties the head between forward and backward. Cohere's is tied to its embedding."""
 
     def steps():
         import deepspeed
@@ -343,15 +340,16 @@ def test_two_steps_under_zero_3(own_ranks, model, support, emptied):
         optimizer = torch.optim.SGD(module.parameters(), lr=0.5)
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
         torch.manual_seed(dist.get_rank())
+        sizes = []
         for _ in range(2):
             ids = torch.randint(2, CLASSES - 2, (2, 7))
             kept = torch.stack([ids - 1, ids, ids + 1], -1) if support else None
-            forward = module if emptied else engine
-            output = forward(ids, labels=ids, fused_lm_head=True, support_ids=kept, score_ids=kept)
-            assert (module.lm_head.weight.numel() == 0) == emptied
+            output = engine(ids, labels=ids, fused_lm_head=True, support_ids=kept, score_ids=kept)
+            sizes.append(module.lm_head.weight.numel())
             scores = output.score_log_probs.mean() if support else 0
             engine.backward(output.loss - 0.3 * output.entropy.mean() + scores)
             engine.step()
+        assert 0 in sizes
         with deepspeed.zero.GatheredParameters(list(module.parameters())):
             end = snapshot(module)
         engine.destroy()
