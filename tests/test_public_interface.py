@@ -14,7 +14,8 @@ import pytest
 PAGE = (pathlib.Path(__file__).parent.parent / "docs/api.md").read_text()
 BLOCKS = "".join(re.findall(r"```api\n(.*?)```", PAGE, re.DOTALL))
 PINNED = dict(re.findall(r"([\w.]+)(\(.*\))", BLOCKS.replace("\n    ", " ")))
-MODULES = ["", "compat.", "testing.", "integrations.transformers.", "integrations.torchtitan."]
+FRAMEWORKS = ("transformers", "torchtitan", "trl", "verl", "megatron")
+MODULES = ["", "compat.", "testing.", *(f"integrations.{name}." for name in FRAMEWORKS)]
 
 
 @pytest.mark.parametrize("prefix", MODULES)

@@ -220,17 +220,103 @@ def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
     state = module._get_fsdp_state()  # type: ignore[operator]
     # torch 2.11 has one group a module.
     groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
-    return [
-        (group.mesh_info.mesh, group.gradient_divide_factor or group.mesh_info.mesh.size())
-        for group in groups
-        if group is not None
-    ]
+    return [(group.mesh_info.mesh, _fsdp_divisor(group)) for group in groups if group is not None]
+
+
+def _fsdp_divisor(group: Any) -> float:
+    info, factor, policy = group.mesh_info, group.gradient_divide_factor, group.mp_policy
+    if not factor:
+        return info.mesh.size()  # type: ignore[no-any-return]
+    if getattr(info, "shard_mesh_size", 1) > 1 or torch.__version__ >= "2.16":
+        return factor  # type: ignore[no-any-return]
+    # With a shard group of one rank, these versions divide by it once more around the reduction.
+    dtype = policy.reduce_dtype or policy.param_dtype or group.fsdp_params[0].sharded_param.dtype
+    around = group.force_sum_reduction_for_comms or dtype not in (torch.float32, torch.bfloat16)
+    return factor**2 if around else factor  # type: ignore[no-any-return]
+
+
+def fsdp1_replicas(module: Any) -> list[dist.ProcessGroup]:
+    """The group across which hybrid sharding replicates, if there is one."""
+    group = vars(module).get("_inter_node_pg")
+    return [] if group is None else [group]
 
 
 def flattened_group(mesh: Any) -> dist.ProcessGroup:
     """One group of all the ranks of `mesh`. The first call makes it, so every rank must call."""
     group: dist.ProcessGroup = mesh._flatten().get_group()
     return group
+
+
+# Pipelines
+
+
+def _frame_of(module: str, *functions: str) -> Any:
+    """The innermost running call of one of these functions, or None."""
+    frame = sys._getframe(1) if module in sys.modules else None
+    while frame and not (
+        frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def pipeline_stages(schedule: Any) -> Any:
+    """This rank's stages, or None if that is no schedule."""
+    return [schedule._stage] if hasattr(schedule, "_stage") else getattr(schedule, "_stages", None)
+
+
+def pipeline_micro_batches(schedule: Any) -> int:
+    return schedule._n_microbatches  # type: ignore[no-any-return]
+
+
+def pipeline_progress(schedule: Any) -> int:
+    """How many micro-batches the running step has scored."""
+    return len(schedule._internal_losses)
+
+
+def pipeline_is_inferring_shapes() -> bool:
+    """Whether a schedule is trying a stage and its loss out, on activations that mean nothing."""
+    functions = ("_prepare_forward_infra", "_prepare_backward_infra")
+    return _frame_of("torch.distributed.pipelining.stage", *functions) is not None
+
+
+# Megatron
+
+MEGATRON_MATMUL = "_forward_impl"  # of a ColumnParallelLinear
+MEGATRON_POSTPROCESS = "_postprocess"  # of a GPTModel: its output layer and its loss
+
+
+def megatron_micro_batches() -> int | None:
+    """How many the step has, if one of Megatron's schedules is running this code."""
+    functions = ("forward_step", "forward_step_calc_loss")
+    frame = _frame_of("megatron.core.pipeline_parallel.schedules", *functions)
+    return None if frame is None else int(frame.f_locals["num_microbatches"])
+
+
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+# DeepSpeed
+
+ZERO_MARKS = ("ds_id", "_hp_mapping")  # on a parameter: of stage 3, and of the others
+ZERO_OUTPUTS, ZERO_INPUTS = "pre_bwd_fn", "post_bwd_fn"  # on a module: what stage 3 wraps them in
+
+
+def linear_before_zero() -> Any:
+    """torch's own `F.linear` if ZeRO-3's has taken its place, and otherwise None."""
+    replaced = getattr(torch.nn.functional.linear, "__name__", "") == "zero3_linear_wrap"
+    return torch._C._nn.linear if replaced else None
+
+
+def run_backward_of(output: Tensor) -> None:
+    """Call the backward of the custom function that made `output`, outside autograd."""
+    output.grad_fn.apply(output.detach())  # type: ignore[union-attr]
+
+
+def is_deepspeed_hook(hook: Callable[..., Any]) -> bool:
+    """Whether this is the hook that an engine puts on each output, to hear of backward."""
+    return getattr(hook, "__qualname__", "").startswith("OutputBackwardHookManager.")
 
 
 # Patching

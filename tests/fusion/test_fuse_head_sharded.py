@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import shardloss as sl
+from tests.support import fsdp1
 from tests.support.devices import also_on_triton, current_device
 from tests.support.models import (
     CLASSES,
@@ -350,5 +351,28 @@ def test_tensor_parallel_heads_that_cannot_fuse(ranks, style):
             model(*data).backward()
         assert any("cannot fuse" in str(warning.message) for warning in caught)
         assert_gradients(model, gradients)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("before", [False, True], ids=["wrapped first", "fused first"])
+@pytest.mark.parametrize(("loss", "use_orig_params"), [(capped, False), (entropy, True)])
+@pytest.mark.parametrize("layout", ["in the root", "alone", "tied, in the root", "lora"])
+def test_fsdp1(ranks, layout, loss, use_orig_params, before):
+    def run():
+        model, data, _, gradients = problem(loss, **FSDP_LAYOUTS[layout][1])
+        options = {"use_orig_params": use_orig_params or layout == "lora"}
+        model = fuse(model) if before else model
+        model.block = fsdp1.wrap(model.block, **options)
+        if "root" not in layout:
+            model.lm_head = fsdp1.wrap(model.lm_head, **options)
+        model = fsdp1.wrap(model, **options)
+        model = model if before else fuse(model)
+        (tokens, labels), (others, their_labels) = (mine(mine(data), 2, half) for half in (0, 1))
+        with Largest() as largest:
+            model(tokens, labels).backward()
+            model(others, loss_fn=lambda x: (loss(x, their_labels), x))[0].backward()
+        assert largest.elements < 64 * CLASSES / 2
+        fsdp1.assert_step(model, gradients)
 
     ranks.run(run)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import importlib
 import logging
+import types
 from typing import NamedTuple
 
 import pytest
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near, whole
+from tests.support.steps import follow_manual
 from tests.support.traffic import Traffic
 
 stock = pytest.importorskip("torchtitan.components.loss")
@@ -41,6 +43,8 @@ def grid(dp, cp, tp):
 
 
 def build(kind, size=CLASSES, **options):
+    if not isinstance(kind, str):
+        return kind.build()
     inner = stock.CrossEntropyLoss if kind.startswith("stock") else CrossEntropyLoss
     config = inner.Config(global_vocab_size=size, **options)
     if kind == "stock chunked":
@@ -169,6 +173,8 @@ class Case:
             (F.one_hot(torch.randint(self.size, (TOKENS,)), self.size), draw_labels(self.size))
             for _ in range(self.micro_batches)
         ]
+        for index, (_, labels) in enumerate(batches):
+            labels[TOKENS - index :] = -100
         return model, batches, sum((labels != -100).sum() for _, labels in batches)
 
     def mine(self, name):
@@ -266,6 +272,18 @@ def test_equals_one_process_and_torchtitan(ranks, shape, ours, theirs):
 )
 def test_beyond_torchtitan(ranks, kind, case):
     ranks.run(lambda: assert_same(case.step(kind), case.exact()))
+
+
+def test_the_manuals_lines_with_unequal_micro_batches(ranks):
+    def run():
+        names = {"FusedCrossEntropyLoss": FusedCrossEntropyLoss, "config": types.SimpleNamespace()}
+        per_token = CrossEntropyLoss.Config(global_vocab_size=CLASSES)
+        config = follow_manual("torchtitan", [], per_token=per_token, **names)["config"]
+        case = Case(fsdp="alone", micro_batches=3)
+        assert len({int((labels != -100).sum()) for _, labels in case.draw()[1]}) == 3
+        assert_same(case.step(config.loss), case.exact())
+
+    ranks.run(run)
 
 
 def skip_if_fsdp_cannot_split(fsdp):

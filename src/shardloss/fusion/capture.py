@@ -8,11 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from shardloss import _private
 from shardloss._checks import FLOATS
+from shardloss.fusion import zero
 from shardloss.fusion.folding import detached, of_layer
 from shardloss.fusion.recipe import Recipe, Scope
 from shardloss.fusion.tensor import LazyTensor, alias, computed, hand_out
@@ -24,7 +26,8 @@ def run_with_lazy_head(
 ) -> Any:
     """What `run` returns. Logits that no loss used are computed while their weights are there."""
     try:
-        with _inside(head, _PutOffLinear(scope, _resharded_early(model, head))):
+        mode = _PutOffLinear(scope, _resharded_early(model, head))
+        with _inside(head, mode), zero.passing_lazy_logits(model):
             output = run()
         alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
         if not alive or (scope.fused and torch.is_grad_enabled()):
@@ -48,6 +51,7 @@ def _inside(head: nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
 
     def enter(*_: Any) -> None:
         if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            calls.enter_context(zero.plain_linear())
             calls.enter_context(mode)
 
     def leave(*_: Any) -> None:
@@ -60,11 +64,15 @@ def _inside(head: nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
 
 
 def _resharded_early(model: nn.Module, head: nn.Module) -> bool:
-    """Whether FSDP may free the head's weights before the model's forward returns."""
+    """Whether FSDP or ZeRO-3 may free the head's weights before the model's forward returns."""
     path = next((name for name, module in model.named_modules() if module is head), "")
     parts = path.split(".")
     above = [model.get_submodule(".".join(parts[:i])) for i in range(1, len(parts))]
-    return any(hasattr(module, "reshard") for module in (*above, *head.modules()))
+    return any(
+        isinstance(module, (FSDPModule, FullyShardedDataParallel))
+        or _private.ZERO_OUTPUTS in vars(module)
+        for module in (*above, *head.modules())
+    )
 
 
 class _PutOffLinear(TorchFunctionMode):

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from shardloss.fusion.forward import Plan, set_plan
+from shardloss.means.wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def fuse_head(
             "fuse_head takes a module and the name of its head, "
             f"got {type(model).__name__} and {type(head).__name__}"
         )
-    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    inner = unwrapped(model)
     if not head or head not in dict(inner.named_modules(remove_duplicate=False)):
         names = [name for name, module in inner.named_modules() if isinstance(module, nn.Linear)]
         hint = f"; its last linear layer is {names[-1]!r}" if names else ""

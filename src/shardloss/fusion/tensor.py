@@ -105,8 +105,8 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name == "__get__":  # a property
         name = getattr(function.__self__, "__name__", "")
-    if name in _COMMUTATIVE and len(args) == 2 and not kwargs and _is_pending(args[1]):
-        args = args if _is_pending(args[0]) else args[::-1]
+    if name in _COMMUTATIVE and len(args) == 2 and not kwargs and is_pending(args[1]):
+        args = args if is_pending(args[0]) else args[::-1]
         function = getattr(torch, name)
     if args and isinstance(args[0], LazyTensor):
         recipe = args[0].recipe
@@ -115,6 +115,9 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return exact_loss("cross_entropy", {"input": args[0], "target": args[1], **kwargs})
         if name == "register_hook" and _private.is_fsdp_hook(args[1]):
             return _add_fsdp_hook(recipe, args[1])
+        if name == "register_hook" and _private.is_deepspeed_hook(args[1]) and recipe.scope.fused:
+            with _private.without_subclass_overrides():  # the loss has one too, which will run
+                return function(*args, **kwargs)
         if name in ("register_hook", "retain_grad") and recipe.scope.fused:
             raise RuntimeError(
                 f"{name} would miss the gradient of a fused loss, which never passes through the "
@@ -127,7 +130,7 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return result
 
     def needed(tensor: LazyTensor) -> Tensor:
-        if _is_pending(tensor):
+        if is_pending(tensor):
             tensor.recipe.scope.obstacle = f"{name} needs the values of its logits"
         return computed(tensor)
 
@@ -135,7 +138,7 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def _is_pending(value: Any) -> bool:
+def is_pending(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.recipe.tensor is None
 
 
@@ -143,7 +146,7 @@ def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     """The lazy result, if the operation can be folded into logits that a loss can use."""
     lazy = [x for x in (*args, *kwargs.values()) if isinstance(x, LazyTensor)]
     scope = lazy[0].recipe.scope
-    if not all(_is_pending(x) and x.recipe.scope is scope for x in lazy):
+    if not all(is_pending(x) and x.recipe.scope is scope for x in lazy):
         return None
     if not (scope.over or scope.can_put_off):
         return None

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardloss._checks import check_floats, check_integer
 from shardloss.means.counting import count_micro_batches
+from shardloss.means.data_parallel import Model
 from shardloss.means.step_mean import Counting, StepMean, default_device, device_of
 from shardloss.sharding import collectives, spmd
 from shardloss.sharding.faults import Faults
@@ -22,7 +23,7 @@ class GlobalMean(StepMean):
     """The mean over all micro-batches of a step, on all data ranks. Pass it as `normalizer`.
 
     Make one for each optimizer step, on every rank: it counts `targets` with one all-reduce. Each
-    loss is then ``k * local_sum / total``, where ``k`` is what DDP or FSDP divides gradients by.
+    loss is then ``k * local_sum / total``, where ``k`` is what the framework divides it by.
     So the accumulated gradients equal those of one process on the whole batch. Do not divide the
     loss again. A step with no scored target gives zero.
 
@@ -31,12 +32,15 @@ class GlobalMean(StepMean):
             counts `token_weight` alone, for losses without targets.
         weight, token_weight, ignore_index: As the loss gets them; `token_weight` is laid out like
             `targets`.
-        model: A DDP or FSDP2 model, from which to read the group and ``k``.
+        model: From which to read the group and ``k``: a model under DDP, FSDP or Megatron's DDP, a
+            DeepSpeed engine, or a list of this rank's parts.
         group: The data ranks, as a process group or 1-D mesh. Without `model`, it needs
             `grad_reduction`.
         grad_reduction: ``"mean"`` if gradients are averaged over `group`, ``"sum"`` if added.
         class_dim: For probability targets, as the loss gets it.
         device: Where the losses will be: by default the model's device, or else the targets'.
+        schedule: One of `torch.distributed.pipelining`. Every stage then makes this mean, and its
+            stages stand for `model`.
 
     >>> batches = [torch.tensor([0]), torch.tensor([0, 0, -100, 0])]
     >>> mean = shardloss.GlobalMean(batches)
@@ -54,11 +58,12 @@ class GlobalMean(StepMean):
         weight: Tensor | None = None,
         token_weight: Tensor | Iterable[Tensor] | None = None,
         ignore_index: int = -100,
-        model: nn.Module | None = None,
+        model: Model = None,
         group: Any = None,
         grad_reduction: str | None = None,
         class_dim: int | None = None,
         device: torch.device | str | None = None,
+        schedule: Any = None,
     ) -> None:
         check_integer("ignore_index", ignore_index)
         if weight is not None:
@@ -66,15 +71,16 @@ class GlobalMean(StepMean):
             weight = whole(weight.detach())
         self._counting = Counting(ignore_index, weight, token_weight is not None)
         faults = Faults()
-        settings = (self._counting, class_dim, faults, default_device(model))
+        settings = (self._counting, class_dim, faults, default_device(model, schedule))
         self._batches = batches = count_micro_batches(targets, token_weight, *settings)
         sizes, counts = [math.prod(shape) for shape in batches.token_shapes], batches.counts
-        wanted = torch.device(device or device_of(model) or counts.device)
-        super().__init__(model, group, grad_reduction, wanted)
+        wanted = device or device_of(model, schedule) or counts.device
+        super().__init__(model, group, grad_reduction, schedule, wanted)
         device, from_host = self._sums.device, counts.is_cpu
         self._check_apart("targets", batches.axes, ())
-        message = torch.cat([faults.to_send(counts.device), counts.sum().view(1)])
-        message = collectives.all_reduce(message.to(device, non_blocking=from_host), self._axes)
+        counted = counts if self._is_last_stage else counts[:0]
+        message = torch.cat([faults.to_send(counts.device), counted.sum().view(1)])
+        message = collectives.all_reduce(message.to(device, non_blocking=from_host), self._all_axes)
         faults.record = message[:-1]
         self._total = faults.settle(message[-1])
         self._largest = torch.full((), max(sizes), device=device)
@@ -87,7 +93,7 @@ class GlobalMean(StepMean):
 
         If several losses shared this object, it is their sum.
         """
-        total, seen = collectives.all_reduce(self._sums.clone(), self._axes)
+        total, seen = collectives.all_reduce(self._sums.clone(), self._all_axes)
         rounds = torch.where(self._total == 0, 1, seen / self._total).round().clamp(min=1)
         faults = Faults()
         faults.check("step_count", ~_close(seen, rounds * self._total), seen, self._total)

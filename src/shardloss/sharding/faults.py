@@ -33,6 +33,8 @@ _MESSAGES = {
     "give both the same targets, shifted alike, and the same weight and token_weight",
     "step_count": "the losses counted {seen} in all, but the GlobalMean {expected}; give both the "
     "same targets, weight and token_weight, and call value() after the step's last loss",
+    "uncounted": "there are gradients, but this DeferredMean counted no token, so it would zero "
+    "them; pass it to the loss as normalizer=, and in a pipeline give it schedule=",
     "class_weight": "weight holds {seen} where the GlobalMean's holds {expected}; "
     "pass the same to both",
     "mixing": "fn mixes tokens or is random: a token's loss or gradient was {seen} in part of the "
@@ -56,7 +58,7 @@ def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
             record[0] == 0,
             # torch allows 254 characters.
             "shardloss: bad input on this or another rank: a target, class id or temperature, "
-            "vocab shards that do not tile, a fn that mixes tokens, or a GlobalMean that counted "
+            "vocab shards that do not tile, a fn that mixes tokens, or a step's mean that counted "
             "other targets; run the step on the CPU for the details",
         )
     elif (fields := record.tolist())[0]:

@@ -1,0 +1,211 @@
+"""Step means, fused heads and the Trainer under DeepSpeed, on its CPU accelerator."""
+
+import contextlib
+import copy
+import os
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import shardloss as sl
+from shardloss.integrations.transformers import Trainer, fuse_loss
+from tests.fusion.test_fuse_head_sharded import capped, entropy, mine, problem
+from tests.integrations.test_trainer import ROWS, TASKS, launched, rows
+from tests.support.models import CLASSES
+from tests.support.pretrained import tiny
+from tests.support.ranks import Pool
+from tests.support.reference import assert_near
+from tests.support.steps import data_parallel_step, follow_manual
+from tests.support.traffic import Largest
+
+RATE = 1000  # so large that a weight's rounding hides nothing of its gradient
+ZERO = pytest.mark.parametrize("stage", [1, 2, 3])
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = Pool()  # DeepSpeed changes torch in the processes that it runs in
+    pool.run(lambda: os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank())))
+    yield pool
+    pool.close()
+
+
+def settings(stage, accumulation=2, **others):
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+    return others | {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": zero,
+    }
+
+
+def weights(model):
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return [x.detach().clone() for x in model.parameters()]
+
+
+def assert_moved(before, after, gradients, tolerance=1e-5):
+    largest = max(float(x.norm()) for x in gradients.values() if x is not None)
+    for start, end, gradient in zip(before, after, gradients.values(), strict=True):
+        gradient = torch.zeros_like(start) if gradient is None else gradient
+        assert_near((start - end) / RATE, gradient, tolerance, floor=largest / 100)
+
+
+@contextlib.contextmanager
+def one_step(model, gradients, stage, **options):
+    """Gives an engine, whose one step of SGD must follow `gradients`."""
+    import deepspeed
+
+    before = weights(model)
+    optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], lr=RATE)
+    engine, *_ = deepspeed.initialize(None, model, optimizer, config=settings(stage, **options))
+    assert (next(model.parameters()).numel() == 0) == (stage == 3)
+    yield engine
+    assert engine.global_steps == 1
+    assert_moved(before, weights(model), gradients)
+    engine.destroy()
+
+
+@pytest.mark.parametrize(
+    ("stage", "reduction"), [(0, "mean"), (1, "mean"), (2, "mean"), (3, "mean"), (2, "sum")]
+)
+def test_the_manuals_lines(ranks, stage, reduction):
+    def run():
+        model, batches, loss, gradients = data_parallel_step()
+        with one_step(model, gradients, stage, gradient_allreduce_op=reduction) as engine:
+            assert_near(follow_manual("DeepSpeed", batches, engine=engine)["mean"].value(), loss)
+
+    ranks.run(run)
+
+
+def test_a_deferred_mean_without_zero(ranks):
+    def run():
+        model, batches, loss, gradients = data_parallel_step()
+        with one_step(model, gradients, 0) as engine:
+            mean = sl.DeferredMean(model=engine)
+            for x, y in batches:
+                engine.backward(sl.cross_entropy(engine(x), y, class_dim=-1, normalizer=mean))
+                if engine.is_gradient_accumulation_boundary():
+                    mean.scale_gradients()
+                engine.step()
+        assert_near(mean.value(), loss)
+
+    ranks.run(run)
+
+
+@ZERO
+def test_a_deferred_mean_refuses_zero(ranks, stage):
+    def run():
+        model, batches, _, gradients = data_parallel_step()
+        with one_step(model, gradients, stage) as engine:
+            with pytest.raises(ValueError, match=r"use GlobalMean\(targets, model=engine\)"):
+                sl.DeferredMean(model=engine)
+            mean = sl.DeferredMean(group=dist.group.WORLD, grad_reduction="mean")
+            with pytest.raises(ValueError, match="ZeRO keeps gradients in its optimizer"):
+                mean.scale_gradients(engine.parameters())
+            follow_manual("DeepSpeed", batches, engine=engine)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("before", [False, True], ids=["wrapped first", "fused first"])
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [(capped, {"bias": True}), (entropy, {"tied": True}), (entropy, {}), (capped, {"lora": True})],
+)
+@ZERO
+def test_fuse_head(ranks, stage, loss, options, before):
+    def run():
+        model, data, _, gradients = problem(loss, **options)
+        gradients = {key: x if x is None else x / 2 for key, x in gradients.items()}
+        fuse = {"strict": True, "workspace_bytes": 2000}
+        with one_step(sl.fuse_head(model, **fuse) if before else model, gradients, stage) as engine:
+            engine = engine if before else sl.fuse_head(engine, **fuse)
+            for half in range(2):
+                tokens, labels = mine(mine(data), 2, half)
+                with Largest() as largest:
+                    value, _ = engine(tokens, loss_fn=lambda x, y=labels: (loss(x, y), x))
+                assert largest.elements < 64 * CLASSES / 2
+                engine.backward(value)
+                engine.step()
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3", "phi"])
+@ZERO
+def test_fuse_loss_over_several_steps(ranks, stage, name):
+    """From its second step on, ZeRO-3 prefetches in the order that it has seen."""
+
+    def run():
+        import deepspeed
+
+        model, ids = tiny(name), torch.randint(3, 200, (3, 8, 12))
+        reference, before = copy.deepcopy(model).double(), weights(model)
+        optimizers = [torch.optim.SGD(x.parameters(), lr=0.3) for x in (model, reference)]
+        engine, *_ = deepspeed.initialize(None, model, optimizers[0], config=settings(stage, 1))
+        fuse_loss(engine, strict=True, workspace_bytes=4000)
+        for batch in ids:
+            (own,) = mine([batch])
+            with Largest() as largest:
+                output = engine(input_ids=own, labels=own)
+            assert largest.multiplications < 24 * 16 * (3 * 211 + 200)  # no fourth, for its logits
+            engine.backward(output.loss)
+            engine.step()
+            assert (model.lm_head.weight.numel() == 0) == (stage == 3)
+            reference.zero_grad()
+            reference(batch, labels=batch).loss.backward()
+            optimizers[1].step()
+        moves = zip(before, reference.named_parameters(), strict=True)
+        moves = {key: (start - end.detach()) / RATE for start, (key, end) in moves}
+        assert_moved(before, weights(model), moves, 1e-4)
+        engine.destroy()
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("task", ["llama", "smoothed", "gpt2"])
+@ZERO
+def test_the_trainer(ranks, stage, task):
+    def run():
+        model, labels, loss_of, options = TASKS[task]()
+        tokens, labels = rows(labels)
+        reference, before = copy.deepcopy(model), weights(model)
+        reference.forward = lambda x: loss_of(type(model).forward(reference, x).logits, labels)
+        reference.double()
+        (loss := reference(tokens)).backward()
+        data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+        with launched(), tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder,
+                deepspeed=settings(stage, 3),
+                per_device_train_batch_size=ROWS // 4 // 3,
+                gradient_accumulation_steps=3,
+                max_steps=1,
+                optim="sgd",
+                learning_rate=RATE,
+                lr_scheduler_type="constant",
+                max_grad_norm=0,
+                train_sampling_strategy="sequential",
+                save_strategy="no",
+                report_to=[],
+                disable_tqdm=True,
+                **options,
+            )
+            trainer = Trainer(fuse_loss(model, strict=True), arguments, train_dataset=data)
+            reported = trainer.train().training_loss
+            assert trainer.model_wrapped.zero_optimization_stage() == stage
+            transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+        assert reported == pytest.approx(loss.item(), rel=1e-5)
+        gradients = {key: x.grad for key, x in reference.named_parameters()}
+        assert_moved(before, weights(model), gradients, 2e-5)
+        trainer.model_wrapped.destroy()
+
+    ranks.run(run)
