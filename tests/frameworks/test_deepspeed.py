@@ -4,7 +4,9 @@ import contextlib
 import copy
 import os
 import tempfile
+from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -182,13 +184,17 @@ def test_the_trainer(ranks, stage, task):
         reference.double()
         (loss := reference(tokens)).backward()
         data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-        with launched(), tempfile.TemporaryDirectory() as folder:
+        # Without an accelerator, accelerate would take each rank for the only one.
+        backend = {"return_value": ("gloo", accelerate.DistributedType.MULTI_CPU)}
+        several = mock.patch.object(accelerate.PartialState, "_prepare_backend", **backend)
+        with launched(), several, tempfile.TemporaryDirectory() as folder:
             arguments = transformers.TrainingArguments(
                 folder,
                 deepspeed=settings(stage, 3),
                 per_device_train_batch_size=ROWS // 4 // 3,
                 gradient_accumulation_steps=3,
                 max_steps=1,
+                logging_steps=1,
                 optim="sgd",
                 learning_rate=RATE,
                 lr_scheduler_type="constant",

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from tests.support.devices import also_on_triton, current_device, sized
@@ -88,6 +89,10 @@ TASKS = {
 
 class Gradients(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
+        with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+            self.copy(model)
+
+    def copy(self, model):
         self.model = torch.nn.ParameterList(torch.empty(p.shape) for p in model.parameters())
         for copied, parameter in zip(self.model, model.parameters(), strict=True):
             if parameter.grad is not None:
@@ -134,7 +139,8 @@ def train(
             folder,
             use_cpu=current_device() == "cpu",
             ddp_backend=backend and str(backend),
-            fsdp=fsdp or None,
+            fsdp=bool(fsdp) or None,
+            fsdp_config={"version": 1, "sync_module_states": False} if fsdp == "1" else None,
             bf16=bf16,
             per_device_train_batch_size=ROWS // world // 3,
             per_device_eval_batch_size=ROWS // world,
@@ -161,7 +167,7 @@ def train(
         else:
             predicted, reported = trainer.predict(data), trainer.train().training_loss
     assert {p.device.type for p in model.parameters()} == {current_device()}
-    assert any(isinstance(p, DTensor) for p in model.parameters()) == fsdp
+    assert any(isinstance(p, DTensor) for p in model.parameters()) == (fsdp is True)
     return reported, seen.model, predicted
 
 
@@ -189,6 +195,11 @@ def test_ddp_with_accumulation_equals_one_process(ranks, task):
 @pytest.mark.parametrize("task", ["llama", "smoothed"])
 def test_fsdp2_with_accumulation_equals_one_process(ranks, task):
     ranks.run(check_task, task, fsdp=True)
+
+
+@pytest.mark.parametrize("task", ["llama", "smoothed"])
+def test_fsdp1_with_accumulation_equals_one_process(ranks, task):
+    ranks.run(check_task, task, fsdp="1")
 
 
 @also_on_triton()
