@@ -10,6 +10,7 @@ import sys
 import types
 import warnings
 
+import hydra
 import pytest
 import torch
 import torch.distributed as dist
@@ -421,6 +422,9 @@ def test_only_processes_started_after_the_patch_get_it():
 
 
 def test_the_variable_as_the_manual_sets_it(monkeypatch):
-    (value,) = re.findall(rf"env_vars\.{VARIABLE}=(\S+)", MANUAL.read_text())
-    monkeypatch.setenv(VARIABLE, value)
+    (block,) = re.findall(r"```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        config = hydra.compose("ppo_trainer", block.replace("\\", "").split())
+    assert config.actor_rollout_ref.model.use_fused_kernels
+    monkeypatch.setenv(VARIABLE, config.ray_kwargs.ray_init.runtime_env.env_vars[VARIABLE])
     assert owner_in_a_new_process() == "shardloss"
