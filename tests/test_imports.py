@@ -32,6 +32,7 @@ def test_importing_patching_and_a_loss_load_no_optional_or_slow_module():
     run("""if True:
         import sys, torch, shardloss, shardloss.testing
         import shardloss.integrations.trl, shardloss.integrations.verl
+        import shardloss.integrations.megatron
         logits = torch.zeros(2, 3, requires_grad=True)
         shardloss.cross_entropy(logits, torch.arange(2)).backward()
         shardloss.patch()

@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import pipelining
 from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardloss import _private as private
+from tests.support import fsdp1
 from tests.support.placing import distribute
 from tests.support.ranks import mesh
 
@@ -200,6 +202,86 @@ def test_fsdp_state(ranks):
         assert private.flattened_group(grid).size() == 4
 
     ranks.run(run)
+
+
+def test_fsdp1_state(ranks):
+    def run():
+        assert private.fsdp1_replicas(fsdp1.wrap(torch.nn.Linear(4, 4))) == []
+        groups = mesh(2, 2).get_group(1), mesh(2, 2).get_group(0)
+        options = {"process_group": groups, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+        assert private.fsdp1_replicas(fsdp1.wrap(torch.nn.Linear(4, 4), **options)) == [groups[1]]
+
+    ranks.run(run)
+
+
+def test_a_pipelines_state(ranks):
+    def run():
+        layer, seen = torch.nn.Linear(2, 2), []
+        stage = pipelining.PipelineStage(layer, 0, 1, "cpu", group=mesh(4, 1).get_group(1))
+        schedule = pipelining.ScheduleGPipe(stage, 3, lambda x, _: x.sum())
+        assert (private.pipeline_stages(schedule), private.pipeline_stages(stage)) == (
+            [stage],
+            None,
+        )
+        assert private.pipeline_micro_batches(schedule) == 3
+
+        def note(*_):
+            seen.append(
+                private.pipeline_is_inferring_shapes() or private.pipeline_progress(schedule)
+            )
+
+        layer.register_forward_hook(note)
+        for _ in range(2):
+            schedule.step(torch.ones(3, 2), target=torch.ones(3))
+        assert str(seen) == "[True, 0, 1, 2, 0, 1, 2]"
+
+    ranks.run(run)
+
+
+def test_hooks_on_a_modules_output():
+    layer = torch.nn.Linear(1, 1)
+    layer.register_forward_pre_hook(print)
+    assert not private.has_output_hooks(layer)
+    for register in (layer.register_forward_hook, layer.register_full_backward_hook):
+        with register(print):
+            assert private.has_output_hooks(layer)
+
+
+def test_a_custom_functions_backward_outside_autograd():
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.detach())
+        backward = staticmethod(lambda ctx, gradient: seen.append(gradient.shape))
+
+    private.run_backward_of(Noting.apply(torch.empty(0, requires_grad=True)))
+    assert seen == [(0,)]
+
+
+def test_the_names_of_deepspeed(monkeypatch):
+    assert private.linear_before_zero() is None
+    assert not private.is_deepspeed_hook(print)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    runtime = pytest.importorskip("deepspeed.runtime")
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", runtime.zero.linear.zero3_linear_wrap)
+    assert private.linear_before_zero() is linear
+    output = torch.ones(1, requires_grad=True) * 2
+    runtime.utils.register_output_backward_hooks(output, print)
+    assert [private.is_deepspeed_hook(x) for x in output._backward_hooks.values()] == [True]
+
+
+def test_the_schedules_of_megatron():
+    assert private.megatron_micro_batches() is None
+    schedules = pytest.importorskip("megatron.core.pipeline_parallel.schedules")
+    config, seen = types.SimpleNamespace(timers=None), []
+
+    def loss_func(output):
+        return output, private.megatron_micro_batches()
+
+    arguments = (None, torch.ones(()), loss_func, config, None, False, 7, seen, 1, True)
+    schedules.forward_step_calc_loss(*arguments)
+    assert seen == [7]
 
 
 def test_override_steps():

@@ -40,7 +40,9 @@ def gpt(tensor=1, stages=1, tied=False, **options):
     settings = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "add_bias_linear": False}
     settings |= {"use_cpu_initialization": True, "pipeline_dtype": torch.float32}
     settings |= {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": stages}
-    config = TransformerConfig(num_layers=2, hidden_size=FEATURES, num_attention_heads=2, **settings)
+    config = TransformerConfig(
+        num_layers=2, hidden_size=FEATURES, num_attention_heads=2, **settings
+    )
     for name, value in options.items():
         setattr(config, name, value)
     spec, extras = gpt_layer_specs.get_gpt_layer_local_spec(), {}

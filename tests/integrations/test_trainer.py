@@ -115,6 +115,7 @@ def launched():
 def taking_the_cpu_for_a_gpu():
     """accelerate shards no model on a CPU, and FSDP2's default mesh is on the accelerator."""
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+    accelerate.PartialState().device = torch.device("cpu")  # FSDP1 takes no index
     with mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")):
         yield
 
