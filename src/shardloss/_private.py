@@ -224,12 +224,13 @@ def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
 
 
 def _fsdp_divisor(group: Any) -> float:
-    info, factor, policy = group.mesh_info, group.gradient_divide_factor, group.mp_policy
+    info, factor = group.mesh_info, group.gradient_divide_factor
     if not factor:
         return info.mesh.size()  # type: ignore[no-any-return]
     if getattr(info, "shard_mesh_size", 1) > 1 or torch.__version__ >= "2.16":
         return factor  # type: ignore[no-any-return]
     # With a shard group of one rank, these versions divide by it once more around the reduction.
+    policy = group.mp_policy
     dtype = policy.reduce_dtype or policy.param_dtype or group.fsdp_params[0].sharded_param.dtype
     around = group.force_sum_reduction_for_comms or dtype not in (torch.float32, torch.bfloat16)
     return factor**2 if around else factor  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """The three schedules: in float32 and on ranks, under the compiler, and what they cost."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -24,25 +25,27 @@ from tests.support.schedules import MODES, half_operands, scheduled, schedules
 from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
+CASES = [(mode, torch.bfloat16) for mode in MODES] + [(x, torch.float32) for x in (AT_ONCE, AGAIN)]
+each_case = pytest.mark.parametrize(("mode", "dtype"), CASES, ids=str)
 
 
 @settings(max_examples=60)
 @given(
-    mode=st.sampled_from(MODES),
+    case=st.sampled_from(CASES),
     tokens=st.sampled_from([(2,), (7,), (3, 4)]),
     classes=st.sampled_from([9, 256, 389]),
     options=st.sets(st.sampled_from([*OPTIONS, "bias"])),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    half=st.booleans(),
     skip=st.booleans(),
     seed=st.integers(0, 999),
 )
-def test_any_combination(mode, tokens, classes, options, dtype, skip, seed):
-    settings = {"dtype": dtype, "skip": skip, "seed": seed}
-    check_loss(NAME, scheduled(mode, (*tokens, classes), options, **settings))
+def test_any_combination(case, tokens, classes, options, half, skip, seed):
+    settings = {"dtype": case[1], "skip": skip, "seed": seed}
+    with half_operands() if half or case[0] == KEPT else contextlib.nullcontext():
+        check_loss(NAME, scheduled(case[0], (*tokens, classes), options, **settings))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@each_case
 def test_on_shards(ranks, mode, dtype):
     def run():
         group, layer = mesh(4).get_group(), {"linear_weight": [Replicate(), Shard(0)]}
@@ -62,14 +65,12 @@ def test_on_shards(ranks, mode, dtype):
 @pytest.mark.parametrize("mode", MODES)
 def test_one_class_shard_may_be_frozen(ranks, mode):
     def run():
-        call, layout = (
-            scheduled(mode, (9, 600), shards=2, dtype=torch.float32),
-            ClassShards(mesh(2)),
-        )
+        call, layout = scheduled(mode, (9, 600), shards=2), ClassShards(mesh(2))
         gradients = expected(reference.linear_cross_entropy, call).gradients
         placed = place(call, layout)
         placed["linear_weight"].requires_grad_(dist.get_rank() % 2 == 0)
-        found = evaluate(sl.linear_cross_entropy, placed).gradients
+        with half_operands():
+            found = evaluate(sl.linear_cross_entropy, placed).gradients
         assert_near(found["input"], gradients["input"])
 
     ranks.run(run)
@@ -77,7 +78,7 @@ def test_one_class_shard_may_be_frozen(ranks, mode):
 
 @pytest.mark.parametrize(
     ("mode", "order"),
-    [(KEPT, "mgmrm"), (AT_ONCE, "mgmrmmgmrm"), (AGAIN, "mgmgmgmgmmmmmmmmrm")],
+    [(KEPT, "mmmgmrm"), (AT_ONCE, "mgmrmmgmrm"), (AGAIN, "mgmgmgmgmmmmmmmmrm")],
 )
 def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, mode, order):
     class Order(Traffic):
@@ -90,17 +91,17 @@ def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, mode, order)
             return super().__torch_dispatch__(function, types, args, kwargs)
 
     def run():
-        call = scheduled(mode, (8, 768), shards=2, dtype=torch.float32, skip=False)
+        dtype = torch.bfloat16 if mode == KEPT else torch.float32
+        call = scheduled(mode, (8, 768), shards=2, dtype=dtype, skip=False)
         placed = place(call, ClassShards(mesh(2)))
-        with Order() as seen:
+        with half_operands(), Order() as seen:
             sl.linear_cross_entropy(**placed).sum().backward()
         assert seen.steps.replace("gw", "g") == order + "w"
 
     ranks.run(run)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@each_case
 def test_compiled(mode, dtype):
     torch.compiler.reset()
     compiled = torch.compile(sl.linear_cross_entropy, backend="aot_eager", fullgraph=True)
@@ -120,12 +121,13 @@ def test_a_workspace_smaller_than_a_half_precision_weight_takes_four_matmuls():
         check_loss(NAME, call | {"workspace_bytes": workspace_bytes})
 
 
+@half_operands()
 def test_kept_logits_need_the_weight_but_not_the_hidden_states():
     def loss_of_copies():
         hidden, weight = call["input"] * 1, call["linear_weight"] * 1
         return hidden, weight, sl.linear_cross_entropy(hidden, weight, call["target"])
 
-    call = linear_problem((9, 30))
+    call = linear_problem((9, 30), dtype=torch.bfloat16, workspace_bytes=None)
     hidden, _, loss = loss_of_copies()
     hidden.detach().zero_()
     loss.backward()
@@ -194,8 +196,49 @@ def test_an_odd_vocabulary_is_multiplied_in_aligned_parts(rows, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@half_operands()
 def test_skipping_asks_the_device_once(mode):
     call = scheduled(mode, (9, 301), ("ignored",), skip=True)
     with mock.patch.object(torch, "nonzero", wraps=torch.nonzero) as nonzero:
         check_loss(NAME, call)
     assert nonzero.call_count == 1
+
+
+@pytest.mark.parametrize("mode", [KEPT, AT_ONCE])
+def test_one_class_shard_may_be_all_that_trains(ranks, mode):
+    def run():
+        call, layout = scheduled(mode, (9, 600), shards=2), ClassShards(mesh(2))
+        answer, _, gradients = expected(reference.linear_cross_entropy, call)
+        placed = place(call | {"input": call["input"].detach()}, layout)
+        trains = placed["linear_weight"].requires_grad_(dist.get_rank() % 2 == 0).requires_grad
+        with half_operands():
+            loss, _, found = evaluate(sl.linear_cross_entropy, placed)
+        assert_near(loss, answer)
+        if trains:
+            assert_near(found["linear_weight"], gradients["linear_weight"][:300])
+
+    ranks.run(run)
+
+
+def test_in_float32_the_weight_is_free_once_a_mean_has_returned():
+    call = linear_problem((9, 30), workspace_bytes=None)
+    gradients = expected(
+        reference.linear_cross_entropy, call, lambda x, _: torch.ones(())
+    ).gradients
+    loss = sl.linear_cross_entropy(**call)
+    with torch.no_grad():
+        call["linear_weight"].zero_().untyped_storage().resize_(0)
+    loss.backward()
+    for key, gradient in gradients.items():
+        assert_near(call[key].grad, gradient)
+
+
+@pytest.mark.parametrize("mode", [KEPT, AT_ONCE])
+def test_a_function_that_uses_no_statistic_gives_zero_gradients(mode):
+    call = scheduled(mode, (9, 300))
+    leaves = call["input"], call["linear_weight"]
+    logits = sl.LinearLogits(*leaves, workspace_bytes=call["workspace_bytes"])
+    with half_operands(), schedules() as made:
+        loss = sl.token_loss(logits, call["target"], lambda stats: torch.ones_like(stats.logprob))
+        assert not any(x.any() for x in torch.autograd.grad(loss, leaves))
+    assert (loss, made[0].mode) == (1, mode)

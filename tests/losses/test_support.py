@@ -221,10 +221,18 @@ def test_bad_input_on_one_rank_raises_on_all(ranks, fused):
             told = message if guilty or "range" in message else "another rank"
             with pytest.raises((ValueError, TypeError), match=told):
                 ours(logits, **good | (change if guilty else {}), entropy=True)
+        same_sum = torch.tensor([dist.get_rank(), 9 - dist.get_rank()]).expand(6, 2)
         with pytest.raises(ValueError, match="share the vocab, or support does"):
-            ours(logits, **good | {"support": torch.full((6, 2), dist.get_rank())})
+            ours(logits, **good | {"support": same_sum})
 
     ranks.run(run)
+
+
+def test_hidden_states_from_inference_mode():
+    call = kept_sets((3, 19), 4, True)
+    with torch.inference_mode():
+        hidden = call["input"].clone()
+    check_head(ours, exact, call | {"input": call["input"].detach()}, given={"input": hidden})
 
 
 def test_a_weight_freed_before_backward_raises():

@@ -172,7 +172,11 @@ def test_logged_statistics_survive_a_pickle_a_replace_and_a_compiler():
     logits = torch.randn(2, 3)
     stats = sl.token_stats(logits, mean_logit=True)
     torch.compiler.reset()
-    graph = torch.compile(sl.token_stats, backend="aot_eager", fullgraph=True)
+    graph = torch.compile(
+        lambda x, **asked: sl.token_stats(x, **asked)._replace(argmax=None),
+        backend="aot_eager",
+        fullgraph=True,
+    )
     copies = pickle.loads(pickle.dumps(stats)), stats._replace(entropy=1)
     for other in (*copies, graph(logits, mean_logit=True)):
         assert type(other) is sl.TokenStats

@@ -104,6 +104,9 @@ class Pipeline:
 @pytest.mark.parametrize("wrap", [None, "fsdp"])
 @pytest.mark.parametrize("kind", STAGES_A_RANK)
 def test_every_stage_and_step(ranks, kind, wrap, deferred):
+    if kind == "ZBVZeroBubble" and torch.__version__ < "2.12":
+        pytest.skip("this torch has a rank send to itself, which gloo cannot do")
+
     def run():
         pipeline = Pipeline(kind, wrap)
         for _ in range(2):

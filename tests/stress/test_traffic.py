@@ -176,8 +176,8 @@ def test_linear_logits_on_dtensors(meshes):
     hidden = placed(real(TOKENS, FEATURES), mesh, [Shard(0), Replicate()], shape)
     weight = placed(real(columns, FEATURES), mesh, [Replicate(), Shard(0)], (CLASSES, FEATURES))
     assert sent(lambda: sl.linear_cross_entropy(hidden, weight, targets(hidden))) == [
-        [gather(3), total(6)],
-        [*hidden_sum(TOKENS), ("all_reduce", 4 * columns * FEATURES)],
+        [gather(3), *hidden_sum(TOKENS), total(6)],
+        [("all_reduce", 4 * columns * FEATURES)],
     ]
 
 

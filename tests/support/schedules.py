@@ -24,6 +24,7 @@ def scheduled(mode, shape, options=(), *, shards=1, dtype=torch.bfloat16, **sett
     classes = call["vocab"].size if "vocab" in call else shape[-1]
     tokens, width = call["input"].shape[:-1].numel(), -(-classes // shards)
     wide = dtype.itemsize > 2
+    assert not (wide and mode == plan.KEPT), "only packed logits are kept"
     row = width * 4 + 8 * call["input"].shape[-1] if wide else width * 2.7
     row += width * 4 * call["target"].is_floating_point()
     sizes = {plan.KEPT: tokens * row, plan.AT_ONCE: tokens * row * 0.6}

@@ -44,7 +44,7 @@ def check_not_freed(weight: Tensor) -> None:
     if weight.numel() and not weight.untyped_storage().nbytes():
         raise RuntimeError(
             "the linear weight's memory has been freed, as FSDP does when it reshards; "
-            "it must be there in backward too, so use fuse_head"
+            "it must be there in backward too, so use fuse_head, or pass a clone"
         )
 
 

@@ -44,7 +44,7 @@ of_shard = define("top_of_shard", _of_shard, _empty, results=2)
 def ranked(top: Any, stacked: bool, logits: Logits, log_sum: Tensor) -> tuple[Tensor, Tensor]:
     """The classes and their log-probabilities: largest first, and the lowest class among equals."""
     k = top.values.shape[-1]
-    values, classes = (x.movedim(0, -2).flatten(-2) for x in top) if stacked else top
+    values, classes = (x.movedim(0, -2).contiguous().flatten(-2) for x in top) if stacked else top
     classes, order = classes.long().sort(dim=-1)
     values, order = values.gather(-1, order).sort(dim=-1, descending=True, stable=True)
     y = values.narrow(-1, 0, k).to(log_sum.dtype)

@@ -65,7 +65,8 @@ def run(job: Job, faults: Faults, known: Found, upstream: Any, wanted: Sequence[
         overwrite = known.kept.values is None or not _private.backward_keeps_graph()
         return _loop(job, faults, known, upstream, wanted, overwrite)
     record = faults.to_send(job.student.hidden.device)
-    faults.record, *results = _op(job, record, known, upstream[: len(DIFFERENTIABLE)], list(wanted))
+    results = _op(job, record, known, upstream[: len(DIFFERENTIABLE)], list(wanted))
+    faults.record = results.pop(0)
     records: Any = [
         kind(*[results.pop(0) for _ in kind._fields]) for kind in (Stats, Kept, ScoredRows)
     ]
@@ -206,10 +207,8 @@ def _op_shapes(
             scored = ScoredRows(rows, rows.new_empty((), device="cpu"))
         if plan.mode == KEPT:
             shape = (sizes.tokens, row_length(columns(sizes, request), sizes.operands[0]))
-            kept = Kept(logits.new_empty(shape))
-            if sizes.packs(KEPT):
-                peaks = logits.new_empty((sizes.tokens, divide_up(request.classes.width, TILE)))
-                kept = Kept(logits.new_empty(shape, dtype=torch.float16), peaks)
+            peaks = logits.new_empty((sizes.tokens, divide_up(request.classes.width, TILE)))
+            kept = Kept(logits.new_empty(shape, dtype=torch.float16), peaks)
     dtype = wide if plan.mode == AT_ONCE else None
     inputs = zip((*student.tensors, request.soft.probs), wanted, strict=True)
     gradients = [x.new_empty(x.shape, dtype=dtype) if want else None for x, want in inputs]  # type: ignore[union-attr]

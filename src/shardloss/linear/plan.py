@@ -12,7 +12,7 @@ from shardloss.kernels.contract import TILE, compute_dtype
 from shardloss.linear.layer import Layer
 from shardloss.softmax.statistics import Request
 
-KEPT = "kept"  # forward keeps all logits; three matmuls
+KEPT = "kept"  # forward keeps all logits, packed; three matmuls
 AT_ONCE = "at once"  # each chunk of tokens finishes its gradients in forward; three matmuls
 AGAIN = "again"  # backward makes the logits again; four matmuls
 
@@ -100,7 +100,8 @@ def choose(sizes: Sizes, summed: bool, trains: bool, can_finish: bool) -> Plan:
     # The scratch space is gone before the weight's gradient comes. Up to the size of a float32
     # weight, kept logits are also smaller than the sums of chunks.
     kept = plan(KEPT, stored + weight_bytes, max(_MOST_BYTES[KEPT], sum_bytes * 4 // 3))
-    if trains and sizes.tokens * sizes.token_bytes(KEPT) <= kept.workspace_bytes:
+    fits = sizes.tokens * sizes.token_bytes(KEPT) <= kept.workspace_bytes
+    if trains and fits and sizes.packs(KEPT):  # wider logits would save nothing
         return kept
     # Who asks for less than the weight's size is not served by a float32 copy of it.
     frugal = bool(given) and sum_bytes > weight_bytes and again.workspace_bytes < weight_bytes

@@ -25,10 +25,10 @@ class Block(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """The logits that forward leaves for backward, with a row for every token."""
+    """The packed logits that forward leaves for backward, with a row for every token."""
 
     values: Tensor | None = None
-    peaks: Tensor | None = None  # if they are packed
+    peaks: Tensor | None = None
 
 
 def row_length(columns: int, operand: torch.dtype) -> int:
@@ -65,7 +65,7 @@ class Projection:
             self.rows = self.rows.where(chunk.take(self._scored)[:, None], 0)
         self._part, self._held = part, None
         if self._kept.values is not None:
-            values, peaks = (x if x is None else x[: chunk.size] for x in self._kept)
+            values, peaks = (x[: chunk.size] for x in self._kept)  # type: ignore[index]
             self._held = part.logits(values[:, : len(self.weight)], peaks)  # type: ignore[index]
 
     def whole(self) -> Tensor:
@@ -88,9 +88,9 @@ class Projection:
 
     def kept(self) -> Kept:
         peaks: Any = self._held and self._held.peaks
-        if peaks is not None and len(peaks) < self._schedule.capacity:  # tokens were skipped
+        if len(peaks) < self._schedule.capacity:  # tokens were skipped
             peaks = torch.nn.functional.pad(peaks, (0, 0, 0, self._schedule.capacity - len(peaks)))
-        return Kept(self._buffers["packed" if self._schedule.packs else "scratch"], peaks)
+        return Kept(self._buffers["packed"], peaks)
 
     def blocks(self, overwrite: bool) -> Iterator[Block]:
         """For the gradient. Without `overwrite`, the logits that are held stay as they are."""

@@ -15,7 +15,10 @@ def pick(layer: Layer, columns: Tensor, backend: str) -> Tensor:
     """The logits at this shard's ``[..., K]`` `columns`, and zero at a negative one."""
     for tensor in layer.tensors:
         wants_gradient(tensor)  # refuses forward mode
-    return _Pick.apply(*layer.tensors, columns, layer.precision, layer.reduce_axes, backend)  # type: ignore[no-any-return]
+    hidden, weight, bias = layer.tensors
+    if not torch.compiler.is_compiling() and hidden.is_inference():  # which cannot be saved
+        hidden = hidden.clone()
+    return _Pick.apply(hidden, weight, bias, columns, layer.precision, layer.reduce_axes, backend)  # type: ignore[no-any-return]
 
 
 class _Pick(torch.autograd.Function):

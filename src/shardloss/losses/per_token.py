@@ -108,6 +108,9 @@ def _run(call: Call) -> Any:
     if call.reduction == "none":
         losses = _losses(terms)
         return layout.token_result(only_scored(losses, tokens.scored) if linear_maths else losses)
+    if student.weight is not None and zero_with_gradients is None and not terms[0][0].requires_grad:
+        # A function that uses no statistic gives a layer zero gradients, under any schedule.
+        zero_with_gradients = stats.logprob.flatten()[:0].sum() if function else None  # type: ignore[union-attr]
     return _reduce(call, layout, tokens, terms, zero_with_gradients)
 
 

@@ -28,9 +28,7 @@ class TokenStats(_Unpacked):
     mean_logit: Tensor | None = None
 
     def _replace(self, **changes: Any) -> "TokenStats":  # type: ignore[override]
-        result = super()._replace(**changes)
-        vars(result).update(vars(self))
-        return result
+        return _with_attributes(_Unpacked(*self)._replace(**changes), self)
 
 
 def token_stats(
@@ -92,7 +90,11 @@ def reading(*asked: bool) -> dict[str, Any]:
 
 def as_token_stats(stats: Any, target: Tensor | None) -> TokenStats:
     logprob = None if target is None else stats.logprob
-    result = TokenStats(logprob, stats.logsumexp, stats.entropy, stats.argmax)
+    return _with_attributes((logprob, stats.logsumexp, stats.entropy, stats.argmax), stats)
+
+
+def _with_attributes(fields: Any, stats: Any) -> TokenStats:
+    result = TokenStats(*fields)
     if stats.log_sum_squares is not None:
         result.log_sum_squares = stats.log_sum_squares
     if stats.mean_logit is not None:
