@@ -15,11 +15,13 @@ from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils import checkpoint
 
 from shardloss import _private as private
 from tests.support import fsdp1
 from tests.support.placing import distribute
 from tests.support.ranks import mesh
+from tests.support.traffic import Traffic
 
 HOME = pathlib.Path(private.__file__)
 OTHERS = [ast.parse(path.read_text()) for path in HOME.parent.rglob("*.py") if path != HOME]
@@ -236,6 +238,27 @@ def test_a_pipelines_state(ranks):
         assert str(seen) == "[True, 0, 1, 2, 0, 1, 2]"
 
     ranks.run(run)
+
+
+def test_a_call_outside_a_selective_checkpoint():
+    seen, ones = [], torch.ones(2, 2)
+    contexts = checkpoint.create_selective_checkpoint_contexts(lambda _, op, *x, **y: seen.append(op))
+    with Traffic() as traffic, contexts[0]:
+        assert private.count_dispatch_modes() == 2
+        private.outside_selective_checkpoint(torch.mm, ones, ones)
+        assert (seen, traffic.multiplications) == ([], 8)
+        ones.mm(ones)
+    assert seen == [torch.ops.aten.mm.default]
+
+
+def test_a_block_outside_transforms():
+    def inner(x):
+        with private.outside_transforms():
+            assert not private.is_transforming()
+        assert private.is_transforming()
+        return x
+
+    torch.vmap(inner)(torch.ones(2))
 
 
 def test_hooks_on_a_modules_output():

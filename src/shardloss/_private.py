@@ -5,7 +5,7 @@ Imports are local, since most of these modules take longer to load than all of s
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -93,6 +93,24 @@ def backward_keeps_graph() -> bool:
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading is on. Autograd then checks no version counter."""
     return saved_tensor_hooks() is not None
+
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def outside_selective_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it unseen by a checkpoint's policy, which could keep a buffer that is written again."""
+    from torch.utils import _python_dispatch as modes
+    from torch.utils import checkpoint
+
+    hidden = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+    if not any(isinstance(x, hidden) for x in modes._get_current_dispatch_mode_stack()):
+        return function(*args)
+    with modes._disable_current_modes() as active, ExitStack() as stack:
+        for mode in reversed(active):
+            if not isinstance(mode, hidden):
+                stack.enter_context(mode)
+        return function(*args)
 
 
 def ctc_losses_and_gradient(
@@ -387,6 +405,13 @@ def saved_tensor_hooks() -> Any:
 def in_function_forward() -> bool:
     """Whether the forward of a `torch.autograd.Function` is running, as against mere `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A block in which `torch.func` wraps no new tensor."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
 
 
 def version_of(tensor: Tensor) -> int:

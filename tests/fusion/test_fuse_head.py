@@ -354,14 +354,11 @@ def test_a_head_under_no_grad_gets_no_gradient():
     check(Twice())
 
 
-def test_changing_an_operand_before_the_loss_raises():
-    def loss(logits, labels):
-        picked = logits[mask := labels != -100, :]
-        mask.logical_not_()
-        return F.cross_entropy(picked, labels[~mask])
-
+def test_changing_the_heads_input_before_the_loss_raises():
+    model, inputs = Model(loss=lambda x, y: (inputs[0].mul_(2), stock_loss(x, y))), []
+    model.lm_head.register_forward_pre_hook(lambda _, args: inputs.extend(args))
     with pytest.raises(RuntimeError, match="changed in place"):
-        sl.fuse_head(Model(loss=loss))(*batch())
+        sl.fuse_head(model)(*batch())
 
 
 def test_nothing_outlives_the_step():

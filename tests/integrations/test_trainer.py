@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor
 from tests.support.devices import also_on_triton, current_device, sized
 from tests.support.models import assert_gradients, expected
 from tests.support.reference import assert_near, whole
+from tests.support.traffic import Largest
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 
-from shardloss.integrations.transformers import Trainer  # noqa: E402
+from shardloss.integrations.transformers import Trainer, fuse_loss  # noqa: E402
 from tests.support.pretrained import CLASSES, tiny  # noqa: E402
 
 ROWS, LENGTH = 24, 8
@@ -109,6 +110,7 @@ def launched():
     with mock.patch.dict(os.environ, {key: str(value) for key, value in launch.items()}):
         accelerate.state.AcceleratorState._reset_state(True)
         yield
+    accelerate.state.AcceleratorState._reset_state(True)
 
 
 @contextlib.contextmanager
@@ -303,3 +305,76 @@ def test_bad_settings():
         train(
             classifier("SequenceClassification"), tokens, torch.ones(ROWS, 3), class_weight=WEIGHT
         )
+
+
+def evaluate(model, tokens, labels, batch_size, cls=Trainer, metrics=None, **options):
+    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    with launched(), tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            ddp_backend="gloo" if dist.is_initialized() else None,
+            per_device_eval_batch_size=batch_size,
+            label_smoothing_factor=options.pop("label_smoothing_factor", 0),
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = cls(model, arguments, compute_metrics=metrics, **options)
+        return trainer.evaluate(data, metric_key_prefix="held")["held_loss"]
+
+
+@pytest.mark.parametrize("task", ["llama", "smoothed", "weighted tokens", "regression"])
+def test_eval_loss_is_the_mean_over_the_data_set(ranks, task):
+    def run(batch_sizes):
+        model, labels, loss_of, options = TASKS[task]()
+        tokens, labels = (x[:13] for x in rows(labels))
+        loss = loss_of(copy.deepcopy(model).double()(tokens).logits, labels).item()
+        for size in batch_sizes:
+            for metrics in (None, lambda _: {}):  # the second gets the logits
+                found = evaluate(model, tokens, labels, size, metrics=metrics, **options)
+                assert found == pytest.approx(loss, rel=1e-5)
+
+    run([1, 2])
+    ranks.run(run, [1, 3, 8])
+
+
+def test_an_evaluation_without_logits_is_fused():
+    model, tokens = tiny("llama"), torch.randint(3, CLASSES, (8, 32))
+    for metrics in (None, lambda _: {}):
+        with Largest() as largest:
+            evaluate(fuse_loss(model, workspace_bytes=10**4), tokens, tokens, 8, metrics=metrics)
+        assert (largest.elements < tokens.numel() * CLASSES / 2) == (metrics is None)
+
+
+def test_a_subclass_keeps_its_logits_and_its_loss_in_evaluation():
+    class Doubled(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **options):
+            loss, outputs = super().compute_loss(model, inputs, True, **options)
+            return 2 * loss + 0 * outputs.logits.sum(), outputs
+
+    model, (tokens, labels) = tiny("llama"), rows(None)
+    loss = next_token(model(tokens).logits.double(), labels).item()
+    assert evaluate(model, tokens, labels, 5, Doubled) == pytest.approx(2 * loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"label_smoothing_factor": 0.1}], ids=str)
+def test_prompt_tuning(options):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, (tokens, labels) = peft.get_peft_model(tiny("llama"), config), rows(None)
+    reference, smoothing = copy.deepcopy(model).double(), options.get("label_smoothing_factor", 0)
+    per_token(reference(tokens).logits[:, 2:-1], labels, label_smoothing=smoothing).backward()
+    _, stepped, _ = train(model, tokens, labels, **options)
+    assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+
+
+def test_an_auxiliary_loss_survives_label_smoothing():
+    model, tokens = tiny("mixtral"), torch.randint(3, CLASSES, (ROWS, LENGTH))
+    reference = copy.deepcopy(model).double()
+    for part in tokens.chunk(3):
+        outputs = reference(part)
+        loss = next_token(outputs.logits, part, label_smoothing=0.1) + 0.5 * outputs.aux_loss
+        (loss / 3).backward()
+    model.config.keys_to_ignore_at_inference = ["past_key_values", "router_logits", "aux_loss"]
+    _, stepped, _ = train(model, tokens, tokens, label_smoothing_factor=0.1)
+    assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)

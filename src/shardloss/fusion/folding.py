@@ -9,16 +9,29 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
+from shardloss.kernels.contract import compute_dtype
 from shardloss.linear.layer import Layer
 
 _BY_CLASS = Shard(-1)
+CASTS = ("to", "float", "bfloat16", "half", "double", "type_as")
 
 
-def _times(layer: Layer, factor: float | Tensor) -> Layer:
-    if not isinstance(factor, Tensor) and math.isclose(factor, 1, rel_tol=1e-15):
-        return layer
-    bias = None if layer.bias is None else layer.bias * factor
-    return Layer(layer.hidden * factor, layer.weight, bias)
+def _is_one(factor: float | Tensor) -> bool:
+    return not isinstance(factor, Tensor) and math.isclose(factor, 1, rel_tol=1e-15)
+
+
+def _times(layer: Any, factor: float | Tensor, widen: bool) -> Layer:
+    """With `widen`, half-precision operands become float32, unless the product is exact."""
+    if _is_one(factor):
+        return layer  # type: ignore[no-any-return]
+    hidden, weight, bias = layer.tensors
+    if widen and (isinstance(factor, Tensor) or abs(factor) != 1):
+        hidden, weight = _wide(hidden), _wide(weight)
+    return Layer(hidden * factor, weight, None if bias is None else _wide(bias) * factor)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(compute_dtype(tensor.dtype))
 
 
 class FoldedLogits(NamedTuple):
@@ -31,10 +44,11 @@ class FoldedLogits(NamedTuple):
     meta: Tensor  # has the shape, strides and dtype that the logits would have
     device: torch.device
     class_dim: int
-    scale: float = 1.0
+    scale: float | Tensor = 1.0
     cap: float | None = None
     mesh: DeviceMesh | None = None  # if the layer holds DTensors
     placements: tuple[Placement, ...] | None = None  # if the logits are a DTensor too
+    scaled_wide: bool = False  # whether the model applied a part of `scale` in float32
 
     def then(self, change: Callable[[Any], Layer], **fields: Any) -> "FoldedLogits":
         layer = self.layer
@@ -42,7 +56,18 @@ class FoldedLogits(NamedTuple):
 
     def scaled_layer(self) -> Any:
         """The layer whose logits, under a softcap of ``abs(cap)``, are these."""
-        return _times(self.layer(), self.scale * (self.cap or 1))
+        return _times(self.layer(), self.factor, self.scaled_wide)
+
+    @property
+    def factor(self) -> float | Tensor:
+        """The slope of these logits at zero, over the layer's."""
+        return self.scale * self.cap if self.cap else self.scale
+
+    def unscaled_layer(self) -> Any:
+        """The layer whose logits, with `factor` replaced by its size, give these."""
+        factor = self.factor
+        sign = factor.detach().sign() if isinstance(factor, Tensor) else math.copysign(1, factor)
+        return _times(self.layer(), sign, widen=False)
 
     def shown_placements(self) -> tuple[Placement, ...]:
         return tuple(Shard(self.class_dim) if p == _BY_CLASS else p for p in self.placements or ())
@@ -80,12 +105,15 @@ def of_layer(layer: Any) -> FoldedLogits | None:
     return folded._replace(mesh=hidden.device_mesh, placements=tuple(placements))
 
 
+def has_rule(name: str) -> bool:
+    return name in _RULES
+
+
 def after(
     name: str, folded: FoldedLogits, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> FoldedLogits | None:
     """``logits.<name>(*args, **kwargs)``, or None if it cannot be folded."""
-    rule = _RULES.get(name)
-    return None if rule is None or "out" in kwargs else rule(folded, name, *args, **kwargs)
+    return None if "out" in kwargs else _RULES[name](folded, name, *args, **kwargs)
 
 
 # Arithmetic
@@ -97,14 +125,15 @@ def _multiply(
     divides = "div" in name
     if options:
         return None
-    if isinstance(factor, (int, float)) and factor != 0 and math.isfinite(factor):
-        factor = 1 / factor if divides else factor
-        if folded.cap is None:
-            return folded._replace(scale=folded.scale * factor)
-        return folded._replace(cap=folded.cap * factor)
     if isinstance(factor, Tensor) and factor.dim() == 0 and _takes_tensors(folded, factor):
-        return folded.then(lambda layer: _times(layer, 1 / factor if divides else factor))
-    return None
+        factor = factor.to(compute_dtype(folded.meta.dtype))
+    elif not (isinstance(factor, (int, float)) and factor != 0 and math.isfinite(factor)):
+        return None
+    factor = 1 / factor if divides else factor
+    folded = folded._replace(scaled_wide=folded.scaled_wide or folded.meta.dtype.itemsize > 2)
+    if folded.cap is None:
+        return folded._replace(scale=folded.scale * factor)
+    return folded._replace(cap=folded.cap * factor)
 
 
 def _tanh(folded: FoldedLogits, name: str) -> FoldedLogits | None:
@@ -124,12 +153,16 @@ def _add(folded: FoldedLogits, name: str, other: Any = None, **options: Any) -> 
     if other.dtype != folded.meta.dtype:
         return None
 
+    # A number stays outside, where a loss applies it in float32. A tensor might be zero.
+    inside = isinstance(folded.scale, Tensor)
+
     def with_bias() -> Layer:
-        hidden, weight, bias = folded.scaled_layer().tensors
-        shift = other.flatten().to(weight.dtype)
+        hidden, weight, bias = (folded.scaled_layer() if inside else folded.layer()).tensors
+        shift = _wide(other.flatten())
+        shift = shift if inside or _is_one(folded.scale) else shift / folded.scale
         return Layer(hidden, weight, shift if bias is None else bias + shift)
 
-    return folded._replace(layer=with_bias, scale=1.0)
+    return folded._replace(layer=with_bias, scale=1.0 if inside else folded.scale)
 
 
 def _add_layers(first: FoldedLogits, second: FoldedLogits) -> FoldedLogits | None:
@@ -142,9 +175,9 @@ def _add_layers(first: FoldedLogits, second: FoldedLogits) -> FoldedLogits | Non
         return None
 
     def joined() -> Layer:
-        layers = first.scaled_layer(), second.scaled_layer()
+        layers = [x._replace(scaled_wide=False).scaled_layer() for x in (first, second)]
         narrow = max(layers, key=lambda layer: layer.weight.shape[1]).weight.dtype
-        biases = [layer.bias.to(narrow) for layer in layers if layer.bias is not None]
+        biases = [_wide(layer.bias) for layer in layers if layer.bias is not None]
         return Layer(
             torch.cat([layer.hidden.to(narrow) for layer in layers], -1),
             torch.cat([layer.weight.to(narrow) for layer in layers], 1),
@@ -184,7 +217,8 @@ def detached(folded: FoldedLogits, name: str = "detach") -> FoldedLogits:
         hidden, weight, bias = layer.tensors
         return Layer(hidden.detach(), weight.detach(), None if bias is None else bias.detach())
 
-    return folded.then(detach)
+    scale = folded.scale.detach() if isinstance(folded.scale, Tensor) else folded.scale
+    return folded.then(detach, scale=scale)
 
 
 # Views
@@ -316,7 +350,7 @@ _RULES: dict[str, Callable[..., FoldedLogits | None]] = {
     **dict.fromkeys(("mul", "multiply", "__mul__", "__rmul__"), _multiply),
     **dict.fromkeys(("div", "divide", "true_divide", "__truediv__"), _multiply),
     **dict.fromkeys(("add", "__add__", "__radd__"), _add),
-    **dict.fromkeys(("to", "float", "bfloat16", "half", "double", "type_as"), _convert),
+    **dict.fromkeys(CASTS, _convert),
     **dict.fromkeys(("contiguous", "clone"), _copy),
     **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"), _reshape),
     **dict.fromkeys(("permute", "transpose", "movedim", "swapaxes"), _permute),

@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _private
-from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import Call
+from shardloss._checks import check_number
+from shardloss.fusion.folding import FoldedLogits
+from shardloss.linear.logits import FoldedLinearLogits, LinearLogits
+from shardloss.losses.arguments import Call, check_options
+from shardloss.losses.distillation import TopK
 from shardloss.losses.per_token import LazyLogits
 
 
@@ -54,9 +57,29 @@ def _fuse(call: Any, name: str, softcap: str, class_dim: int | None) -> Any:
         scope.obstacle = "both the model and the loss apply a softcap"
     else:
         recipe.check_operands()
-        # As for F.linear, a plain class shard gives a part of the hidden gradient.
-        fused = LinearLogits(*folded.scaled_layer().tensors, hidden_grad="partial", **scope.options)
         scope.fused = True
-        capped = {} if folded.cap is None else {softcap: abs(folded.cap)}
-        return call._replace(**{name: fused}, **capped)
+        if _takes_the_factor(call, folded):
+            layer, size = folded.unscaled_layer(), abs(folded.factor)
+            cap = call.softcap if folded.cap is None else abs(folded.cap)
+            changes = {"softcap": cap and cap / size, "temperature": call.temperature / size}
+        else:
+            layer = folded.scaled_layer()
+            changes = {} if folded.cap is None else {softcap: abs(folded.cap)}
+        # As for F.linear, a plain class shard gives a part of the hidden gradient.
+        fused = FoldedLinearLogits(*layer.tensors, hidden_grad="partial", **scope.options)
+        return call._replace(**{name: fused}, **changes)
     return call
+
+
+def _takes_the_factor(call: Call, folded: FoldedLogits) -> bool:
+    """Whether the temperature can apply it, which rounds no operand."""
+    if call.teacher is not None or isinstance(call.target, TopK):  # they share the temperature
+        return False
+    check_options(call)
+    if not isinstance(call.temperature, Tensor):
+        check_number("temperature", call.temperature)
+    if not isinstance(folded.factor, Tensor):
+        return True
+    learns_entropy = folded.factor.requires_grad and "entropy" in call.needs
+    plain = folded.cap is None and call.softcap is None and not learns_entropy
+    return plain and folded.scaled_wide and folded.layer().weight.dtype.itemsize == 2

@@ -26,6 +26,7 @@ class Scope:
     obstacle: str = "the head was not called, or is compiled"
     closed: bool = False
     saved_tensor_hooks: Any = dataclasses.field(default_factory=_private.saved_tensor_hooks)
+    in_inference: bool = dataclasses.field(default_factory=torch.is_inference_mode_enabled)
     handed_out: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
     # Some values of each operand, as they were when the forward returned.
     samples: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
@@ -41,12 +42,20 @@ class Scope:
     def can_put_off(self) -> bool:
         """A loss would skip a custom function's backward, and a checkpoint must repeat itself."""
         hooked = _private.saved_tensor_hooks() != self.saved_tensor_hooks
-        return not (hooked or _private.in_function_forward())
+        other_mode = torch.is_inference_mode_enabled() != self.in_inference
+        return not (
+            hooked or other_mode or _private.in_function_forward() or _private.is_transforming()
+        )
 
     @contextlib.contextmanager
     def as_at_the_head(self, device: torch.device) -> Iterator[None]:
         """For the work that was put off."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_private.outside_transforms())
+            if torch.is_inference_mode_enabled() != self.in_inference:
+                grad = torch.is_grad_enabled()
+                stack.enter_context(torch.inference_mode(self.in_inference))
+                stack.enter_context(torch.set_grad_enabled(grad))  # which that has changed
             if torch.is_autocast_enabled(device.type):  # the operands have been cast
                 stack.enter_context(torch.autocast(device.type, enabled=False))
             # A checkpointed region must save the same tensors twice, but a result is kept.
@@ -70,6 +79,8 @@ class Recipe:
         self.folded = folded
         self.tensor: Tensor | None = None  # once computed
         self.has_graph = False
+        self.needs_gradient = False  # whether the tensor that stands for it does
+        self.lent_at: int | None = None
         self._call = call
         self._grad_enabled = torch.is_grad_enabled()
         self._derived: weakref.WeakSet[Recipe] = weakref.WeakSet()
@@ -96,13 +107,24 @@ class Recipe:
         args = [x.compute() if isinstance(x, Recipe) else x for x in args]
         if self.tensor is None:  # else an argument has just computed it, in the loop below
             self.has_graph = not self.scope.over
-            grad = torch.set_grad_enabled(self._grad_enabled and self.has_graph)
-            with grad, self.scope.as_at_the_head(self.folded.device):
-                self.tensor = function(*args, **kwargs)
+            tracked = self._grad_enabled and self.has_graph
+            with self.scope.as_at_the_head(self.folded.device), torch.set_grad_enabled(tracked):
+                tensor = function(*args, **kwargs)
+            if tracked and self.needs_gradient and not tensor.requires_grad:
+                raise RuntimeError(
+                    "the logits of a fused head are needed where autograd cannot record them; "
+                    "use them once outside, as in logits.sum(), or leave the head unfused"
+                )
+            self.tensor = tensor
             # Or a later write to this tensor would reach what was derived from it earlier.
             for derived in list(self._derived):
                 derived.compute()
         return self.tensor
+
+    def lend(self) -> None:
+        """Note the version of values whose gradient will come back by way of the lazy tensor."""
+        if self.lent_at is None and self.tensor is not None:
+            self.lent_at = _private.version_of(self.tensor)
 
     def sample_operands(self) -> None:
         """Fused optimizers and FSDP write to weights without changing their version."""

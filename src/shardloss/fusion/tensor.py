@@ -1,5 +1,6 @@
 """The tensor that a fused head returns."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from shardloss.patching.torch_losses import exact_loss
 # What can be answered without values.
 _METADATA = frozenset(
     """
-    shape size dim ndim ndimension numel nelement __len__ stride is_contiguous storage_offset
+    shape size dim ndim ndimension numel nelement __len__ stride is_contiguous
     dtype element_size itemsize nbytes is_floating_point is_complex layout is_sparse is_nested
     is_quantized device get_device is_cpu is_cuda is_meta is_inference
     requires_grad grad_fn is_leaf output_nr _base _version
@@ -31,22 +32,39 @@ _COMMUTATIVE = ("add", "mul")
 
 class LazyTensor(LazyLogits):
     recipe: Recipe
+    link: Any  # its node in the graph, as it was made
+
+    # Dynamo would trace these with the logits' state as a constant, and lose their graph.
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return _apply(function, args, kwargs or {})
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Reached only from C++, where autograd has already recorded the call against `_Link`."""
-        args, kwargs = _replace(lambda x: x.recipe.compute().detach(), (args, kwargs or {}))
+
+        def values(logits: LazyTensor) -> Tensor:
+            if is_pending(_check_history(logits)):
+                logits.recipe.scope.obstacle = f"{function} needs the values of its logits"
+                logits.recipe.scope.computed = True
+            with torch.overrides.enable_reentrant_dispatch():  # autograd is off down here
+                tensor = logits.recipe.compute()
+            logits.recipe.lend()
+            return tensor.detach()
+
+        args, kwargs = _replace(values, (args, kwargs or {}))
         return function(*args, **kwargs)
 
+    @torch.compiler.disable
     def run_loss(self, run: Callable[[Call], Any], call: Call) -> Any:
+        _replace(_check_history, call)
         return call_loss(run, call, computed)
 
 
@@ -78,6 +96,8 @@ class LazyDTensor(LazyTensor, DTensor):
 
 def hand_out(recipe: Recipe) -> LazyTensor:
     tensor: LazyTensor = _Link.apply(recipe, *recipe.operands)
+    with _private.without_subclass_overrides():
+        tensor.link, recipe.needs_gradient = tensor.grad_fn, tensor.requires_grad
     recipe.scope.handed_out.append(weakref.ref(tensor))
     return tensor
 
@@ -86,6 +106,57 @@ def alias(value: Any) -> Any:
     """A tensor's own node in the graph, to which hooks and `_Link` can refer."""
     is_operand = isinstance(value, Tensor) and not isinstance(value, LazyLogits)
     return value.view_as(value) if is_operand else value
+
+
+def _snapshot(value: Any) -> Any:
+    """Factors, biases and indices are small, and the model may write to them before its loss."""
+    if isinstance(value, tuple):
+        return tuple(map(_snapshot, value))
+    is_operand = isinstance(value, Tensor) and not isinstance(value, LazyLogits)
+    return value.clone() if is_operand else value
+
+
+def _check_history(logits: LazyTensor) -> LazyTensor:
+    with _private.without_subclass_overrides():
+        rewritten = logits.grad_fn is not logits.link
+    # After the forward, wrappers give it a history of their own, and a gradient raises anyway.
+    if rewritten and (logits.recipe.has_graph or not logits.recipe.scope.closed):
+        raise RuntimeError(
+            "a custom function or a view has written to the logits of a fused head, and its "
+            "backward would be skipped; give it logits + 0, or leave the head unfused"
+        )
+    return logits
+
+
+def _refuse_after_a_fused_loss(name: str, recipe: Recipe) -> None:
+    if recipe.scope.fused:
+        raise RuntimeError(
+            f"{name} would miss the gradient of a fused loss, which never passes through the "
+            "logits; call it before the loss, or leave the head unfused"
+        )
+
+
+class _GradFn:
+    """Wrappers only ask whether there is one. Any other use gets that of the computed logits."""
+
+    def __init__(self, logits: LazyTensor) -> None:
+        self._logits = logits
+
+    def __getattr__(self, name: str) -> Any:
+        if "hook" in name:
+            _refuse_after_a_fused_loss(f"grad_fn.{name}", self._logits.recipe)
+        return getattr(_needed("grad_fn", self._logits).grad_fn, name)
+
+
+def _needed(name: str, logits: LazyTensor) -> Tensor:
+    if name not in _METADATA and not name.endswith("__set__"):  # as when autograd rewrites it
+        _check_history(logits)
+    if is_pending(logits):
+        logits.recipe.scope.obstacle = f"{name} needs the values of its logits"
+    tensor = computed(logits)
+    if _private.in_function_forward():
+        logits.recipe.lend()
+    return tensor
 
 
 def computed(logits: LazyTensor) -> Tensor:
@@ -105,6 +176,11 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name == "__get__":  # a property
         name = getattr(function.__self__, "__name__", "")
+    if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+        asked = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+        _replace(lambda x: _refuse_after_a_fused_loss(f"{name} for them", x.recipe), asked)
+    if not _is_torchs(function, name):
+        name = f"{getattr(function, '__module__', '')}.{name}"  # so that no rule takes it
     if name in _COMMUTATIVE and len(args) == 2 and not kwargs and is_pending(args[1]):
         args = args if is_pending(args[0]) else args[::-1]
         function = getattr(torch, name)
@@ -118,24 +194,23 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "register_hook" and _private.is_deepspeed_hook(args[1]) and recipe.scope.fused:
             with _private.without_subclass_overrides():  # the loss has one too, which will run
                 return function(*args, **kwargs)
-        if name in ("register_hook", "retain_grad") and recipe.scope.fused:
-            raise RuntimeError(
-                f"{name} would miss the gradient of a fused loss, which never passes through the "
-                "logits; call it before the loss, or leave the head unfused"
-            )
+        if name in ("register_hook", "retain_grad"):
+            _refuse_after_a_fused_loss(name, recipe)
+        if name == "grad_fn" and recipe.needs_gradient and (recipe.scope.fused or not recipe.has_graph):
+            return _GradFn(args[0])
         if name in _METADATA and not recipe.has_graph:
             with _private.without_subclass_overrides():
                 return function(*args, **kwargs)
-        if (result := _record(name, function, args, kwargs)) is not None:
+        if folding.has_rule(name) and (result := _record(name, function, args, kwargs)) is not None:
             return result
-
-    def needed(tensor: LazyTensor) -> Tensor:
-        if is_pending(tensor):
-            tensor.recipe.scope.obstacle = f"{name} needs the values of its logits"
-        return computed(tensor)
-
-    args, kwargs = _replace(needed, (args, kwargs))
+    args, kwargs = _replace(functools.partial(_needed, name), (args, kwargs))
     return function(*args, **kwargs)
+
+
+def _is_torchs(function: Any, name: str) -> bool:
+    """Whether this is the operation that its name suggests."""
+    function = function.__self__ if getattr(function, "__name__", "") == "__get__" else function
+    return any(getattr(owner, name, None) is function for owner in (Tensor, torch, DTensor))
 
 
 def is_pending(value: Any) -> bool:
@@ -145,12 +220,14 @@ def is_pending(value: Any) -> bool:
 def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The lazy result, if the operation can be folded into logits that a loss can use."""
     lazy = [x for x in (*args, *kwargs.values()) if isinstance(x, LazyTensor)]
-    scope = lazy[0].recipe.scope
+    scope = _check_history(lazy[0]).recipe.scope
     if not all(is_pending(x) and x.recipe.scope is scope for x in lazy):
         return None
     if not (scope.over or scope.can_put_off):
         return None
-    args = [alias(x) for x in args]
+    if any(isinstance(x, Tensor) for x in kwargs.values()):
+        return None
+    args = [(alias if name in folding.CASTS else _snapshot)(x) for x in args]
     first, *rest = [x.recipe.folded if isinstance(x, LazyTensor) else x for x in args]
     folded = folding.after(name, first, rest, kwargs)
     if folded is None:
@@ -174,10 +251,14 @@ _ESCAPED = (
     "DDP and FSDP cannot reduce it; compute that loss inside forward, pass it as loss_fn=, or "
     "leave the head unfused"
 )
+_TWO_WAYS = (
+    "the logits of a fused head went to a custom function, vmap or as_subclass, and were also used "
+    "or written to directly; make them ordinary first, as in logits = logits + 0"
+)
 
 
 class _Link(torch.autograd.Function):
-    """The logits' place in the graph. Only a custom function that took them sends it a gradient."""
+    """The logits' place in the graph. Only a custom function or C++ code sends it a gradient."""
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, *operands: Tensor) -> Any:
@@ -196,8 +277,13 @@ class _Link(torch.autograd.Function):
         if not recipe.has_graph:
             raise RuntimeError(_ESCAPED)
         operands = [x for x, want in zip(recipe.operands, wanted, strict=True) if want]
+        if recipe.lent_at not in (None, _private.version_of(recipe.tensor)):
+            raise RuntimeError(_TWO_WAYS)
         options: Any = {"retain_graph": True, "allow_unused": True}
-        found = iter(torch.autograd.grad(recipe.tensor, operands, gradient, **options))
+        try:
+            found = iter(torch.autograd.grad(recipe.tensor, operands, gradient, **options))
+        except RuntimeError as error:  # another use's backward has freed their graph
+            raise RuntimeError(_TWO_WAYS) from error
         return None, *[next(found) if want else None for want in wanted]
 
 

@@ -74,7 +74,7 @@ def weight_parts(
 class Product(NamedTuple):
     """``rows @ weight.T + bias``, not yet computed."""
 
-    rows: Tensor  # as an operand, like the bias
+    rows: Tensor  # as an operand
     weight: Tensor
     bias: Tensor | None
     precision: torch.dtype

@@ -1,6 +1,6 @@
 """A few of each token's logits, and their gradients, from those rows of a layer's weight alone.
 
-`columns` is ``[..., K]``, and negative for none. Operands are rounded to `precision`, and
+`columns` is ``[..., K]``, and negative for none. The factors are rounded to `precision`, and
 multiplied in `compute_dtype`.
 """
 
@@ -36,7 +36,7 @@ def _logits(
     operands = (_matrix(hidden.to(precision)), _matrix(weight), _matrix(columns))
     backends.load(backends.resolve(backend, weight)).row_dots(*operands, _matrix(out))
     if bias is not None and len(bias):
-        out += bias[columns.clamp(min=0)].to(precision).where(columns >= 0, 0)
+        out += bias[columns.clamp(min=0)].where(columns >= 0, 0)
     return out
 
 

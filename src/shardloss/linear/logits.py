@@ -37,6 +37,7 @@ class LinearLogits:
     skip_ignored: bool | None = None
 
     _spatial: ClassVar[bool] = False
+    _rounds_bias: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_floats("hidden", self.hidden)
@@ -60,3 +61,9 @@ class SpatialLinearLogits(LinearLogits):
     """With the weight ``[classes, d1, ..., features]`` of `F.linear_cross_entropy`."""
 
     _spatial = True
+
+
+class FoldedLinearLogits(LinearLogits):
+    """With a bias that may be float32 beside half-precision operands, and then stays so."""
+
+    _rounds_bias = False

@@ -63,7 +63,8 @@ def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
             raise ValueError(
                 f"the output layer is on {tensor.device}; move it to hidden's, {hidden.device}"
             )
-    precision = _precision([x.dtype for x in local.tensors if x is not None], hidden.device.type)
+    rounded = local.tensors if logits._rounds_bias else (hidden, weight)
+    precision = _precision([x.dtype for x in rounded if x is not None], hidden.device.type)
     # Neither a layer for each position nor simulated ranks of unequal sizes can share one schedule.
     if weight.dim() > 2 or _private.is_simulated():
         hidden = collectives.sum_gradient(hidden, local.reduce_axes)
@@ -72,6 +73,7 @@ def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
         return Layer(stored.movedim(hidden.dim() - 1, -1))
     return local._replace(
         precision=precision,
+        rounds_bias=logits._rounds_bias,
         workspace_bytes=logits.workspace_bytes or 0,
         skip_ignored=hidden.is_cpu if logits.skip_ignored is None else logits.skip_ignored,
     )

@@ -44,7 +44,7 @@ class Projection:
         self, layer: Layer, schedule: Schedule, request: Request, kept: Kept, masks: bool
     ) -> None:
         """`masks` zeroes ignored tokens' `rows`, as the weight's gradient needs."""
-        hidden, weight, bias = layer.tensors
+        (hidden, weight, _), bias = layer.tensors, layer.rounded_bias()
         memory.check_not_freed(weight)
         self._layer, self._schedule, self._kept = layer, schedule, kept
         self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
@@ -54,7 +54,7 @@ class Projection:
         self.weight = weight.detach()[: schedule.columns]
         if self._operand == layer.precision:
             self.weight = self.weight.to(self._operand)
-        self._bias = None if bias is None else self._round(bias.detach()[: schedule.columns])
+        self._bias = None if bias is None else bias[: schedule.columns]
         self._buffers: dict[str, Tensor] = {}
         self._held: Logits | None = None
 

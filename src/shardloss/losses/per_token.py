@@ -42,6 +42,8 @@ def per_token(input: Any, target: Any, maths: Any, *extras: Any, **options: Any)
     """
     call = Call(input, target, maths, extras, **options)
     run = _run if _private.spmd_checker() is None else functools.partial(typechecked, _run)
+    if not torch.compiler.is_compiling() and _private.count_dispatch_modes():
+        run = functools.partial(_private.outside_selective_checkpoint, run)
     for value in (*call, *extras):
         if isinstance(value, LazyLogits):
             return value.run_loss(run, call)
