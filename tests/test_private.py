@@ -242,7 +242,9 @@ def test_a_pipelines_state(ranks):
 
 def test_a_call_outside_a_selective_checkpoint():
     seen, ones = [], torch.ones(2, 2)
-    contexts = checkpoint.create_selective_checkpoint_contexts(lambda _, op, *x, **y: seen.append(op))
+    contexts = checkpoint.create_selective_checkpoint_contexts(
+        lambda _, op, *x, **y: seen.append(op)
+    )
     with Traffic() as traffic, contexts[0]:
         assert private.count_dispatch_modes() == 2
         private.outside_selective_checkpoint(torch.mm, ones, ones)

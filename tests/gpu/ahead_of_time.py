@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from shardloss.kernels import dispatch, matmul, triton_backend
 from shardloss.kernels.contract import Asked, Bags, Coefficients, Logits, RowStats, SoftTargets
-from shardloss.kernels.token_contract import SoftmaxTerms
+from shardloss.kernels.token_contract import ALIKE, Alike, SoftmaxTerms
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -119,7 +119,8 @@ def call_token_kernels(case, stats, targets, scored, scale):
     )
     sent = [field for field in stats if field is not None]
     known = record if many else None
-    message = triton_backend.write_message(targets, known, 0, COLUMNS, COLUMNS, sent, 0)
+    alike = Alike([1.0] * len(ALIKE), [targets, scale, None, targets[0, 0]]) if many else Alike()
+    message = triton_backend.write_message(sent, 0, known, 0, COLUMNS, COLUMNS, alike)
     triton_backend.read_headers(message.repeat(2, 1), known)
     if many:
         stats = RowStats(*[x if x is None else x.double().expand(2, *x.shape) for x in stats])

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardloss.kernels import backends, torch_tokens
 from shardloss.kernels.contract import RowStats
-from shardloss.kernels.token_contract import HEADER_SIZE, SHARD_FAULTS, SoftmaxTerms
+from shardloss.kernels.token_contract import ALIKE, HEADER_SIZE, SHARD_FAULTS, Alike, SoftmaxTerms
 from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near, double
 
@@ -53,13 +53,30 @@ def test_write_message(device, tokens, picks):
     targets = torch.randint(-1, 2**33, (tokens, picks))
     values = [torch.randn(tokens), torch.randn(tokens, picks), torch.randint(2**40, (tokens,))]
     record = torch.tensor([1.0, 5, 77, 9], dtype=torch.float64) if picks else None
-    agreed(device, "write_message", targets, record, 30, 20, 45, values, picks * 500)
+    alike = Alike([slot / 4 for slot in range(len(ALIKE))], [targets] + [None] * (len(ALIKE) - 1))
+    for given in (alike, Alike()):
+        agreed(device, "write_message", values, picks * 500, record, 30, 20, 45, given)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_tensors_in_a_header(device, tokens):
+    tensors = [torch.zeros(tokens, dtype=torch.int64), torch.randn(2, tokens).T, None]
+    tensors += [torch.tensor(7), torch.rand(tokens).bfloat16(), torch.tensor(0.3)]
+    on_device = [x if x is None else x.to(device) for x in tensors[:-1]] + tensors[-1:]
+    found, exact = (
+        kernels.write_message([x[0]], 0, None, 0, 1, 1, Alike([0.1] * len(ALIKE), x))
+        for kernels, x in ((backends.load("triton"), on_device), (torch_tokens, tensors))
+    )
+    torch.testing.assert_close(found.cpu(), exact, rtol=2**-24, atol=0)
+    assert found[7] == exact[7]
 
 
 @settings(max_examples=40)
 @given(
     widths=st.lists(st.integers(0, 3), min_size=2, max_size=5),
-    changes=st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 4, 5, 6, 7])), max_size=2),
+    changes=st.lists(
+        st.tuples(st.integers(0, 4), st.sampled_from([0, 4, 5, 6, 7, 8, 19])), max_size=2
+    ),
     known=st.sampled_from([None, 0, 0, 1]),
     seed=st.integers(0, 99),
 )
@@ -75,7 +92,7 @@ def test_read_headers(device, widths, changes, known, seed):
 
 
 @pytest.mark.parametrize(
-    ("slot", "kind"), [(6, "size"), (4, "tiling"), (5, "coverage"), (7, "batch")]
+    ("slot", "kind"), [(6, "size"), (4, "tiling"), (5, "coverage"), *enumerate(ALIKE, 7)]
 )
 def test_each_fault_of_many_shards(device, slot, kind):
     messages = torch.zeros(35, HEADER_SIZE, dtype=torch.float64)
@@ -83,6 +100,22 @@ def test_each_fault_of_many_shards(device, slot, kind):
     messages[-1, slot] += 1
     record = agreed(device, "read_headers", messages, None)
     assert record[:2].tolist() == [1, SHARD_FAULTS.index(kind)]
+
+
+@pytest.mark.parametrize(
+    ("slot", "first", "second", "differ"),
+    [
+        (7, 2.0**51, 2.0**51 + 1, True),
+        (8, 0.1, 0.1 + 2**-26, False),
+        (8, 0.1, 0.1 + 2**-22, True),
+        (8, math.nan, math.nan, False),
+        (8, 0.1, math.nan, True),
+    ],
+)
+def test_only_options_may_be_rounded_differently(device, slot, first, second, differ):
+    messages = torch.zeros(2, HEADER_SIZE, dtype=torch.float64)
+    messages[0, slot], messages[1, slot] = first, second
+    assert agreed(device, "read_headers", messages, None)[0] == differ
 
 
 def sums(shards, tokens, picks, everything=True):

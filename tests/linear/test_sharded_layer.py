@@ -37,7 +37,7 @@ def test_tensor_parallel_collectives(ranks, reduction):
         for sharded in (plain, placed):
             with Traffic() as traffic:
                 sl.linear_cross_entropy(**sharded).sum().backward()
-            assert traffic.sent == [("all_gather", 8 + 3 * 4)] * 3 + [("all_reduce", 12 * 6)]
+            assert traffic.sent == [("all_gather", 20 + 3 * 4)] * 3 + [("all_reduce", 12 * 6)]
 
     ranks.run(run)
 

@@ -196,7 +196,7 @@ def test_what_class_shards_send_does_not_grow_with_the_sets(ranks):
         call = place(kept_sets((6, 40), 30, True), ClassShards(mesh(4)))
         with Traffic() as traffic:
             ours(described(call), **call)[0].sum().backward()
-        assert traffic.sent == [("all_gather", 8 + 3 * 6), ("all_reduce", 6 * 5)]
+        assert traffic.sent == [("all_gather", 20 + 3 * 6), ("all_reduce", 6 * 5)]
 
     ranks.run(run)
 

@@ -96,7 +96,7 @@ def test_bits_on_class_shards_with_one_collective(ranks, backend):
             for i in range(0, 70, 3):
                 alone = sl.token_stats(shard[i], target[i], entropy=True, argmax=True, vocab=vocab)
                 assert all(torch.equal(a, b[i]) for a, b in zip(alone, together, strict=True))
-        assert traffic.sent == [("all_gather", 8 + 5 * 70)]
+        assert traffic.sent == [("all_gather", 20 + 5 * 70)]
         assert torch.equal(shard, before)
 
     ranks.run(run)

@@ -77,6 +77,6 @@ def test_one_collective_forward_and_none_backward(ranks):
         shard = torch.randn(64, 500, requires_grad=True)
         with Traffic() as traffic:
             sl.cross_entropy(shard, torch.arange(64), vocab=sl.Vocab(2000, mesh(4))).backward()
-        assert traffic.sent == [("all_gather", 8 + 3 * 64)]
+        assert traffic.sent == [("all_gather", 20 + 3 * 64)]
 
     ranks.run(run)

@@ -40,7 +40,7 @@ def _deaf(monkeypatch):
 
 
 def gather(n, tokens=TOKENS):
-    return ("all_gather", 8 * (8 + n * tokens))
+    return ("all_gather", 8 * (20 + n * tokens))
 
 
 def total(values):

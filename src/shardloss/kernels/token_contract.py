@@ -3,10 +3,11 @@
 On a GPU each function is one launch, where plain torch would make five to forty.
 
 A fault *record* is float64 ``[count, kind, seen, expected]``, and all zero for no fault. A
-*message* is float64: a record, the shard's ``start, width, size``, a checksum of the targets, and
-then its values. `stacked` says that values are those of all shards, as ``[shards, ...]``.
+*message* is float64: a record, the shard's ``start, width, size``, a number for each of `ALIKE`,
+and then its values. `stacked` says that values are those of all shards, as ``[shards, ...]``.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,9 +18,46 @@ from shardloss.kernels.contract import RowStats
 
 NO_TARGET = -1
 RECORD_SIZE = 4
-HEADER_SIZE = RECORD_SIZE + 4
-# What `read_headers` can find, in the order in which it looks. These are kinds 0 to 3.
-SHARD_FAULTS = ("size", "tiling", "coverage", "batch")
+# What all ranks of a vocab group must pass alike. A cause comes before what it may also change.
+ALIKE = (
+    "targets",
+    "temperature",
+    "label_smoothing",
+    "z_loss",
+    "softcap",
+    "teacher_softcap",
+    "divergence",
+    "reduction",
+    "normalizer",
+    "weight",
+    "statistics",
+    "hidden_grad",
+    "token_weight",
+)
+HEADER_SIZE = RECORD_SIZE + 3 + len(ALIKE)
+# What `read_headers` can find, in the order in which it looks. These are the first kinds.
+SHARD_FAULTS = ("size", "tiling", "coverage", *ALIKE)
+ROUNDING = 2**-20  # by which two ranks' options may differ, relatively; the targets' checksums not
+# With a 64-bit ``x = place * PLACE_STEP + id * ID_STEP``, ``scrambled = (x ^ x >> 29) * x``.
+PLACE_STEP, ID_STEP = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+
+
+class Alike(NamedTuple):
+    """For each of `ALIKE`, a number, and a tensor that takes its place or None. Or empty, for zeros.
+
+    The targets travel as ``sum(scrambled) >> 11``, with places from 1, plus their count. Another
+    tensor ``v`` of ``n`` elements and root mean square ``r`` travels as
+    ``r + sum(scrambled * (v - r)) / (2**66 * sqrt(n))``, with ids of 0. That is a constant tensor's
+    value, shows a change or swap of elements, and hardly moves if each is rounded differently.
+    """
+
+    numbers: Sequence[float] = ()
+    tensors: Sequence[Tensor | None] = ()
+
+
+def target_count(targets: Tensor) -> int:
+    """It differs with the number of tokens even where they have no target."""
+    return math.prod(max(1, size) for size in targets.shape)
 
 
 class Normalized(NamedTuple):
@@ -67,13 +105,13 @@ class TokenBackend(Protocol):
 
     def write_message(
         self,
-        targets: Tensor,
+        values: Sequence[Tensor],
+        spare: int,
         record: Tensor | None,
         start: int,
         columns: int,
         size: int,
-        values: Sequence[Tensor],
-        spare: int,
+        alike: Alike,
     ) -> Tensor:
         """With `spare` zeros at the end."""
 
@@ -128,10 +166,9 @@ class EmptyResults:
         return *like_indices, indices.new_empty(RECORD_SIZE, dtype=torch.float64)
 
     @staticmethod
-    def write_message(targets: Tensor, *rest: Any) -> Tensor:
-        values, spare = rest[-2:]
+    def write_message(values: Sequence[Tensor], spare: int, *_: Any) -> Tensor:
         length = HEADER_SIZE + sum(value.numel() for value in values) + spare
-        return targets.new_empty(length, dtype=torch.float64)
+        return values[0].new_empty(length, dtype=torch.float64)
 
     @staticmethod
     def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:

@@ -8,7 +8,18 @@ from torch import Tensor
 
 from shardloss.kernels.contract import RowStats, class_count
 from shardloss.kernels.merge import add_shards, merge_shards, product
-from shardloss.kernels.token_contract import HEADER_SIZE, NO_TARGET, RECORD_SIZE, Normalized
+from shardloss.kernels.token_contract import (
+    ALIKE,
+    HEADER_SIZE,
+    ID_STEP,
+    NO_TARGET,
+    PLACE_STEP,
+    RECORD_SIZE,
+    ROUNDING,
+    Alike,
+    Normalized,
+    target_count,
+)
 
 
 def note(
@@ -48,30 +59,51 @@ def screen(
 
 
 def write_message(
-    targets: Tensor,
+    values: Sequence[Tensor],
+    spare: int,
     record: Tensor | None,
     start: int,
     columns: int,
     size: int,
-    values: Sequence[Tensor],
-    spare: int,
+    alike: Alike,
 ) -> Tensor:
-    header = targets.new_zeros(HEADER_SIZE, dtype=torch.float64)
+    numbers = [start, class_count(start, columns, size), size, *(alike.numbers or [0] * len(ALIKE))]
+    if values[0].is_cpu:
+        header = values[0].new_tensor([0] * RECORD_SIZE + numbers, dtype=torch.float64)
+    else:  # a copy from the host would wait for the device
+        header = values[0].new_zeros(HEADER_SIZE, dtype=torch.float64)
+        for slot, number in enumerate(numbers, RECORD_SIZE):
+            if number:
+                header[slot].fill_(number)
     if record is not None:
         header[:RECORD_SIZE] = record
-    width = class_count(start, columns, size)
-    for slot, value in enumerate((start, width, size), RECORD_SIZE):
-        header[slot].fill_(value)  # a copy from the host would wait for the device
-    positions = torch.arange(1, targets.numel() + 1, device=targets.device)
-    header[-1] = torch.addcmul(positions, positions, targets.flatten()).sum() + sum(targets.shape)
+    for slot, tensor in enumerate(alike.tensors):
+        if tensor is not None:
+            header[RECORD_SIZE + 3 + slot].fill_(_digest(tensor) if slot else _checksum(tensor))
     return torch.cat([header, *(x.flatten().double() for x in values), header.new_zeros(spare)])
+
+
+def _scrambled(like: Tensor, ids: Tensor | None) -> Tensor:
+    x = torch.arange(1, like.numel() + 1, device=like.device).mul_(PLACE_STEP)
+    x = x if ids is None else x.add_(ids.flatten(), alpha=ID_STEP)
+    return (x >> 29).bitwise_xor_(x).mul_(x)
+
+
+def _checksum(targets: Tensor) -> Tensor:
+    return (_scrambled(targets, targets).sum() >> 11) + target_count(targets)
+
+
+def _digest(tensor: Tensor) -> Tensor:
+    values, root = tensor.flatten().double(), max(1, tensor.numel()) ** 0.5
+    size = values.norm() / root
+    return size + (values - size).mul_(_scrambled(values, None)).sum() / (2.0**66 * root)
 
 
 def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
     records = messages[:, :RECORD_SIZE]
     record = records.index_select(0, records[:, 0].argmax(0, keepdim=True)).squeeze(0)
     record = record if known is None else torch.where(known[0] > 0, known, record)
-    start, width, size, checksum = messages[:, RECORD_SIZE:HEADER_SIZE].unbind(1)
+    start, width, size = messages[:, RECORD_SIZE : RECORD_SIZE + 3].unbind(1)
     start, order = start.sort(stable=True)
     width = width.index_select(0, order)
     end = width.cumsum(0)
@@ -80,11 +112,15 @@ def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
         (size != size[0], size, size[0]),
         ((width > 0) & (start != before), start, before),
         (end[-1] != size[0], end[-1], size[0]),
-        (checksum != checksum[0], checksum, checksum[0]),
     )
     for kind, check in enumerate(checks):
         record = note(record, kind, *check, 0)
-    return record
+    alike = messages[:, RECORD_SIZE + 3 : HEADER_SIZE]
+    same = alike.isclose(alike[0], ROUNDING, 0, equal_nan=True)
+    same[:, 0] = alike[:, 0] == alike[0, 0]
+    differs = ~same.all(0)
+    first = differs.tolist().index(True) if differs.is_cpu and differs.any() else 0
+    return note(record, len(checks) + first, differs, differs, None, 0)
 
 
 def normalize(

@@ -27,13 +27,17 @@ def read(
     so each chunk can then finish its gradients, and backward only scales them.
     """
     wanted = [wants_gradient(tensor) for tensor in (*student.tensors, request.soft.probs)]
-    # One class shard may be frozen and another not, and they must have the same plan.
-    trains = wanted[1] or (bool(request.classes.axes) and torch.is_grad_enabled())
+    # Class shards cut their tokens alike, whichever of them are frozen or under `no_grad`.
+    trains = wanted[1] or bool(request.classes.axes)
     # A logit-sized gradient is not worth holding, and a function cannot cross into the loop's op.
     summed = upstream is not None and student.weight is not None and not wanted[3]
     summed = summed and (trains or any(wanted))
     can_finish = isinstance(upstream, Stats) or not _private.is_traced(student.hidden)
-    chosen = plan.choose(loop.sizes_of(student, teacher, request), summed, trains, can_finish)
+    sizes = loop.sizes_of(student, teacher, request)
+    chosen = plan.choose(sizes, summed, trains, can_finish)
+    if chosen.mode == plan.KEPT and not any(wanted):
+        blocks = plan.choose(sizes, False, False, False)  # one message too, and it keeps nothing
+        chosen = blocks if sizes.tiles_by_classes(blocks.workspace_bytes) else chosen
     if chosen.mode == plan.KEPT:
         # Backward reads this copy. An ignored token's NaN would spoil the weight's gradient.
         hidden, scored = student.hidden, request.scored
@@ -42,7 +46,7 @@ def read(
     job = loop.Job(student, teacher, request, chosen)
     if upstream is None and frozen.may_serve(job, wanted):
         found, slopes = frozen.forward(job, faults, wanted)
-        return _attach(*found, slopes, *job), None
+        return _attach(*found, slopes, *job) if any(wanted) else found.stats, None
     if chosen.mode != plan.AT_ONCE or not any(wanted):
         found, _ = loop.run(job, faults, loop.Found(), Stats(), loop.NO_GRADIENTS)
         return _attach(*found, None, *job) if any(wanted) else found.stats, None

@@ -3,8 +3,8 @@
 Forward finds each one's *slope*, its gradient for that token's hidden state. Backward scales it.
 If another statistic gets a gradient too, backward makes the logits again as usual.
 
-One class shard may be frozen and another not. So all cut their tokens alike in forward, and
-`backward` makes the collectives that the loop would.
+One class shard may be frozen, or under `no_grad`, and another not. So all cut their tokens alike in
+forward, and `backward` makes the collectives that the loop would.
 """
 
 from collections.abc import Sequence
@@ -31,17 +31,17 @@ def may_serve(job: loop.Job, wanted: Sequence[bool]) -> bool:
         return False
     one_target = request.targets.dim() < student.hidden.dim()
     other_terms = request.soft.used or "squared_logsumexp" in request.needs
-    trains = any(wanted[1:]) and not request.classes.axes
-    return wanted[0] and one_target and not other_terms and not trains
+    only_hidden = wanted[0] and not any(wanted[1:])
+    return one_target and not other_terms and (only_hidden or bool(request.classes.axes))
 
 
 def forward(job: loop.Job, faults: Faults, wanted: Sequence[bool]) -> tuple[loop.Found, Any]:
-    """Also this shard's part of the slopes, or None if it trains after all."""
+    """Also this shard's part of the slopes, or None if it trains or its hidden states do not."""
     student, teacher, request, _ = job
     at_once = plan.choose(loop.sizes_of(*job[:3]), summed=True, trains=False, can_finish=True)
     alone = loop.Job(student._replace(reduce_axes=()), teacher, request, at_once)
     ones = Stats((request.targets != NO_TARGET).to(compute_dtype(student.precision)))
-    wanted = [not any(wanted[1:]), False, False, False]
+    wanted = [wanted[0] and not any(wanted[1:]), False, False, False]
     found, gradients = loop.run(alone, faults, loop.Found(), ones, wanted)
     return found, gradients[0]
 

@@ -11,6 +11,7 @@ from shardloss import _private
 from shardloss._ops import define
 from shardloss.kernels.contract import TILE, compute_dtype
 from shardloss.kernels.layer import layer_grad
+from shardloss.kernels.token_contract import Alike
 from shardloss.linear.gradients import LayerGradients, StoredGradient
 from shardloss.linear.layer import Layer
 from shardloss.linear.plan import AT_ONCE, KEPT, Plan, Sizes, divide_up
@@ -65,8 +66,8 @@ def run(job: Job, faults: Faults, known: Found, upstream: Any, wanted: Sequence[
         overwrite = known.kept.values is None or not _private.backward_keeps_graph()
         return _loop(job, faults, known, upstream, wanted, overwrite)
     record = faults.to_send(job.student.hidden.device)
-    results = _op(job, record, known, upstream[: len(DIFFERENTIABLE)], list(wanted))
-    faults.record = results.pop(0)
+    results = _op(job, record, faults.alike, known, upstream[: len(DIFFERENTIABLE)], list(wanted))
+    faults.record, faults.alike = results.pop(0), Alike()
     records: Any = [
         kind(*[results.pop(0) for _ in kind._fields]) for kind in (Stats, Kept, ScoredRows)
     ]
@@ -89,6 +90,10 @@ def _loop(
     for chunk in schedule:
         steps.load(chunk)
         stats = steps.read(faults) if forward else known.stats.map(chunk.take)
+        if request.classes.axes and faults.known_on_host():
+            # All shards have just heard of it. They may disagree on what to send next, so none does.
+            del steps
+            return _loop(_alone(job), faults, known, upstream, wanted, overwrite)
         if forward:
             found = _collect(found, chunk, stats, student.hidden.shape[:-1], schedule)
         if any(wanted):
@@ -99,6 +104,13 @@ def _loop(
     kept = steps.head.kept() if forward and plan.mode == KEPT else Kept()
     scored = schedule.scored_rows() if forward else ScoredRows()
     return Found(found, kept, scored), steps.finish()
+
+
+def _alone(job: Job) -> Job:
+    """The same work with no collective, for results that have only to be of the right shapes."""
+    student, teacher, request, plan = job
+    request = request._replace(classes=request.classes._replace(axes=()))
+    return Job(student._replace(reduce_axes=()), teacher, request, plan)
 
 
 class _Steps:
@@ -181,9 +193,9 @@ def _holds_any(stats: Stats) -> bool:
 
 
 def _op_body(
-    job: Job, record: Tensor, known: Found, upstream: _Arrived, wanted: Sequence[bool]
+    job: Job, record: Tensor, alike: Alike, known: Found, upstream: _Arrived, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
-    faults = Faults(record.clone())
+    faults = Faults(record.clone(), alike)
     overwrite = known.kept.values is None  # an op may not write to its arguments
     (stats, kept, scored), gradients = _loop(
         job, faults, known, Stats(*upstream), wanted, overwrite
@@ -192,14 +204,14 @@ def _op_body(
 
 
 def _op_shapes(
-    job: Job, record: Tensor, known: Found, upstream: _Arrived, wanted: Sequence[bool]
+    job: Job, record: Tensor, alike: Alike, known: Found, upstream: _Arrived, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     student, teacher, request, plan = job
     wide, stats, kept = compute_dtype(student.hidden.dtype), Stats(), Kept()
     scored = ScoredRows()
     if not _holds_any(known.stats):  # one class of one shard has statistics of the same shapes
         logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=wide)
-        alone = request._replace(classes=request.classes._replace(axes=()))
+        alone = _alone(job).request
         stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())
         sizes = sizes_of(student, teacher, request)
         if sizes.may_skip:

@@ -218,22 +218,25 @@ def screen(
     return results  # type: ignore[no-any-return]
 
 
-def read_scale(temperature: float | Tensor, layout: Layout, scored: Tensor | None) -> Tensor | None:
-    """``1 / temperature`` for each local token, or None if it is 1."""
+def read_temperature(
+    temperature: float | Tensor, layout: Layout, scored: Tensor | None
+) -> tuple[float | Tensor, Tensor | None]:
+    """This rank's part of it; and ``1 / temperature`` for each local token, or None if it is 1."""
+    shape = layout.local_tokens
     if not isinstance(temperature, Tensor):
         check_number("temperature", temperature)
         if temperature == 1:
-            return None
-        shape = layout.local_tokens
-        return torch.full(shape, 1 / temperature, dtype=layout.dtype, device=layout.device)
+            return 1.0, None
+        scale = torch.full(shape, 1 / temperature, dtype=layout.dtype, device=layout.device)
+        return temperature, scale
     if temperature.dim() == 0:
         local = layout.shared_by_tokens("temperature", temperature)
-        local = local.to(layout.device, non_blocking=local.is_cpu).expand(layout.local_tokens)
+        each = local.to(layout.device, non_blocking=local.is_cpu).expand(shape)
     else:
-        local = layout.per_token("temperature", temperature)
-    local = only_scored(local.to(layout.dtype), scored, 1)
-    layout.faults.check("temperature", ~((local > 0) & (local < math.inf)), local)
-    return local.reciprocal()
+        each = layout.per_token("temperature", temperature)
+    each = only_scored(each.to(layout.dtype), scored, 1)
+    layout.faults.check("bad_temperature", ~((each > 0) & (each < math.inf)), each)
+    return each if temperature.dim() else local, each.reciprocal()
 
 
 def only_scored(values: Tensor, scored: Tensor | None, otherwise: int = 0) -> Tensor:

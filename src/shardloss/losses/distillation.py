@@ -138,7 +138,7 @@ def _top_k(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
     layout.faults.check("repeat", (earlier == later) & (later != NO_TARGET), later)
     if teacher.renormalize_teacher:
-        scale = arguments.read_scale(call.temperature, layout, scored)
+        _, scale = arguments.read_temperature(call.temperature, layout, scored)
         logq = _renormalized(logq if scale is None else logq * scale.unsqueeze(-1), used)
     return Tokens(targets, scored, extras=(logq, used))
 

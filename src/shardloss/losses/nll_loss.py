@@ -50,4 +50,4 @@ def nll_loss(
 
 def _at_targets(logprobs: Tensor, request: Request, faults: Faults) -> Stats:
     picked = Pick.apply(logprobs, request.targets.unsqueeze(-1), request.classes.start).squeeze(-1)
-    return Stats(request.classes.total(picked, request.targets, faults, request.backend))
+    return Stats(request.classes.total(picked, faults, request.backend))

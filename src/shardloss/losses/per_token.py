@@ -13,7 +13,7 @@ from shardloss.kernels import backends, ops
 from shardloss.kernels.contract import SoftTargets
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import NO_LAYER
-from shardloss.losses import arguments, mixing, support
+from shardloss.losses import agreement, arguments, mixing, support
 from shardloss.losses.arguments import Call, Tokens, only_scored
 from shardloss.losses.token_function import TokenFunction, visible
 from shardloss.losses.typecheck import typechecked
@@ -59,7 +59,7 @@ def _run(call: Call) -> Any:
         tokens = support.with_support(tokens, call.support, layout)
     if call.skip_ignored:
         student = student._replace(skip_ignored=True)
-    scale = arguments.read_scale(call.temperature, layout, tokens.scored)
+    temperature, scale = arguments.read_temperature(call.temperature, layout, tokens.scored)
     teacher = NO_LAYER if call.teacher is None else arguments.open_teacher(call.teacher, layout)
     linear_maths = isinstance(call.maths, dict)
     function = None if linear_maths or call.maths is None else TokenFunction(call, tokens, layout)
@@ -69,6 +69,8 @@ def _run(call: Call) -> Any:
     # 2. Read the statistics: from stored logits at once, or from a layer in chunks.
     learns_scale = scale is not None and wants_gradient(scale)
     request = _request(call, layout, tokens, scale, learns_scale)
+    if layout.classes.axes:
+        layout.faults.alike = agreement.to_compare(call, tokens, temperature, request)
     zero_with_gradients = kept = None
     if tokens.support is not None:
         kept = support.read(student, tokens.support, request, layout, learns_scale)

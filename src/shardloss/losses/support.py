@@ -62,10 +62,7 @@ def read(student: Layer, support: Tensor, request: Request, layout: Layout, entr
     targets = torch.where(held.select(-1, 0), 0, NO_TARGET)
     own = request._replace(classes=ClassShard(0, width, width, ()), targets=targets, softcap=None)
     sums = RowStats(*ops.row_stats(own.logits(y), *own.asked()))
-    # The shards compare a checksum of the targets. A plain sum would take {1, 4} for {2, 3}.
-    scrambled = (support * 48271 % (2**31 - 1)).square() % 65521
-    compared = request._replace(targets=request.targets + scrambled.sum(-1))
-    stats = statistics.from_sums(sums, compared, layout.faults, None)
+    stats = statistics.from_sums(sums, request, layout.faults, None)
     return gradient.attach_to_stored(stats, y, None, own, False) if wants_gradient(y) else stats
 
 

@@ -34,8 +34,9 @@ def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = F
     dtype = losses.dtype if losses.is_floating_point() else torch.float32
     wide = torch.promote_types(dtype, torch.float32)
     if class_dim is not None:
-        sums, no_targets = losses.sum(class_dim, dtype=wide), losses.new_zeros(0, dtype=torch.int64)
-        sums = layout.classes.total(sums, no_targets, layout.faults, layout.backend)
+        sums = layout.classes.total(
+            losses.sum(class_dim, dtype=wide), layout.faults, layout.backend
+        )
         losses = sums / input.shape[-1]
     batch = input.shape[0] if by_batch and input.dim() else 1
     if reduction == "none":

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss._ops import define
-from shardloss.kernels.token_contract import RECORD_SIZE, SHARD_FAULTS
+from shardloss.kernels.token_contract import ALIKE, RECORD_SIZE, SHARD_FAULTS, Alike
 from shardloss.kernels.torch_tokens import note
 
 _MESSAGES = {
@@ -22,7 +22,7 @@ _MESSAGES = {
     "elsewhere": "another rank got a bad target or argument; see its error",
     "target": "target {seen} is out of range for {expected} classes; "
     "targets are global class indices or ignore_index",
-    "temperature": "temperature must be positive and finite for every scored token, got {seen}",
+    "bad_temperature": "temperature must be positive and finite for every scored token, got {seen}",
     "tiling": "the vocab shards do not tile the vocabulary: one starts at class {seen}, but those "
     "before it end at {expected}; give each rank's first class as Vocab(start=...)",
     "coverage": "the vocab shards do not tile the vocabulary: they hold {seen} of its {expected} "
@@ -46,9 +46,18 @@ _MESSAGES = {
     "repeat": "TopK index {seen} is repeated for one token; an unused slot needs a logprob of -inf",
     "sequence": "sequence_ids holds {seen}, but there are only {expected} sequences; "
     "ids run from 0, and a negative one means none",
-    "batch": "target differs between the ranks that share the vocab, or support does; "
-    "they must all hold the same tokens, with global class indices",
+    "targets": "target differs between the ranks that share the vocab, or support does, or which "
+    "tokens ignore_index and token_weight leave out; they must all hold the same tokens, with "
+    "global class indices",
+    "divergence": "divergence or beta differs between the ranks that share the vocab, or how a TopK "
+    "is renormalised; pass the same on all of them",
+    "statistics": "the ranks that share the vocab ask for different statistics or losses, or only "
+    "some pass support or skip_ignored; make the same call on all of them",
+    "hidden_grad": "only some ranks that share the vocab sum the gradient of hidden, and would wait "
+    "for the others; use the same no_grad, hidden.requires_grad and hidden_grad on all of them",
 }
+_DIFFERS = "differs between the ranks that share the vocab; pass the same on all of them"
+_MESSAGES |= {kind: f"{kind} {_DIFFERS}" for kind in ALIKE if kind not in _MESSAGES}
 KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS))
 
 
@@ -57,9 +66,9 @@ def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
         _private.assert_on_device(
             record[0] == 0,
             # torch allows 254 characters.
-            "shardloss: bad input on this or another rank: a target, class id or temperature, "
-            "vocab shards that do not tile, a fn that mixes tokens, or a step's mean that counted "
-            "other targets; run the step on the CPU for the details",
+            "shardloss: bad input on some rank: a target, class id or temperature, vocab shards "
+            "that do not tile or that differ in options, a fn that mixes tokens, or a step's mean "
+            "that counted other targets; run the step on the CPU for the details",
         )
     elif (fields := record.tolist())[0]:
         count, kind, *values = fields
@@ -80,9 +89,10 @@ _raise = define(
 
 @dataclasses.dataclass
 class Faults:
-    """What one call knows to be wrong."""
+    """What one call knows to be wrong, and what it has yet to compare with other class shards."""
 
     record: Tensor | None = None
+    alike: Alike = Alike()  # noqa: RUF009
     _own_error: Exception | None = None
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
@@ -112,6 +122,10 @@ class Faults:
         self.record = (
             record if known is None else torch.where(known.narrow(0, 0, 1) > 0, known, record)
         )
+
+    def known_on_host(self) -> bool:
+        """Whether there is a fault, if that can be seen with no wait for a device."""
+        return self.record is not None and self.record.is_cpu and self.record.tolist()[0] > 0
 
     def settle(self, result: Tensor) -> Tensor:
         """Raise any fault, or return `result`. Call this after the last collective."""

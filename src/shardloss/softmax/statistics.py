@@ -105,7 +105,7 @@ def read(
     pair = (student, teacher, softcap)
     terms = ops.divergence_terms(*pair, norms, request.scored, request.beta, backend)
     if stacked:
-        (terms,) = classes.exchange([terms], request.targets, faults, backend, capacity)
+        (terms,) = classes.exchange([terms], faults, backend, capacity)
     divergence, comparison = ops.compare(norms, terms, stacked, request.beta, backend)
     return Stats(divergence=divergence, comparison=comparison)
 
@@ -141,7 +141,7 @@ def _of_all_shards(
     records: list[Any], request: Request, faults: Faults, capacity: int | None
 ) -> list[Any]:
     sent = [x for record in records for x in record if x is not None]
-    received = request.classes.exchange(sent, request.targets, faults, request.backend, capacity)
+    received = request.classes.exchange(sent, faults, request.backend, capacity)
     return [type(each)(*[x if x is None else received.pop(0) for x in each]) for each in records]
 
 

@@ -1,39 +1,61 @@
 """Writing a shard's message and checking all: functions of the `TokenBackend`, and kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shardloss.kernels import token_contract
 from shardloss.kernels.contract import class_count
-from shardloss.kernels.token_contract import EmptyResults
+from shardloss.kernels.token_contract import Alike, EmptyResults
 from shardloss.kernels.triton_backend.launch import contiguous, kernel, launch
 from shardloss.kernels.triton_backend.tiles import TOKENS, programs_for, run_of_tokens
 from shardloss.kernels.triton_backend.tokens import store_record
 
 _RECORD = tl.constexpr(token_contract.RECORD_SIZE)
 _HEADER = tl.constexpr(token_contract.HEADER_SIZE)
+_ALIKE = tl.constexpr(len(token_contract.ALIKE))
+_ROUNDING = tl.constexpr(token_contract.ROUNDING)
+_PLACE_STEP = tl.constexpr(token_contract.PLACE_STEP)
+_ID_STEP = tl.constexpr(token_contract.ID_STEP)
 
 
 def write_message(
-    targets: Tensor,
+    values: Sequence[Tensor],
+    spare: int,
     record: Tensor | None,
     start: int,
     columns: int,
     size: int,
-    values: Sequence[Tensor],
-    spare: int,
+    alike: Alike,
 ) -> Tensor:
-    message = EmptyResults.write_message(targets, values, spare)
+    message = EmptyResults.write_message(values, spare)
     # Triton would compile again for other sizes in a tuple, so they are given as multiples.
     unit = min((x.numel() for x in values if x.numel()), default=1)
     parts = (contiguous(*values), unit, tuple(x.numel() // unit for x in values))
-    bounds = (start, class_count(start, columns, size), size)
-    header = (*contiguous(record, targets), targets.numel(), sum(targets.shape), *bounds)
-    launch(pack_message, programs_for(len(message), TOKENS), message, len(message), *header, *parts)
+    header = (*contiguous(record), start, class_count(start, columns, size), size)
+    arguments = (message, len(message), *parts, *header, *_flat(alike, message.device))
+    launch(pack_message, programs_for(len(message), TOKENS), *arguments)
     return message
+
+
+def _flat(alike: Alike, device: torch.device) -> tuple[Any, ...]:
+    """The last arguments of `pack_message`."""
+    numbers, tensors = list(alike.numbers or [0.0] * len(token_contract.ALIKE)), {}
+    for slot, tensor in enumerate(alike.tensors):
+        if tensor is not None and tensor.device == device:
+            tensors[slot] = tensor.contiguous()
+        elif tensor is not None:  # a scalar on the host
+            numbers[slot] = float(tensor)
+    if not tensors:
+        return tuple(numbers), None, None, 0, None
+    # An odd number above 1 is one for which Triton would not compile again.
+    lengths = tuple(2 * x.numel() + 3 for x in tensors.values())
+    count = token_contract.target_count(tensors[0])
+    return tuple(numbers), tuple(tensors.values()), lengths, count, tuple(tensors)
 
 
 def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
@@ -47,16 +69,18 @@ def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
 def pack_message(
     message: tl.tensor,
     length: tl.int64,
-    record: tl.tensor,
-    targets: tl.tensor,
-    target_count: tl.int64,
-    shape_sum: tl.int64,
-    start: tl.int64,
-    width: tl.int64,
-    size: tl.int64,
     values: tl.tuple,
     unit: tl.int64,
     UNITS: tl.constexpr,
+    record: tl.tensor,
+    start: tl.int64,
+    width: tl.int64,
+    size: tl.int64,
+    numbers: tl.tuple,
+    tensors: tl.tuple,
+    odd_lengths: tl.tuple,
+    target_count: tl.int64,
+    SLOTS: tl.constexpr,
 ) -> None:
     """A program for each run of the message. The first also writes the header."""
     places, exist = run_of_tokens(tl.program_id(0), length, TOKENS)
@@ -67,18 +91,55 @@ def pack_message(
         offsets -= unit * UNITS[part]
     tl.store(message + places, run, exist & (places >= _HEADER))
     if tl.program_id(0) == 0:
-        sums = tl.full([TOKENS], 0, tl.int64)
-        for step in range((target_count + (TOKENS - 1)) // TOKENS):
-            others, among = run_of_tokens(step, target_count, TOKENS)
-            sums += (others + 1) * (tl.load(targets + others, among, -1) + 1)
-        slots = tl.arange(0, _RECORD)
-        if record is None:
-            tl.store(message + slots, tl.full([_RECORD], 0, tl.float64))
-        else:
-            tl.store(message + slots, tl.load(record + slots))
-        fields = (start, width, size, tl.sum(sums) + shape_sum)
-        for field in tl.static_range(_HEADER - _RECORD):
-            tl.store(message + _RECORD + field, tl.cast(fields[field], tl.float64))
+        slots = tl.arange(0, 32)
+        header = tl.full([32], 0, tl.float64)
+        if record is not None:
+            header = tl.load(record + slots, slots < _RECORD, 0.0)
+        bounds = (start, width, size)
+        for i in tl.static_range(3):
+            header = tl.where(slots == _RECORD + i, tl.cast(bounds[i], tl.float64), header)
+        for i in tl.static_range(_ALIKE):
+            header = tl.where(slots == _RECORD + 3 + i, numbers[i], header)
+        if tensors is not None:
+            for i in tl.static_range(len(tensors)):
+                count = tl.cast(odd_lengths[i] // 2 - 1, tl.int64)
+                if i == 0:
+                    number = (_checksum(tensors[i], count) + target_count).to(tl.float64)
+                else:
+                    number = _digest(tensors[i], count)
+                header = tl.where(slots == _RECORD + 3 + SLOTS[i], number, header)
+        tl.store(message + slots, header, slots < _HEADER)
+
+
+@triton.jit
+def _scrambled(places: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    x = (places + 1) * _PLACE_STEP + ids * _ID_STEP
+    return ((x >> 29) ^ x) * x
+
+
+@triton.jit
+def _checksum(targets: tl.tensor, count: tl.tensor) -> tl.tensor:
+    sums = tl.full([TOKENS], 0, tl.int64)
+    for step in range((count + (TOKENS - 1)) // TOKENS):
+        places, exist = run_of_tokens(step, count, TOKENS)
+        sums += tl.where(exist, _scrambled(places, tl.load(targets + places, exist, 0)), 0)
+    return tl.sum(sums) >> 11
+
+
+@triton.jit
+def _digest(tensor: tl.tensor, count: tl.tensor) -> tl.tensor:
+    squares = tl.full([TOKENS], 0, tl.float64)
+    products, factors = squares, squares
+    for step in range((count + (TOKENS - 1)) // TOKENS):
+        places, exist = run_of_tokens(step, count, TOKENS)
+        values = tl.load(tensor + places, exist, 0).to(tl.float64)
+        factor = tl.where(exist, _scrambled(places, 0 * places), 0).to(tl.float64)
+        squares += values * values
+        products += factor * values
+        factors += factor
+    root = tl.sqrt(tl.maximum(count, 1).to(tl.float64))
+    size = tl.sqrt(tl.sum(squares)) / root
+    return size + (tl.sum(products) - size * tl.sum(factors)) / (2.0**66 * root)
 
 
 @kernel
@@ -98,9 +159,8 @@ def check_headers(
         tl.load(headers + _RECORD, exist, 0.0),
         tl.load(headers + _RECORD + 1, exist, 0.0),
     )
-    size, checksum = tl.load(messages + _RECORD + 2), tl.load(messages + _RECORD + 3)
+    size = tl.load(messages + _RECORD + 2)
     sizes = tl.load(headers + _RECORD + 2, exist, size)
-    checksums = tl.load(headers + _RECORD + 3, exist, checksum)
     before, other = tl.full([SHARDS], 0, tl.float64), messages + _RECORD
     for shard in range(count):
         earlier = (tl.load(other) < start) | ((tl.load(other) == start) & (shard < shards))
@@ -108,8 +168,8 @@ def check_headers(
         other += length
 
     # From the last of `SHARD_FAULTS` to the first, since each replaces those before it.
-    fault = (tl.full([], -1, tl.int32), size, size)
-    fault = _first(fault, 3, checksums != checksum, checksums, checksum)
+    differs = _first_difference(messages + _RECORD + 3, length, count)
+    fault = (tl.where(differs < _ALIKE, 3 + differs, -1), tl.full([], 1, tl.float64), size - size)
     fault = _first(fault, 2, sizes != tl.sum(width), tl.sum(width), size)
     misplaced = (width > 0) & (start != before)
     lowest = tl.min(tl.where(misplaced, start, 1e18))
@@ -123,6 +183,21 @@ def check_headers(
         tl.store(record + tl.arange(0, _RECORD), tl.load(source + tl.arange(0, _RECORD)))
     else:
         store_record(record, kind >= 0, kind, seen, expected)
+
+
+@triton.jit
+def _first_difference(alike: tl.tensor, length: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The first of `ALIKE` in which some shard is unlike the first, or else their number."""
+    slots = tl.arange(0, 16)
+    first = tl.load(alike + slots, slots < _ALIKE, 0.0)
+    allowed = tl.where(slots == 0, 0.0, tl.abs(first) * _ROUNDING)
+    found = tl.full([16], _ALIKE, tl.int32)
+    for _ in range(1, count):
+        alike += length
+        own = tl.load(alike + slots, slots < _ALIKE, 0.0)
+        differs = (tl.abs(own - first) > allowed) | ((own != own) != (first != first))
+        found = tl.where(differs, slots, found)
+    return tl.min(found)
 
 
 @triton.jit
