@@ -242,13 +242,49 @@ def test_a_pipelines_state(ranks):
 
 def test_a_call_outside_a_selective_checkpoint():
     seen, ones = [], torch.ones(2, 2)
-    contexts = checkpoint.create_selective_checkpoint_contexts(lambda _, op, *x, **y: seen.append(op))
+    contexts = checkpoint.create_selective_checkpoint_contexts(
+        lambda _, op, *x, **y: seen.append(op)
+    )
     with Traffic() as traffic, contexts[0]:
         assert private.count_dispatch_modes() == 2
         private.outside_selective_checkpoint(torch.mm, ones, ones)
         assert (seen, traffic.multiplications) == ([], 8)
         ones.mm(ones)
     assert seen == [torch.ops.aten.mm.default]
+
+
+def test_pausing_the_compiler():
+    graphs, seen = [], []
+
+    def double(x):
+        return x * 2
+
+    def pause():
+        seen.append(bool(private.swap_compiler(None)))
+
+    def outer(x):
+        x = double(x) + 1
+        pause()
+        return torch.nn.functional.relu(halve(x))
+
+    def halve(x):
+        return x / 2
+
+    private.breaks_graph(pause)
+    private.starts_no_graph(outer)
+    compiled = torch.compile(outer, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert compiled(torch.ones(())) == 1.5
+    assert (seen, [len(x.graph.nodes) for x in graphs]) == ([True], [3])
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_whether_a_graph_may_break(fullgraph):
+    torch.compiler.reset()
+    add = torch.compile(
+        lambda x: x + private.can_break_graph(), backend="eager", fullgraph=fullgraph
+    )
+    assert add(torch.zeros(())) == (not fullgraph)
+    assert not private.can_break_graph()
 
 
 def test_a_block_outside_transforms():

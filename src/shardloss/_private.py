@@ -397,6 +397,34 @@ def import_compiler() -> None:
 # Lazy logits
 
 
+# Sets what compiles this thread's Python frames, or None, and returns what did so before.
+swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def starts_no_graph(function: _Function) -> _Function:
+    """Dynamo may trace it as part of a caller, but never compiles it by itself."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def breaks_graph(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, but it leaves the compiler as the function sets it."""
+    from torch._dynamo.decorators import skip
+
+    return skip(function)  # type: ignore[return-value]
+
+
+@runs_while_tracing
+def can_break_graph() -> bool:
+    """Whether Dynamo is tracing, and may end its graph here."""
+    from torch._dynamo import symbolic_convert, utils
+
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    return tracer is not None and not (tracer.one_graph or utils._get_error_on_graph_break())
+
+
 def saved_tensor_hooks() -> Any:
     """The pack and unpack hooks in force, or None. Each checkpointed region has its own."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

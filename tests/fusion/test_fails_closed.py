@@ -1,6 +1,5 @@
 """Whatever is done to a fused head's logits is exact, or raises."""
 
-import copy
 import functools
 
 import pytest
@@ -15,7 +14,6 @@ import shardloss as sl
 from tests.support.models import CLASSES, Model, assert_gradients, batch, expected, stock_loss
 from tests.support.reference import assert_near
 from tests.support.schedules import half_operands
-from tests.support.traffic import Traffic
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardloss cannot fuse")
 
@@ -104,7 +102,9 @@ MAY_RAISE = {
 TERMS = {
     "cross entropy": stock_loss,
     "statistics": lambda z, y: sl.token_stats(z, y, entropy=True).entropy.sum(),
-    "vmap": lambda z, y: torch.vmap(functools.partial(F.cross_entropy, reduction="sum"))(z, y).sum(),
+    "vmap": lambda z, y: torch.vmap(functools.partial(F.cross_entropy, reduction="sum"))(
+        z, y
+    ).sum(),
     "closed over by vmap": lambda z, y: torch.vmap(lambda t: (z * t).sum())(bias(z)[:2]).sum(),
     "compiled": lambda z, y: compiled_z_loss()(z),
 }
@@ -152,7 +152,7 @@ def test_random_programs(names):
     except RuntimeError as error:
         if not any(words in str(error) for words in ("a fused head", "a fused loss")):
             raise
-        assert REFUSABLE & {*names}  # noqa: PT017
+        assert REFUSABLE & {*names}
 
 
 def test_an_index_that_is_changed_before_the_loss():
@@ -234,7 +234,9 @@ def test_what_follows_a_cast_is_applied_in_float32(dtype, change, loss):
     with half_operands():
         found = sl.fuse_head(model, strict=fuses)(hidden, LOSSES[loss])
         found.backward()
-    assert_near(found, exact, 1e-4 if fuses else 2**-8, floor=1)  # a float32 logit near 1000 is only so precise
+    assert_near(
+        found, exact, 1e-4 if fuses else 2**-8, floor=1
+    )  # a float32 logit near 1000 is only so precise
     for parameter, gradient in zip(model.parameters(), gradients.values(), strict=True):
         if gradient is not None:
             assert_near(parameter.grad, gradient, 2**-7, floor=0.1)

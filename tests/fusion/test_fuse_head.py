@@ -439,7 +439,38 @@ def test_undoing():
         sl.fuse_head(model, strict=True)(tokens)
 
 
-def test_compiling_the_whole_model_is_exact_and_warns():
+def recording(graphs):
+    return lambda graph, _: graphs.append(graph) or graph.forward
+
+
+@pytest.mark.parametrize("kind", ["labels", "loss_fn", "lora", "token_loss"])
+def test_a_compiled_model_stays_fused(kind):
+    model = Model(loss=FUSED["token_loss" if kind == "token_loss" else "capped"])
+    if kind == "lora":
+        model.lm_head = Lora(model.lm_head)
+    torch.compiler.reset()
+    graphs, twin = [], copy.deepcopy(model)
+    backend = recording(graphs)
+    compiled = torch.compile(sl.fuse_head(model, strict=True), backend=backend)
+    for step in range(3):
+        tokens, labels = (x.roll(step, 0) for x in batch())
+        loss, gradients = expected(twin, tokens, labels)
+        if kind == "loss_fn":
+            torch.compile(twin, backend=backend)(tokens)  # whose graph must not serve the other
+            actual = compiled(tokens, loss_fn=functools.partial(model.loss, y=labels))
+        else:
+            actual = compiled(tokens, labels)
+        model.zero_grad()
+        actual.backward()
+        assert_near(actual, loss, 1e-5)
+        assert_gradients(model, gradients)
+    assert len(graphs) == 1 + (kind == "loss_fn")
+    assert sum(node.target is F.linear or "linear" in node.name for node in graphs[-1].graph.nodes)
+    assert "forward" not in vars(model.lm_head)
+
+
+def test_compiling_the_whole_model_to_one_graph_is_exact_and_warns():
+    torch.compiler.reset()
     model, (tokens, labels) = Model(), batch()
     _, gradients = expected(model, tokens, labels)
     compiled = torch.compile(sl.fuse_head(model), backend="aot_eager", fullgraph=True)

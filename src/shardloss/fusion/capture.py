@@ -17,50 +17,94 @@ from shardloss._checks import FLOATS
 from shardloss.fusion import zero
 from shardloss.fusion.folding import detached, of_layer
 from shardloss.fusion.recipe import Recipe, Scope
+from shardloss.fusion.report import report_unfused
 from shardloss.fusion.tensor import LazyTensor, alias, computed, hand_out
 from shardloss.linear.layer import Layer
 
 
-def run_with_lazy_head(
-    model: nn.Module, head: nn.Module, scope: Scope, run: Callable[[], Any]
+@_private.breaks_graph
+def run_fused(
+    model: nn.Module, plan: Any, loss_fn: Any, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    """What `run` returns. Logits that no loss used are computed while their weights are there."""
+    """What `loss_fn` makes of the output of `forward`. A compiler runs that as far as the head."""
+    compiler = _private.swap_compiler(None)
     try:
+        # An evaluation that returns its logits would otherwise run the head twice.
+        fusing = torch.is_grad_enabled() or loss_fn is not None or not plan.returns_logits
+        scope, head = Scope(plan.options if fusing else None), plan.find_head(model)
         mode = _PutOffLinear(scope, _resharded_early(model, head))
-        with _inside(head, mode), zero.passing_lazy_logits(model):
-            output = run()
-        alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
-        if not alive or (scope.fused and torch.is_grad_enabled()):
-            for logits in alive:
-                logits.recipe.sample_operands()
-            return output
-        if any(logits.recipe.tensor is None for logits in alive):
-            scope.obstacle = "its logits left the forward, and no cross entropy had used them"
-        for logits in alive:
-            logits.recipe.compute()
-        return _private.map_instances(LazyTensor, computed, output)
+        try:
+            with _inside(head, mode, bool(compiler)), zero.passing_lazy_logits(model):
+                _private.swap_compiler(compiler)
+                try:
+                    output = forward(*args, **kwargs)
+                finally:
+                    _private.swap_compiler(None)
+                output = output if loss_fn is None else loss_fn(output)
+            output = _finished(output, scope)
+        finally:
+            scope.closed = True
+        unfused = scope.computed or not scope.fused
+        if unfused and torch.is_grad_enabled() and _needs_gradient(output):
+            report_unfused(type(model).__name__, scope.obstacle, plan.strict)
+        return output
     finally:
-        scope.closed = True
+        _private.swap_compiler(compiler)
+
+
+def _finished(output: Any, scope: Scope) -> Any:
+    """Logits that no loss used are computed while their weights are there."""
+    alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
+    if not alive or (scope.fused and torch.is_grad_enabled()):
+        for logits in alive:
+            logits.recipe.sample_operands()
+        return output
+    if any(logits.recipe.tensor is None for logits in alive):
+        scope.obstacle = "its logits left the forward, and no cross entropy had used them"
+    for logits in alive:
+        logits.recipe.compute()
+    return _private.map_instances(LazyTensor, computed, output)
+
+
+def _needs_gradient(output: Any) -> bool:
+    """True also for an output in which no tensor can be found."""
+    found: list[Tensor] = []
+    _private.map_instances(Tensor, lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
+    return not found or any(tensor.requires_grad for tensor in found)
 
 
 @contextlib.contextmanager
-def _inside(head: nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
+def _inside(head: nn.Module, mode: TorchFunctionMode, compiled: bool) -> Iterator[None]:
     """Turn `mode` on for the head's own forward, between its other hooks, in this thread."""
     thread = threading.get_ident()
     calls = contextlib.ExitStack()
 
-    def enter(*_: Any) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+    @_private.breaks_graph
+    def start() -> None:
+        if threading.get_ident() == thread:
+            if compiled:  # lazy logits could not enter a graph, so the rest runs without one
+                _private.swap_compiler(None)
             calls.enter_context(zero.plain_linear())
             calls.enter_context(mode)
+
+    @_private.starts_no_graph
+    def enter(*_: Any) -> None:
+        if not torch.compiler.is_compiling() or (compiled and _private.can_break_graph()):
+            start()
 
     def leave(*_: Any) -> None:
         if not torch.compiler.is_compiling() and threading.get_ident() == thread:
             calls.close()
 
-    with calls, head.register_forward_pre_hook(enter):  # noqa: SIM117
-        with head.register_forward_hook(leave, prepend=True, always_call=True):
-            yield
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(calls)
+        stack.enter_context(head.register_forward_pre_hook(enter))
+        stack.enter_context(head.register_forward_hook(leave, prepend=True, always_call=True))
+        if compiled and "forward" not in vars(head):
+            # Dynamo's guards see no hooks, and would reuse the graph of an unfused twin.
+            vars(head)["forward"] = head.forward
+            stack.callback(vars(head).pop, "forward", None)
+        yield
 
 
 def _resharded_early(model: nn.Module, head: nn.Module) -> bool:

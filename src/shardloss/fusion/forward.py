@@ -3,16 +3,15 @@
 Users' pickles name `Plan`, `FusedForward` and their attributes, so those cannot change.
 """
 
-import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardloss import _private
+from shardloss.fusion.report import report_unfused
 from shardloss.linear.logits import LinearLogits
 
 _ATTRIBUTE = "_shardloss_forward"  # other libraries may wrap `forward` again, and so hide it
@@ -105,49 +104,23 @@ class FusedForward:
         return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        plan, name = self.plan, type(self.model).__name__
-        if plan is None:
-            return self._run(args, kwargs, None)
-        loss_fn = None if "loss_fn" in self.parameters else kwargs.pop("loss_fn", None)
+        plan = self.plan
+        loss_fn = (
+            None if plan is None or "loss_fn" in self.parameters else kwargs.pop("loss_fn", None)
+        )
+        forward, first = (
+            (self.previous, ())
+            if self.previous is not None
+            else (type(self.model).forward, (self.model,))
+        )
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
-        if loss_fn is None and not plan.expects_loss(arguments):
-            return self._run(args, kwargs, None)
-        training = torch.is_grad_enabled()
-        if _private.is_transforming():
-            if training:
-                report_unfused(name, "torch.compile or a tracer runs the whole model", plan.strict)
-            return self._run(args, kwargs, loss_fn)
+        if plan is not None and (loss_fn is not None or plan.expects_loss(arguments)):
+            if not _private.is_transforming() or _private.can_break_graph():
+                from shardloss.fusion.capture import run_fused
 
-        from shardloss.fusion.capture import run_with_lazy_head
-        from shardloss.fusion.recipe import Scope
-
-        # An evaluation that returns its logits would otherwise run the head twice.
-        fusing = training or loss_fn is not None or not plan.returns_logits
-        scope = Scope(plan.options if fusing else None)
-        run = functools.partial(self._run, args, kwargs, loss_fn)
-        output = run_with_lazy_head(self.model, plan.find_head(self.model), scope, run)
-        if training and (scope.computed or not scope.fused) and _needs_gradient(output):
-            report_unfused(name, scope.obstacle, plan.strict)
-        return output
-
-    def _run(self, args: Any, kwargs: Any, loss_fn: Callable[[Any], Any] | None) -> Any:
-        if self.previous is None:
-            output = type(self.model).forward(self.model, *args, **kwargs)
-        else:
-            output = self.previous(*args, **kwargs)
+                return run_fused(self.model, plan, loss_fn, forward, (*first, *args), kwargs)
+            if torch.is_grad_enabled():
+                obstacle = "torch.compile with fullgraph=True, or a tracer, runs the whole model"
+                report_unfused(type(self.model).__name__, obstacle, plan.strict)
+        output = forward(*first, *args, **kwargs)
         return output if loss_fn is None else loss_fn(output)
-
-
-@_private.runs_while_tracing
-def report_unfused(name: str, obstacle: str, strict: bool) -> None:
-    message = f"shardloss cannot fuse the head of {name}: {obstacle}"
-    if strict:
-        raise ValueError(f"{message}. With strict=False, the model runs unfused")
-    warnings.warn(f"{message}. It runs unfused, with the same results", stacklevel=2)
-
-
-def _needs_gradient(output: Any) -> bool:
-    """True also for an output in which no tensor can be found."""
-    found: list[Tensor] = []
-    _private.map_instances(Tensor, lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
-    return not found or any(tensor.requires_grad for tensor in found)

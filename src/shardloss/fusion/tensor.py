@@ -196,7 +196,11 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 return function(*args, **kwargs)
         if name in ("register_hook", "retain_grad"):
             _refuse_after_a_fused_loss(name, recipe)
-        if name == "grad_fn" and recipe.needs_gradient and (recipe.scope.fused or not recipe.has_graph):
+        if (
+            name == "grad_fn"
+            and recipe.needs_gradient
+            and (recipe.scope.fused or not recipe.has_graph)
+        ):
             return _GradFn(args[0])
         if name in _METADATA and not recipe.has_graph:
             with _private.without_subclass_overrides():

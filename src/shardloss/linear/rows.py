@@ -18,7 +18,16 @@ def pick(layer: Layer, columns: Tensor, backend: str) -> Tensor:
     hidden, weight, bias = layer.tensors
     if not torch.compiler.is_compiling() and hidden.is_inference():  # which cannot be saved
         hidden = hidden.clone()
-    return _Pick.apply(hidden, weight, bias, layer.rounded_bias(), columns, layer.precision, layer.reduce_axes, backend)  # type: ignore[no-any-return]
+    return _Pick.apply(
+        hidden,
+        weight,
+        bias,
+        layer.rounded_bias(),
+        columns,
+        layer.precision,
+        layer.reduce_axes,
+        backend,
+    )  # type: ignore[no-any-return]
 
 
 class _Pick(torch.autograd.Function):

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardloss.fusion.forward import Plan, report_unfused, set_plan
+from shardloss.fusion.forward import Plan, set_plan
+from shardloss.fusion.report import report_unfused
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
