@@ -17,6 +17,7 @@ from trl.trainer import utils
 
 from shardloss._private import TRL_KERNEL
 from shardloss.integrations import trl as adapter
+from shardloss.integrations.transformers import Trainer, fuse_loss
 from tests.frameworks.common import (
     error_of,
     gradients,
@@ -232,7 +233,7 @@ def reward(completion_ids, **_):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
 
 
-def train(folder, name, model, lora, options):
+def train(folder, name, model, lora, options, prepare=str, cls=None):
     """The parameters before and after two steps, and what was logged."""
     language_model(**model).save_pretrained(folder)
     samples = name in ("GRPO", "RLOO")
@@ -257,8 +258,8 @@ def train(folder, name, model, lora, options):
     )
     transformers.set_seed(0)
     adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    trainer = getattr(trl, f"{name}Trainer")(
-        str(folder),
+    trainer = (cls or getattr(trl, f"{name}Trainer"))(
+        prepare(folder),
         args=config,
         train_dataset=dataset(name),
         processing_class=tokenizer(),
@@ -306,6 +307,44 @@ def test_two_steps(tmp_path, name, model, lora, options):
     for found, expected in zip(logs, stock_logs, strict=True):
         assert "entropy" in found
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_fused_model_says_that_trl_took_its_loss(tmp_path, lora):
+    def run(strict):
+        def fused(folder):
+            return fuse_loss(
+                transformers.AutoModelForCausalLM.from_pretrained(folder), strict=strict
+            )
+
+        train(tmp_path, "SFT", {}, lora, {}, fused)
+
+    with pytest.raises(ValueError, match=r"TRL computes its loss.*trl\.patch\(\)"):
+        run(strict=True)
+    with pytest.warns(UserWarning, match="TRL computes its loss") as seen:
+        run(strict=False)
+    assert sum("shardloss" in str(each.message) for each in seen) == 1
+    with patched(adapter):
+        run(strict=True)
+
+
+def test_fusing_after_trl_says_so_too():
+    model, ids = language_model(), torch.arange(2, 8)[None]
+    utils.add_fused_lm_head(model)
+    fuse_loss(model, strict=True)
+    with pytest.raises(ValueError, match="TRL computes its loss"):
+        model(ids, labels=ids, fused_lm_head=True)
+    with patched(adapter):
+        model(ids, labels=ids, fused_lm_head=True).loss.backward()
+
+
+@pytest.mark.parametrize("name", ["SFT", "GRPO"])
+def test_a_trainer_with_both_bases_names_the_adapter(tmp_path, name):
+    both = type("Both", (getattr(trl, f"{name}Trainer"), Trainer), {})
+    start, stock, _ = train(tmp_path, name, {}, False, {})
+    with pytest.warns(UserWarning, match=r"trl\.patch\(\)"):
+        _, ours, _ = train(tmp_path, name, {}, False, {}, cls=both)
+    assert step_error(start, ours, stock) < 1e-4
 
 
 @pytest.fixture(scope="module")

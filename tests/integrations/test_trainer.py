@@ -130,6 +130,7 @@ def train(
     bf16=False,
     fsdp=False,
     cls=Trainer,
+    settings=(),
     **options,
 ):
     """One step of three micro-batches a rank, which changes no weight, and an evaluation."""
@@ -159,6 +160,7 @@ def train(
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
+            **dict(settings),
         )
         if fsdp and current_device() == "cpu":
             stack.enter_context(taking_the_cpu_for_a_gpu())
@@ -258,6 +260,47 @@ def test_class_weights_for_an_encoder_decoder():
     model.config.keys_to_ignore_at_inference = ["encoder_last_hidden_state"]
     _, stepped, _ = train(model, tokens, labels, class_weight=torch.ones(CLASSES))
     assert_gradients(stepped, gradients, 2e-5)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_torch_compile_stays_fused(lone_rank, smoothing):
+    model, (tokens, labels) = fuse_loss(tiny("llama"), strict=True), rows(None)
+    reference = copy.deepcopy(model).double()
+    next_token(reference(tokens).logits, labels, label_smoothing=smoothing).backward()
+    torch.compiler.reset()
+    settings = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    _, stepped, _ = train(model, tokens, labels, smoothing, settings=settings)
+    assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_compute_loss_func_is_fused(ranks, bf16):
+    def loss_func(outputs, labels, num_items_in_batch):
+        assert outputs.logits.dtype == torch.float32
+        assert not torch.is_autocast_enabled(labels.device.type)
+        assert num_items_in_batch > (labels != -100).sum()  # that of all ranks
+        assert (type(outputs.logits) is not torch.Tensor) == torch.is_grad_enabled()
+        return next_token(outputs.logits, labels, reduction="sum") / 100
+
+    def run():
+        model, (tokens, labels) = tiny("llama"), rows(None)
+        reference = copy.deepcopy(model).double()
+        (loss := next_token(reference(tokens).logits, labels, reduction="sum") / 100).backward()
+        fuse_loss(model, strict=True)
+        found, stepped, _ = train(model, tokens, labels, bf16=bf16, compute_loss_func=loss_func)
+        tolerance = 2**-4 if bf16 else 2e-5
+        assert found == pytest.approx(loss.item(), rel=tolerance)
+        assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, tolerance)
+
+    ranks.run(run)
+
+
+def test_a_version_outside_the_tested_range_warns():
+    with (
+        mock.patch("shardloss.integrations.transformers.trainer.transformers.__version__", "5.9.1"),
+        pytest.warns(UserWarning, match="5.17 to 5.27, and this is 5.9.1"),
+    ):
+        train(tiny("gpt2"), *rows(None))
 
 
 def test_a_compiled_model_is_still_counted_after_the_shift():

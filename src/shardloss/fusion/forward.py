@@ -34,10 +34,20 @@ class Plan:
     def expects_loss(self, arguments: dict[str, Any]) -> bool:
         return True
 
+    def attach(self, model: Any) -> None:
+        """Called when it becomes the plan of `model`."""
+
+    def detach(self) -> None:
+        """Undoes `attach`."""
+
 
 def set_plan(model: nn.Module, plan: Plan | None) -> None:
     """Fuse `model` by `plan`, or with None undo that."""
-    attributes, forward = vars(model), _installed(model)
+    attributes, forward, last = vars(model), _installed(model), last_installed(model)
+    if last is not None and last.plan is not None:
+        last.plan.detach()
+    if plan is not None:
+        plan.attach(model)
     if forward is None:
         attributes.pop(_ATTRIBUTE, None)
         if plan is not None:
@@ -55,9 +65,13 @@ def is_fused(model: nn.Module) -> bool:
     return forward is not None and forward.plan is not None
 
 
+def last_installed(model: nn.Module) -> "FusedForward | None":
+    return vars(model).get(_ATTRIBUTE)
+
+
 def _installed(model: nn.Module) -> "FusedForward | None":
     """None also if another library has since put the class's own forward back."""
-    forward: FusedForward | None = vars(model).get(_ATTRIBUTE)
+    forward = last_installed(model)
     if forward is None:
         return None
     innermost = inspect.unwrap(model.forward, stop=lambda wrapped: wrapped is forward)
@@ -115,6 +129,10 @@ class FusedForward:
         )
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         if plan is not None and (loss_fn is not None or plan.expects_loss(arguments)):
+            if (
+                "skip_logits" in self.parameters
+            ):  # Liger-Kernel's forward then leaves the loss to us
+                kwargs = {"skip_logits": False} | kwargs
             if not _private.is_transforming() or _private.can_break_graph():
                 from shardloss.fusion.capture import run_fused
 

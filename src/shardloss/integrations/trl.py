@@ -32,6 +32,10 @@ def unpatch() -> None:
     _HOOKS.remove()
 
 
+def is_patched() -> bool:
+    return bool(_HOOKS.swapped)
+
+
 def _score(
     hidden: Tensor,  # [tokens, features]
     weight: Tensor,

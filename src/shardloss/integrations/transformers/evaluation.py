@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss.integrations.transformers.task import IGNORED, LABELS
+
 
 @dataclasses.dataclass
 class Evaluation:
@@ -35,3 +37,18 @@ def real_rows(rows: int, accelerator: Any, copies: int) -> int | None:
     if accelerator.num_processes == copies or not state.end_of_dataloader or state.remainder <= 0:
         return None
     return max(0, min(rows, state.remainder - accelerator.process_index // copies * rows))  # type: ignore[no-any-return]
+
+
+def without_labels_from(row: int, inputs: Any) -> Any:
+    labels = {name: inputs[name].clone() for name in LABELS if inputs.get(name) is not None}
+    for each in labels.values():
+        each[row:] = IGNORED
+    return {**inputs, **labels}
+
+
+def first_rows(count: int, inputs: Any) -> Any:
+    rows = inputs["labels"].shape[:1]
+    return {
+        key: x[:count] if isinstance(x, Tensor) and x.shape[:1] == rows else x
+        for key, x in inputs.items()
+    }

@@ -3,10 +3,12 @@
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from shardloss.fusion.forward import Plan, set_plan
 from shardloss.fusion.report import report_unfused
+from shardloss.integrations.transformers.takeover import Watch
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -50,9 +52,18 @@ class LabelsPlan(Plan):
     """Users' pickles name this class."""
 
     returns_logits = True
+    watching: RemovableHandle | None = None
 
     def find_head(self, model: Any) -> nn.Module:
         return model.get_output_embeddings()  # type: ignore[no-any-return]
 
     def expects_loss(self, arguments: dict[str, Any]) -> bool:
-        return arguments.get("labels") is not None
+        # With that keyword the loss is TRL's, which `Watch` reports.
+        return arguments.get("labels") is not None and not arguments.get("fused_lm_head")
+
+    def attach(self, model: Any) -> None:
+        self.watching = model.base_model.register_forward_pre_hook(Watch(model, self.strict))
+
+    def detach(self) -> None:
+        if self.watching is not None:
+            self.watching.remove()
