@@ -27,7 +27,7 @@ class Case(NamedTuple):
     classes: int
     softcap: float | None = None
     frozen_head: bool = False
-    goal: float | None = None  # for shardloss, as a multiple of the floor
+    goal: float | None = None  # for shardloss on an H100 or H200, as a multiple of the floor
 
     @property
     def fused(self):
@@ -77,7 +77,8 @@ class Case(NamedTuple):
 
 
 STORED = Case("cross_entropy", 8192, None, 131072, goal=1.10)
-STORED_SHARD = Case("cross_entropy", 8192, None, 16032, goal=1.10)  # an eighth of 128256
+# An eighth of 128256 classes, timed without the exchange between shards.
+STORED_SHARD = Case("cross_entropy", 8192, None, 16032, goal=1.10)
 STORED_KL = Case("forward_kl", 8192, None, 131072)
 FUSED = Case("cross_entropy", 8192, 4096, 128256, goal=1.08)
 FUSED_NARROW = Case("cross_entropy", 8192, 1024, 128256, goal=1.20)

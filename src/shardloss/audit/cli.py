@@ -16,13 +16,29 @@ from shardloss.audit.matrix import loss_names, select_cases
 
 _DESCRIPTION = """\
 Run every loss of torch.nn.functional on sharded DTensors, with stock PyTorch and
-with shardloss, and compare the loss and its gradients with one process."""
+with shardloss, and compare the loss and its gradients with one process.
+
+A case is one call of a loss in float64, one layout and one reduction. The
+layouts are batch shards (even, uneven, one empty), feature shards (even,
+uneven), Partial input, and uneven shards on a 2-D mesh, which needs a number
+of ranks that is not prime."""
 
 _EPILOG = """\
 examples:
   shardloss audit
   shardloss audit --loss mse_loss 'triplet*' --json
   torchrun --nproc-per-node 8 -m shardloss.audit
+
+verdicts:
+  right    the relative error is at most 1e-9
+  gathers  right, but a rank put at least its share of the input into an
+           all-gather or all-to-all
+  wrong    no exception, but another number
+  raises, hangs, crashes
+           on at least one rank; the run goes on, with new ranks if need be
+
+--json prints versions, ranks, device, summary and cases. Each case has a
+verdict, a detail and a relative error, for stock and for shardloss.
 
 exit status: 0 if shardloss is right in every case, 1 if not, 2 if the audit
 could not run, 130 if interrupted."""
