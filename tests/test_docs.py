@@ -1,24 +1,72 @@
-"""The Python blocks of the manual run, each page's in order, on real ranks."""
+"""The manual's examples run as it tells a reader to run them."""
 
+import importlib.util
+import os
 import pathlib
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = ["README", *sorted(f"docs/{page.stem}" for page in ROOT.glob("docs/*.md"))]
+PAGES = sorted(f"docs/{page.stem}" for page in ROOT.glob("docs/*.md"))
+QUICKSTART = "docs/quickstart"
+LAUNCHERS = {"python": [], "torchrun": ["-m", "torch.distributed.run"]}
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)
+def text(page):
+    return (ROOT / f"{page}.md").read_text()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_examples_run(ranks, page):
-    if page == "docs/torchtitan":
-        pytest.importorskip("torchtitan")
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
+
+
+def output_of(command, folder):
+    launcher, *arguments = shlex.split(command)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    with subprocess.Popen(
+        [sys.executable, *LAUNCHERS[launcher], *arguments],
+        cwd=folder,
+        env=os.environ | loopback,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=300)
+        finally:
+            process.terminate()  # if it were killed, torchrun would leave its ranks running
+    assert process.returncode == 0, errors
+    return output
+
+
+def test_the_readme_runs_in_one_plain_process(tmp_path):
+    (example,) = blocks("README")
+    (tmp_path / "example.py").write_text(example)
+    assert "50257" in output_of("python example.py", tmp_path)
+
+
+@pytest.mark.parametrize("step", range(len(blocks(QUICKSTART))))
+def test_the_quickstart_prints_the_loss_that_it_promises(tmp_path, step):
+    scripts, commands = blocks(QUICKSTART), blocks(QUICKSTART, "sh")
+    for script, command in zip(scripts, commands, strict=True):
+        name = command.split()[-1]
+        assert script.startswith(f"# {name}\n")
+        (tmp_path / name).write_text(script)
+    (promised,) = re.findall(r"prints `(.*?)`", text(QUICKSTART))
+    assert promised in output_of(commands[step], tmp_path).splitlines()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != QUICKSTART and blocks(page)])
+def test_examples_run_in_order_after_the_setup(ranks, page):
     setup = blocks("docs/sharding")[0]
-    script = "\n".join([setup, *(block for block in blocks(page) if block != setup)])
+    examples = [block for block in blocks(page) if block != setup]
+    if not importlib.util.find_spec("torchtitan"):  # it needs Python 3.11
+        examples = [block for block in examples if "torchtitan" not in block]
+    script = "\n".join([setup, *examples])
     ranks.run(lambda: exec(script, {}))
 
 

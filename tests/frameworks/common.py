@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-MANUAL = pathlib.Path(__file__).parents[2] / "docs/trl-verl.md"
+MANUAL = pathlib.Path(__file__).parents[2] / "docs/frameworks.md"
 
 
 @contextlib.contextmanager

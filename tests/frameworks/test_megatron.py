@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import pathlib
-import re
 from unittest import mock
 
 import pytest
@@ -18,6 +16,7 @@ from megatron.core.transformer import TransformerConfig
 import shardloss as sl
 from shardloss.integrations.megatron import fuse_loss
 from tests.frameworks import megatron_on_cpu
+from tests.frameworks.common import manual_block
 from tests.support.ranks import Pool
 from tests.support.reference import assert_near
 from tests.support.steps import follow_manual
@@ -190,11 +189,6 @@ def test_a_loop_of_ones_own(ranks, deferred):
     ranks.run(run)
 
 
-def manual_forward_step():
-    page = (pathlib.Path(__file__).parents[2] / "docs/megatron.md").read_text()
-    return re.findall(r"```py\n(.*?)```", page, re.DOTALL)[0]
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -216,7 +210,7 @@ def test_fuse_loss(ranks, options):
         with megatron_on_cpu.parallel(2 // stages, stages):
             model = step.wrapped(gpt(2 // stages, stages, **options))
             keys, names = list(model.state_dict()), {"model": model}
-            exec(manual_forward_step(), names)
+            exec(manual_block("megatron"), names)
             if classes:
                 fuse_loss(model, vocab_size=classes)
             batches = [(x, POSITIONS, MASK, y, y != -100) for x, y in step.batches()]
