@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,6 +11,7 @@ import triton.language as tl
 from liger_kernel.ops import rms_norm
 from liger_kernel.transformers import apply_liger_kernel_to_llama
 from transformers.models.llama import modeling_llama
+from triton.runtime import interpreter
 
 from shardloss.integrations.transformers import fuse_loss
 from tests.integrations.test_trainer import next_token, rows, train
@@ -20,13 +22,24 @@ pytestmark = pytest.mark.filterwarnings("error:shardloss cannot fuse")
 
 
 @pytest.fixture(autouse=True)
-def _stock_llama(monkeypatch):
+def _interpreted(monkeypatch):
+    """The interpreter has no libdevice, and would leave a float argument a Python number."""
+
+    def convert(x, stock=interpreter._implicit_cvt):
+        if not isinstance(x, float):
+            return stock(x)
+        return tl.tensor(interpreter.TensorHandle(np.float32([x]), tl.float32), tl.float32)
+
+    monkeypatch.setattr(interpreter, "_implicit_cvt", convert)
+    monkeypatch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))
+
+
+@pytest.fixture(autouse=True)
+def _stock_llama():
     """Liger also replaces names in transformers' module."""
-    monkeypatch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))  # libdevice needs a GPU
-    names = vars(modeling_llama)
-    stock = dict(names)
+    stock = dict(vars(modeling_llama))
     yield
-    names.update(stock)
+    vars(modeling_llama).update(stock)
 
 
 def problem(smoothing=0.0):
@@ -43,7 +56,7 @@ def test_use_liger_kernel_leaves_us_the_loss(smoothing):
     _, stepped, _ = train(
         fuse_loss(model, strict=True), tokens, labels, smoothing, settings=settings
     )
-    assert "liger" in model.model.norm.forward.__module__
+    assert "liger" in model.model.layers[0].mlp.forward.__module__
     assert_gradients(stepped, gradients, 2e-5)
 
 

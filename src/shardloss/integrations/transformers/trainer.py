@@ -44,6 +44,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             the loss of any other model is a mean over its labels.
     """
 
+    compute_loss_func: Any
+
     def __init__(
         self,
         *args: Any,
