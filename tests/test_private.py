@@ -253,6 +253,40 @@ def test_a_call_outside_a_selective_checkpoint():
     assert seen == [torch.ops.aten.mm.default]
 
 
+def test_pausing_the_compiler():
+    graphs, seen = [], []
+
+    def double(x):
+        return x * 2
+
+    def pause():
+        seen.append(bool(private.swap_compiler(None)))
+
+    def outer(x):
+        x = double(x) + 1
+        pause()
+        return torch.nn.functional.relu(halve(x))
+
+    def halve(x):
+        return x / 2
+
+    private.breaks_graph(pause)
+    private.starts_no_graph(outer)
+    compiled = torch.compile(outer, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert compiled(torch.ones(())) == 1.5
+    assert (seen, [len(x.graph.nodes) for x in graphs]) == ([True], [3])
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_whether_a_graph_may_break(fullgraph):
+    torch.compiler.reset()
+    add = torch.compile(
+        lambda x: x + private.can_break_graph(), backend="eager", fullgraph=fullgraph
+    )
+    assert add(torch.zeros(())) == (not fullgraph)
+    assert not private.can_break_graph()
+
+
 def test_a_block_outside_transforms():
     def inner(x):
         with private.outside_transforms():

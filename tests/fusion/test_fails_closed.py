@@ -1,6 +1,5 @@
 """Whatever is done to a fused head's logits is exact, or raises."""
 
-import copy
 import functools
 
 import pytest
@@ -15,7 +14,6 @@ import shardloss as sl
 from tests.support.models import CLASSES, Model, assert_gradients, batch, expected, stock_loss
 from tests.support.reference import assert_near
 from tests.support.schedules import half_operands
-from tests.support.traffic import Traffic
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardloss cannot fuse")
 
@@ -154,7 +152,7 @@ def test_random_programs(names):
     except RuntimeError as error:
         if not any(words in str(error) for words in ("a fused head", "a fused loss")):
             raise
-        assert REFUSABLE & {*names}  # noqa: PT017
+        assert REFUSABLE & {*names}
 
 
 def test_an_index_that_is_changed_before_the_loss():
