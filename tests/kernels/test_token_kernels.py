@@ -54,8 +54,8 @@ def test_write_message(device, tokens, picks):
     values = [torch.randn(tokens), torch.randn(tokens, picks), torch.randint(2**40, (tokens,))]
     record = torch.tensor([1.0, 5, 77, 9], dtype=torch.float64) if picks else None
     alike = Alike([slot / 4 for slot in range(len(ALIKE))], [targets] + [None] * (len(ALIKE) - 1))
-    for given in (alike, Alike()):
-        agreed(device, "write_message", values, picks * 500, record, 30, 20, 45, given)
+    for compared in (alike, Alike()):
+        agreed(device, "write_message", values, picks * 500, record, 30, 20, 45, compared)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)

@@ -220,9 +220,8 @@ def test_other_token_shards_hear_of_it(ranks):
 
 def test_token_counts_that_give_chunks_of_one_size(ranks):
     def run():
-        student = head((2 + _is_odd(), 2), True)
+        logits = described(head((2 + _is_odd(), 2), True), workspace_bytes=1)
         with pytest.raises(ValueError, match="must all hold the same tokens"):
-            logits = described(student, workspace_bytes=1)
             sl.distillation_loss(logits, logits, vocab=sl.Vocab(8, mesh(4)))
 
     ranks.run(run)

@@ -132,7 +132,7 @@ def test_the_traffic_recorder_sees_a_gather(ranks):
     def run():
         with Traffic() as traffic:
             distribute(torch.zeros(8, 4), mesh(4), [Shard(0)]).full_tensor()
-        assert traffic.sent == [("all_gather", 20)]
+        assert traffic.sent == [("all_gather", 8)]
 
     ranks.run(run)
 

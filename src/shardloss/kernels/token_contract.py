@@ -43,7 +43,7 @@ PLACE_STEP, ID_STEP = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
 
 class Alike(NamedTuple):
-    """For each of `ALIKE`, a number, and a tensor that takes its place or None. Or empty, for zeros.
+    """For each of `ALIKE`, a number, and None or a tensor in its place. Or empty, for zeros.
 
     The targets travel as ``sum(scrambled) >> 11``, with places from 1, plus their count. Another
     tensor ``v`` of ``n`` elements and root mean square ``r`` travels as

@@ -91,7 +91,7 @@ def _loop(
         steps.load(chunk)
         stats = steps.read(faults) if forward else known.stats.map(chunk.take)
         if request.classes.axes and faults.known_on_host():
-            # All shards have just heard of it. They may disagree on what to send next, so none does.
+            # All shards have just heard of it, and may disagree on what to send next.
             del steps
             return _loop(_alone(job), faults, known, upstream, wanted, overwrite)
         if forward:

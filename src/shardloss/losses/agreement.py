@@ -60,9 +60,8 @@ def _normalizer(normalizer: Any, like: Tensor) -> float | Tensor:
     if normalizer is None or isinstance(normalizer, StepMean):
         return 0 if normalizer is None else -1
     if is_dtensor(normalizer):  # its parts may differ, and its whole could cost a collective
-        return (
-            normalizer.to_local() if all([x.is_replicate() for x in normalizer.placements]) else 0
-        )  # noqa: C419
+        split = [x for x in normalizer.placements if not x.is_replicate()]
+        return 0 if split else normalizer.to_local()
     return normalizer if isinstance(normalizer, Tensor) else _unfrozen(normalizer, like)
 
 

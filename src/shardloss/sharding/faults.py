@@ -49,12 +49,12 @@ _MESSAGES = {
     "targets": "target differs between the ranks that share the vocab, or support does, or which "
     "tokens ignore_index and token_weight leave out; they must all hold the same tokens, with "
     "global class indices",
-    "divergence": "divergence or beta differs between the ranks that share the vocab, or how a TopK "
-    "is renormalised; pass the same on all of them",
+    "divergence": "divergence or beta differs between the ranks that share the vocab, or how a "
+    "TopK is renormalised; pass the same on all of them",
     "statistics": "the ranks that share the vocab ask for different statistics or losses, or only "
     "some pass support or skip_ignored; make the same call on all of them",
-    "hidden_grad": "only some ranks that share the vocab sum the gradient of hidden, and would wait "
-    "for the others; use the same no_grad, hidden.requires_grad and hidden_grad on all of them",
+    "hidden_grad": "only some ranks that share the vocab sum the gradient of hidden, and would "
+    "wait for the others; use the same no_grad, hidden.requires_grad and hidden_grad on all",
 }
 _DIFFERS = "differs between the ranks that share the vocab; pass the same on all of them"
 _MESSAGES |= {kind: f"{kind} {_DIFFERS}" for kind in ALIKE if kind not in _MESSAGES}
