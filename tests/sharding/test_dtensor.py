@@ -120,7 +120,7 @@ def test_collectives(ranks, name, reduction):
             token_axes = len(placements) - class_axes if reduction == "mean" else 0
             assert forward.kinds == ["all_gather"] * class_axes + ["all_reduce"] * token_axes
             tokens = logits.to_local()[:, 0].numel()
-            message = 8 + tokens * (1 if name == "nll_loss" else 5)
+            message = 20 + tokens * (1 if name == "nll_loss" else 5)
             sizes = [message, 2 * message][:class_axes] + [6] * token_axes
             assert [sent.elements for sent in forward.sent] == sizes
             assert backward.sent == []
