@@ -18,6 +18,7 @@ import shardloss as sl
 from shardloss.patching.patch import LOSS_NAMES
 from tests.patching.calls import CALLS, check_patched, fraction, function_of, pair, real
 from tests.support.devices import also_on_triton, sized
+from tests.support.harness import check
 from tests.support.placing import OnMesh, distribute, place
 from tests.support.problems import check_loss, problem
 from tests.support.ranks import mesh
@@ -163,6 +164,67 @@ def test_patching_nests_and_is_undone():
     sl.unpatch()
     with pytest.raises(KeyError), sl.patch():
         raise KeyError
+    assert _state() == stock
+
+
+def test_the_patch_holds_until_its_last_user_leaves(ranks):
+    def run():
+        stock, entered, left = _state(), threading.Event(), threading.Event()
+
+        def second_user():
+            with sl.patch():
+                entered.set()
+                assert left.wait(60)
+                check(F.mse_loss, F.mse_loss, pair(5, 3), OnMesh(mesh(4), [Shard(0)]), floor=0.1)
+                return _state()
+
+        with ThreadPoolExecutor() as threads:
+            with sl.patch():
+                patched, second = _state(), threads.submit(second_user)
+                assert entered.wait(60)
+            left.set()
+            assert second.result() == patched
+        assert _state() == stock
+
+    ranks.run(run)
+
+
+def test_a_bare_call_outlasts_blocks_and_unpatch_ends_them():
+    stock, block = _state(), sl.patch()
+    with block:
+        patched = _state()
+        sl.patch()
+    assert _state() == patched
+    with block:
+        sl.unpatch()
+        assert _state() == stock
+        sl.patch()
+    assert _state() == patched
+    sl.unpatch()
+    with block:
+        with block:
+            pass
+        assert _state() == patched
+    assert _state() == stock
+
+
+def test_as_a_decorator():
+    stock = _state()
+
+    @sl.patch()
+    def step(depth, *, fails=False):
+        if depth:
+            step(depth - 1, fails=fails)
+        if fails:
+            raise KeyError
+        return _state()
+
+    assert _state() == stock != step(0) == step(2)
+    assert step.__name__ == "step"
+    with pytest.raises(KeyError):
+        step(1, fails=True)
+    with pytest.raises(TypeError, match="generator"):
+        sl.patch()(lambda: (yield))
     assert _state() == stock
 
 

@@ -15,7 +15,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,12 @@ LOSS_NAMES = (
     *(["linear_cross_entropy"] if hasattr(F, "linear_cross_entropy") else []),  # new in torch 2.13
 )
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+
 _lock = threading.RLock()
+_users: list["_Patch"] = []
 _stock_code: dict[Any, CodeType] = {}  # by function, while patched
 _parameters: dict[str, tuple[str, ...]] = {}  # by the function's name
 
@@ -102,46 +107,78 @@ def _find(name: str) -> Any:
 
 
 class _Patch:
-    """As a context manager, restores the state from before the `patch` call."""
+    """One user of the patch, from its making until its block ends or it decorates a function."""
 
-    def __init__(self, was_patched: bool) -> None:
-        self._was_patched = was_patched
+    def __init__(self) -> None:
+        self._entered = False
+        self._hold()
 
     def __enter__(self) -> None:
-        pass
+        with _lock:
+            if self._entered or self not in _users:
+                self._hold()
+            self._entered = True
 
     def __exit__(self, *exception: object) -> None:
-        if not self._was_patched:
-            unpatch()
+        with _lock:
+            if self in _users:
+                _users.remove(self)
+                if not _users:
+                    unpatch()
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        with _lock:
+            if not self._entered:
+                self.__exit__()
+        if any(runs_later(function) for runs_later in _RUNS_LATER):
+            raise TypeError(
+                "patch() cannot decorate a generator or coroutine, whose body runs after the call; "
+                "write `with shardloss.patch():` inside it"
+            )
+
+        @functools.wraps(function)
+        def patched(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with _Patch():
+                return function(*args, **kwargs)
+
+        return patched
+
+    def _hold(self) -> None:
+        with _lock:
+            if not _users:
+                _reroute_all()
+            _users.append(self)
+
+
+def _reroute_all() -> None:
+    functions = [_find(name) for name in LOSS_NAMES]
+    vars(F).update(_HOOKS)
+    for function in functions:
+        _parameters[function.__name__] = function.__code__.co_varnames
+        _stock_code[function] = function.__code__
+        function.__code__ = _rerouted(function.__code__)
 
 
 def patch() -> _Patch:
     """Make every loss in `torch.nn.functional`, and its `torch.nn` module, exact on DTensors.
 
-    It holds for the whole process until `unpatch`, or to the end of a ``with`` block. Calls on
-    plain tensors run PyTorch's code as before.
+    It holds for the whole process until its last user, in any thread, has left. A ``with`` block
+    leaves at its end, a function under ``@patch()`` when it returns, and a bare call at `unpatch`.
+    Calls on plain tensors run PyTorch's code as before.
 
     Raises:
         RuntimeError: If this torch lacks something that the patch needs. Nothing is changed then.
     """
-    with _lock:
-        if _stock_code:
-            return _Patch(was_patched=True)
-        functions = [_find(name) for name in LOSS_NAMES]
-        vars(F).update(_HOOKS)
-        for function in functions:
-            _parameters[function.__name__] = function.__code__.co_varnames
-            _stock_code[function] = function.__code__
-            function.__code__ = _rerouted(function.__code__)
-        return _Patch(was_patched=False)
+    return _Patch()
 
 
 def unpatch() -> None:
-    """Undo `patch`, however often it was called."""
+    """Undo `patch`, however many users it has."""
     with _lock:
         for function, code in _stock_code.items():
             function.__code__ = code
         _stock_code.clear()
+        _users.clear()
         if not _hooks_are_in_use():
             for name in _HOOKS:
                 vars(F).pop(name, None)
