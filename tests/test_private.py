@@ -5,6 +5,7 @@ import pathlib
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -513,3 +514,12 @@ def test_accelerate_prepares_again():
 def test_the_kernel_of_trl():
     utils = pytest.importorskip("trl.trainer.utils")
     assert issubclass(getattr(utils, private.TRL_KERNEL), torch.autograd.Function)
+
+
+def test_a_jitted_function_uses_the_cache_that_it_is_given():
+    import numba
+
+    compiled, cache = numba.njit(lambda x: x + 1), mock.Mock(**{"load_overload.return_value": None})
+    private.set_numba_cache(compiled, cache)
+    assert compiled(1) == 2
+    assert [call[0] for call in cache.mock_calls] == ["load_overload", "save_overload"]

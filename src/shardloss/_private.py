@@ -469,6 +469,14 @@ def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
     return str(module).startswith("torch.distributed.fsdp.")
 
 
+# numba
+
+
+def set_numba_cache(compiled: Any, cache: Any) -> None:
+    """Make a jitted function load from and save to `cache`."""
+    compiled._cache = cache
+
+
 # spmd_types
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pathlib
 import platform
 import re
 import subprocess
@@ -16,10 +17,11 @@ import torch
 
 import shardloss as sl
 from shardloss.kernels import backends
-from shardloss.kernels.numba_backend import elementary, lanes, softmax, threads
+from shardloss.kernels.numba_backend import cache, elementary, jit, lanes, softmax, threads
 from tests.support.problems import check_loss, problem
 
 BELOW_ZERO = -np.geomspace(1e-12, 999, 2**14)
+_STEP = 1
 
 
 def test_large_cpu_inputs_use_it_by_default():
@@ -37,7 +39,7 @@ def test_the_assembly_has_vector_instructions(name):
         with sl.use_backend("numba"):
             check_loss("cross_entropy", problem((2, 9), ("softcap", "probabilities"), dtype=dtype))
     kernel = getattr(softmax, name)
-    (signature,) = kernel.signatures  # one only, or ranks could mix up the disk cache
+    (signature,) = kernel.signatures  # one only, since each takes seconds to compile
     fresh = numba.njit(signature, **{k: kernel.targetoptions[k] for k in ("nogil", "error_model")})
     assembly = fresh(kernel.py_func).inspect_asm(signature)
     on_x86 = platform.machine() in ("x86_64", "AMD64")
@@ -127,14 +129,69 @@ assert os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", script], check=True, timeout=180)
 
 
-def test_an_unwritable_cache_is_no_error(monkeypatch):
-    from shardloss.kernels.numba_backend.jit import kernel
+def test_a_first_call_at_exit():
+    script = """
+import atexit, torch, shardloss
+torch.set_num_threads(2)
+logits, target = torch.ones(32, 2**15), torch.arange(32)
+atexit.register(lambda: print(shardloss.cross_entropy(logits, target).item()))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=180)
+    assert float(done.stdout or "nan") == pytest.approx(math.log(2**15)), done.stderr
 
+
+@pytest.fixture
+def start(monkeypatch, tmp_path):
+    """Calls a kernel as a new process would. Gives its result, and whether it came from disk."""
+
+    def add(x):
+        return x + _STEP
+
+    def call():
+        compiled = jit.kernel(add)
+        return compiled(1), bool(compiled.stats.cache_hits)
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    return call
+
+
+@pytest.mark.parametrize("name", ["numba_backend/lanes.py", "contract.py"])
+def test_an_upgrade_of_a_file_that_kernels_use(start, monkeypatch, name):
+    assert [start(), start()] == [(2, False), (2, True)]
+    read = pathlib.Path.read_bytes
+    monkeypatch.setattr(pathlib.Path, "read_bytes", lambda x: read(x) + b"#" * x.match(name))
+    monkeypatch.setattr(cache, "_ORIGIN", cache._origin())
+    monkeypatch.setitem(globals(), "_STEP", 2)
+    assert [start(), start()] == [(3, False), (3, True)]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: b"", lambda x: x[: len(x) // 2], lambda x: x[:900] + bytes(999) + x[1899:]]
+)
+def test_a_damaged_entry_is_replaced(start, tmp_path, damage):
+    start()
+    (entry,) = tmp_path.glob("*/*")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [start(), start()] == [(2, False), (2, True)]
+
+
+def test_a_full_disk(start):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        found = [start(), start()]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [*found, start(), start()] == [(2, False)] * 3 + [(2, True)]
+
+
+def test_an_unwritable_cache_is_no_error(monkeypatch):
     def refuse(self):
         raise PermissionError
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    assert kernel(lambda x: x + 1)(1) == 2
+    assert jit.kernel(lambda x: x + 1)(1) == 2
 
 
 @pytest.mark.slow

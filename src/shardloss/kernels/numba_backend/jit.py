@@ -6,6 +6,9 @@ from typing import Any
 
 import numba
 
+from shardloss import _private
+from shardloss.kernels.numba_backend.cache import DiskCache
+
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper that only compiled code calls. Constant arguments fold away in its caller."""
@@ -17,10 +20,9 @@ def inlined(function: Callable[..., Any]) -> Any:
 def kernel(function: Callable[..., Any]) -> Any:
     """An entry point: compiled on first use, cached on disk, and free of the GIL.
 
-    Call each with one set of argument types only. Ranks that start together race on numba's cache
-    files, which is harmless as long as they all write the same thing.
+    Call each with one set of argument types only, since another takes seconds to compile.
     """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    with contextlib.suppress(RuntimeError):  # raised when no cache directory is writable
-        compiled.enable_caching()
+    with contextlib.suppress(RuntimeError):
+        _private.set_numba_cache(compiled, DiskCache(function))
     return compiled

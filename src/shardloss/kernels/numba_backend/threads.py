@@ -7,7 +7,7 @@ after a fork (its OpenMP layer). Kernels that release the GIL need neither.
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ _TASKS_PER_THREAD = 8
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="shardloss")
+def _pool() -> futures.Executor:
+    return futures.ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="shardloss")
 
 
 if hasattr(os, "register_at_fork"):
@@ -39,10 +39,22 @@ def run(kernel: Callable[..., None], values: torch.Tensor, *args: Any) -> None:
         for task in queue:
             kernel(rows * task // tasks, rows * (task + 1) // tasks, *args)
 
-    helpers = [_pool().submit(work) for _ in range(min(threads, tasks) - 1)]
+    helpers: list[futures.Future[None]] = []
     try:
+        while len(helpers) < min(threads, tasks) - 1 and (helper := _start(work)):
+            helpers.append(helper)
         work()
     finally:
-        wait(helpers)  # they hold bare addresses, so the tensors must outlive them
+        futures.wait(helpers)  # they hold bare addresses, so the tensors must outlive them
     for helper in helpers:
         helper.result()
+
+
+def _start(work: Callable[[], None]) -> futures.Future[None] | None:
+    """None once the main thread has ended, as in `atexit`: Python then refuses pools any work."""
+    try:
+        return _pool().submit(work)
+    except RuntimeError as error:
+        if "shutdown" in str(error):
+            return None
+        raise
