@@ -516,6 +516,20 @@ def test_the_kernel_of_trl():
     assert issubclass(getattr(utils, private.TRL_KERNEL), torch.autograd.Function)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_forward_mode():
+    seen, x = [], torch.ones(2)
+
+    def look(x):
+        seen.append((private.func_transforms(), private.in_dual_level()))
+        return x.sum()
+
+    look(x)
+    torch.vmap(torch.func.grad(look))(x)
+    torch.func.jvp(torch.func.functionalize(look), (x,), (x,))
+    assert seen == [((), False), (("vmap", "grad"), False), (("jvp", "functionalize"), True)]
+
+
 def test_a_jitted_function_uses_the_cache_that_it_is_given():
     import numba
 

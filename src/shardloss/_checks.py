@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INDICES = (torch.int64, torch.int32, torch.uint8)
@@ -26,20 +25,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def wants_gradient(tensor: Tensor | None) -> bool:
-    """Raises if it wants one in forward mode, which the kernels would silently drop."""
-    if tensor is None:
-        return False
-    if forward_ad.unpack_dual(tensor).tangent is not None:
-        raise NotImplementedError("shardloss does not support forward-mode differentiation")
-    return tensor.requires_grad and torch.is_grad_enabled()
-
-
-def refuse_double_backward() -> None:
-    """For the start of a backward, where gradients are on only under ``create_graph=True``."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError(
-            "shardloss does not support double backward; call backward without create_graph=True"
-        )
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
 def check_tensor(name: str, value: Any) -> None:

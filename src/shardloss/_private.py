@@ -144,6 +144,18 @@ def is_transforming() -> bool:
     )
 
 
+@runs_while_tracing
+def func_transforms() -> tuple[str, ...]:
+    """Those of `torch.func` that are running this code: grad, jvp, vmap or functionalize."""
+    stack = torch._C._functorch.get_interpreter_stack()
+    return tuple(level.key().name.lower() for level in stack) if stack else ()
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_eager() -> bool:
     """Whether ops simply run: nothing transforms them, and no mode is watching."""
     return not (

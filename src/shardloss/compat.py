@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss._checks import check_choice, check_integer, check_tensor, refuse_double_backward
+from shardloss._checks import check_choice, check_integer, check_tensor
+from shardloss._derivatives import refuse_double_backward, refuse_transforms
 from shardloss.kernels.contract import locate
 from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.losses.arguments import Call, class_indices, open_input
@@ -45,6 +46,7 @@ def loss_parallel_cross_entropy(
     check_choice("reduction", reduction, ("sum", "none"))
     check_integer("ignore_index", ignore_index)
     check_tensor("logits", logits)
+    refuse_transforms([logits])
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "class_dim": -1}
     call = Call(logits, labels, {"logprob": -1.0}, vocab=Vocab(vocab_size, group), **options)
     return typechecked(_run, call)  # type: ignore[no-any-return]
@@ -104,7 +106,7 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        refuse_double_backward()
+        refuse_double_backward(upstream)
         logprobs, labels = ctx.saved_tensors
         gradient, width = logprobs.exp(), logprobs.shape[1]
         if width:

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.autograd.functional import jacobian
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -176,20 +175,8 @@ def test_the_entropy_that_a_learned_temperature_needs_is_not_shown():
 
 LOSSES = {
     "cross_entropy": lambda x: sl.cross_entropy(x, torch.arange(3)),
-    "fused": lambda x: sl.linear_cross_entropy(x, torch.eye(5), torch.arange(3)),
     "entropy": lambda x: sl.token_stats(x, entropy=True).entropy,
-    "distillation": lambda x: sl.distillation_loss(x, torch.eye(3, 5)),
 }
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", LOSSES)
-def test_forward_mode_is_refused(name):
-    logits = torch.randn(3, 5)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(LOSSES[name], (logits,), (torch.ones(3, 5),))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        LOSSES[name](forward_ad.make_dual(logits, torch.ones(3, 5)))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -230,3 +230,10 @@ def test_repeats_that_span_many_of_a_kernels_steps(device, fused, dtype):
     target[1, ::2] = -100
     ours = functools.partial(sl.token_stats, entropy=True, argmax=True)
     check_head(ours, exact_stats, head((2, 300), fused, dtype) | {"target": target})
+
+
+@pytest.mark.parametrize("row", [[1.0, math.inf, 0.0], [-math.inf] * 3])
+def test_a_row_with_no_softmax_has_no_entropy(device, row):
+    row, zeros = torch.tensor(row, device=device), torch.zeros(3, 1, device=device)
+    for logits in (row[None], sl.LinearLogits(zeros[:1], zeros, row)):
+        assert sl.token_stats(logits, entropy=True).entropy.isnan().all()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import refuse_double_backward
+from shardloss._derivatives import refuse_double_backward
 from shardloss._ops import define
 from shardloss.kernels import memory
 from shardloss.kernels.contract import compute_dtype, locate
@@ -62,5 +62,5 @@ class Pick(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        refuse_double_backward()
+        refuse_double_backward(grad)
         return _place_op(*ctx.saved_tensors, ctx.start, grad), None, None

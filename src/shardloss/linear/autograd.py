@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardloss import _private
-from shardloss._checks import refuse_double_backward, wants_gradient
+from shardloss._checks import wants_gradient
+from shardloss._derivatives import refuse_double_backward
 from shardloss.kernels import memory
 from shardloss.linear import frozen, loop, plan
 from shardloss.linear.layer import Layer
@@ -91,7 +92,7 @@ class _ZeroWithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        refuse_double_backward()
+        refuse_double_backward(upstream)
         results = []
         # Only now is the loss scale known, so only now may a gradient be rounded to fp16.
         for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True):

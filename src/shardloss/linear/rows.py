@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import refuse_double_backward, wants_gradient
+from shardloss._derivatives import refuse_double_backward
 from shardloss.kernels import rows
 from shardloss.linear.layer import Layer
 from shardloss.sharding import collectives
@@ -13,8 +13,6 @@ from shardloss.sharding import collectives
 
 def pick(layer: Layer, columns: Tensor, backend: str) -> Tensor:
     """The logits at this shard's ``[..., K]`` `columns`, and zero at a negative one."""
-    for tensor in layer.tensors:
-        wants_gradient(tensor)  # refuses forward mode
     hidden, weight, bias = layer.tensors
     if not torch.compiler.is_compiling() and hidden.is_inference():  # which cannot be saved
         hidden = hidden.clone()
@@ -49,7 +47,7 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        refuse_double_backward()
+        refuse_double_backward(grad)
         hidden, weight, bias, columns = ctx.saved_tensors
         for_hidden = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardloss import _checks, _private
 from shardloss._checks import check_floats, check_integer, check_number, check_tensor
+from shardloss._derivatives import refuse_transforms
 from shardloss.kernels import memory, ops
 from shardloss.linear.layer import Layer
 from shardloss.linear.logits import LinearLogits
@@ -92,6 +93,16 @@ def check_options(call: Call) -> None:
         raise TypeError(
             f"vocab must be a shardloss.Vocab, got {call.vocab!r}; write Vocab(size, group)"
         )
+
+
+def check_transforms(call: Call) -> None:
+    values = [*call, *call.extras]
+    ops_only = call.support is None and call.read_stats is None and not call.check_maths
+    for value in (call.input, call.teacher):
+        if isinstance(value, LinearLogits):
+            values, ops_only = [*values, value.hidden, value.weight, value.bias], False
+    whole = call.vocab is None or call.vocab.group is None
+    refuse_transforms(values, ops_only and whole and not isinstance(call.normalizer, StepMean))
 
 
 def open_input(input: Any, class_dim: int | None, vocab: Vocab | None) -> tuple[Layer, Layout]:

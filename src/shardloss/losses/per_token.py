@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss._checks import wants_gradient
+from shardloss._derivatives import allow_first_order_only
 from shardloss.kernels import backends, ops
 from shardloss.kernels.contract import SoftTargets
 from shardloss.linear import autograd as linear
@@ -53,6 +54,7 @@ def per_token(input: Any, target: Any, maths: Any, *extras: Any, **options: Any)
 def _run(call: Call) -> Any:
     # 1. Check the arguments, and take this rank's part of each.
     arguments.check_options(call)
+    arguments.check_transforms(call)
     student, layout = arguments.open_input(call.input, call.class_dim, call.vocab)
     tokens = arguments.read_tokens(call, layout)
     if call.support is not None:
@@ -175,7 +177,9 @@ def _reduce(
             scored = None if weights is None else tokens.scored  # a function has selected already
             parts.append(_WeightedSum.apply(values, scored, weights, factor, *settings))
         total = sum(parts[1:], parts[0])
-    total = total if zero is None else total + zero
+    if zero is not None:  # then the statistics are constants
+        allow_first_order_only(total)
+        total = total + zero
     if call.reduction == "sum":
         return layout.partial_result(total)
     return layout.replicated_result(total) if divided else _mean(call, layout, tokens, total)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_indices, check_tensor, wants_gradient
+from shardloss._derivatives import refuse_transforms
 from shardloss.kernels import ops
 from shardloss.kernels.contract import RowStats
 from shardloss.kernels.pick import Pick, columns_of_set
@@ -70,6 +71,7 @@ def logits_at(
     logits: LinearLogits, ids: Tensor, *, softcap: float | None = None, temperature: float = 1.0
 ) -> Tensor:
     """``z`` at ``[..., K]`` classes of a plain, whole layer, and zero at -1."""
+    refuse_transforms([logits.hidden, logits.weight, logits.bias])
     layer, layout = arguments.open_input(logits, None, None)
     y = _capped_at(layer, _read_ids(ids, layout, None), softcap, layout.backend)
     return layout.token_result(y / temperature)
@@ -78,7 +80,6 @@ def logits_at(
 def _capped_at(layer: Layer, columns: Tensor, softcap: float | None, backend: str) -> Tensor:
     x: Tensor
     if layer.weight is None:
-        wants_gradient(layer.hidden)  # refuses forward mode
         x = Pick.apply(layer.hidden, columns, 0)
     else:
         x = rows.pick(layer, columns, backend)

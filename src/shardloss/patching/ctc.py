@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardloss import _private
-from shardloss._checks import refuse_double_backward
+from shardloss._derivatives import refuse_double_backward
 from shardloss._ops import define
 from shardloss.sharding.layout import whole
 
@@ -52,7 +52,7 @@ class _Traceable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        refuse_double_backward()
+        refuse_double_backward(grad)
         return ctx.saved_tensors[0] * grad.unsqueeze(-1), *[None] * 5
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardloss._derivatives import refuse_to_spread
 from shardloss.patching.table import LOSSES, Loss
 from shardloss.sharding.alignment import align
 from shardloss.sharding.layout import Layout
@@ -42,7 +43,10 @@ def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = F
     if reduction == "none":
         return layout.token_result((losses / batch if by_batch else losses).to(dtype))
     if reduction == "sum" and not by_batch:
-        return layout.partial_result(losses.sum(dtype=wide).to(dtype))
+        total = losses.sum(dtype=wide)
+        if total.requires_grad and not torch.compiler.is_compiling():
+            total.register_hook(refuse_to_spread)
+        return layout.partial_result(total.to(dtype))
 
     count = torch.full((), losses.numel(), dtype=wide, device=layout.device)
     if parts and loss.denominator == "weight" and "weight" in parts:
@@ -51,8 +55,9 @@ def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = F
         count = parts["weight"].expand_as(losses).sum(dtype=wide) / repeats
     elif parts and loss.denominator == "target_lengths":
         losses = losses / parts["target_lengths"].to(layout.device).clamp_min(1)
-    total, count = layout.sum_over(layout.token_axes, [losses.sum(dtype=wide), count])
-    mean = total / count if reduction == "mean" else total
+    total, divisor = layout.sum_over(layout.token_axes, [losses.sum(dtype=wide), count])
+    divisor = divisor if count.requires_grad else divisor.detach()
+    mean = total / divisor if reduction == "mean" else total
     return layout.replicated_result((mean / batch if by_batch else mean).to(dtype))
 
 

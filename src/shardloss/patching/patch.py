@@ -23,6 +23,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from shardloss import _private
 from shardloss._checks import is_dtensor
+from shardloss._derivatives import refuse_transforms
 
 LOSS_NAMES = (
     "binary_cross_entropy",
@@ -60,6 +61,11 @@ _parameters: dict[str, tuple[str, ...]] = {}  # by the function's name
 
 
 def _is_overridden(*arguments: Any) -> bool:
+    if _private.func_transforms() and not torch.compiler.is_compiling():
+        # torch.func hides a DTensor in a plain wrapper, which would get torch's own loss.
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        if any(is_dtensor(torch.func.debug_unwrap(x)) for x in tensors):
+            refuse_transforms(tensors)
     for argument in arguments:
         if is_dtensor(argument):
             return True

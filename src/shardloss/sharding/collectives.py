@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _private
+from shardloss._derivatives import refuse_double_backward, refuse_to_spread
 
 
 class Axis(NamedTuple):
@@ -101,6 +102,7 @@ class _Substitute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_to_spread(grad)
         return grad, None
 
 
@@ -118,6 +120,7 @@ class _SumGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_double_backward(grad)
         return all_reduce(grad.contiguous(), ctx.axes), None
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import refuse_double_backward
+from shardloss import _private
+from shardloss._derivatives import allow_first_order_only, refuse_double_backward
 from shardloss._ops import FlatArguments, parameters_of
 from shardloss.kernels import ops
 from shardloss.kernels.contract import Coefficients, Logits
@@ -82,6 +83,7 @@ def of_probs(logits: Tensor, request: Request, stats: Any, upstream: Any) -> Ten
 def with_temperature_gradient(stats: Any, scale: Tensor) -> Stats:
     """`stats`, made differentiable in `scale` by way of their entropy, which is then dropped."""
     change = scale / scale.detach() - 1  # zero, with the derivative of log(scale)
+    allow_first_order_only(change)
     logprob, logsumexp, entropy = stats.logprob, stats.logsumexp, stats.entropy
     slopes = {"logprob": logprob + like_targets(entropy, logprob)}
     if logsumexp is not None:
@@ -131,7 +133,7 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
 
         @staticmethod
         def backward(ctx: Any, *upstream: Tensor) -> Any:
-            refuse_double_backward()
+            refuse_double_backward(*upstream)
             flat, wanted, results = list(ctx.others), [], [None] * len(teachers)
             if upstream[0] is None and all([x is None for x in upstream]):  # noqa: C419
                 return tuple(results)
@@ -166,7 +168,7 @@ def _of_stored(
     for_probs = of_probs(logits, request, stats, upstream) if wanted[1] else None
     if not wanted[0]:
         return None, for_probs
-    out = logits if in_place else None
+    out = logits if in_place and not any(map(_private.is_batched, upstream)) else None
     return of_logits(request.logits(logits), teacher, request, stats, upstream, out), for_probs
 
 

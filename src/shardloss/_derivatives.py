@@ -1,0 +1,70 @@
+"""Refuses every kind of derivative but a first backward pass, which is all that the kernels give.
+
+Autograd cannot see into them, so any other would silently come out as zero.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from shardloss import _private
+from shardloss._checks import wants_gradient
+
+_FORWARD_MODE = (
+    "shardloss does not support forward-mode differentiation (jvp, jacfwd or a dual tensor); "
+    "use backward(), or detach the arguments and call it outside torch.func"
+)
+
+
+def refuse_transforms(arguments: Iterable[Any], can_map: bool = False) -> None:
+    """For the start of a call. If it `can_map`, vmap may run it where no gradient is wanted."""
+    transforms = _private.func_transforms()
+    if not (transforms or _private.in_dual_level()):
+        return
+    # A compiler does not show what a tensor wraps, or whether it has a tangent.
+    blind = torch.compiler.is_compiling()
+    tensors = [torch.func.debug_unwrap(x) for x in arguments if not blind and isinstance(x, Tensor)]
+    if "jvp" in transforms or (_private.in_dual_level() and (blind or _any_is_dual(tensors))):
+        raise NotImplementedError(_FORWARD_MODE)
+    if "grad" in transforms:
+        raise NotImplementedError(
+            "shardloss does not support torch.func.grad, vjp or jacrev; "
+            "use backward() or torch.autograd.grad"
+        )
+    gradient = torch.is_grad_enabled() if blind else any(map(wants_gradient, tensors))
+    if transforms and (gradient or not can_map):
+        raise NotImplementedError(
+            f"shardloss supports torch.func.{transforms[-1]} only with no gradient, and only for "
+            "a built-in softmax loss of whole, stored logits; call it outside, on a batch"
+        )
+
+
+def refuse_double_backward(*upstream: Tensor | None) -> None:
+    """For the start of a backward, where gradients are on only under ``create_graph=True``."""
+    if torch.compiler.is_compiling():
+        return
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "shardloss does not support double backward; call backward without create_graph=True"
+        )
+    if _private.in_dual_level() and _any_is_dual(upstream):
+        raise NotImplementedError(_FORWARD_MODE)
+
+
+def refuse_to_spread(upstream: Tensor | None) -> None:
+    """For a sum's gradient as it reaches one rank's term. Its own would lack the other terms."""
+    if upstream is not None and upstream.requires_grad:
+        refuse_double_backward()
+
+
+def allow_first_order_only(tensor: Tensor) -> None:
+    """For a result of plain torch, made so that only its first derivatives are right."""
+    if not torch.compiler.is_compiling() and tensor.requires_grad:
+        tensor.register_hook(refuse_double_backward)
+
+
+def _any_is_dual(tensors: Iterable[Tensor | None]) -> bool:
+    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
