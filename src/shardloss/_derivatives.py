@@ -24,11 +24,12 @@ def refuse_transforms(arguments: Iterable[Any], can_map: bool = False) -> None:
     transforms = _private.func_transforms()
     if not (transforms or _private.in_dual_level()):
         return
-    # A compiler does not show what a tensor wraps, or whether it has a tangent.
-    blind = torch.compiler.is_compiling()
+    blind = torch.compiler.is_compiling()  # to what a tensor wraps
     tensors = [torch.func.debug_unwrap(x) for x in arguments if not blind and isinstance(x, Tensor)]
-    if "jvp" in transforms or (_private.in_dual_level() and (blind or _any_is_dual(tensors))):
+    if "jvp" in transforms:
         raise NotImplementedError(_FORWARD_MODE)
+    if _private.in_dual_level():
+        _refuse_duals(tensors)
     if "grad" in transforms:
         raise NotImplementedError(
             "shardloss does not support torch.func.grad, vjp or jacrev; "
@@ -50,8 +51,8 @@ def refuse_double_backward(*upstream: Tensor | None) -> None:
         raise RuntimeError(
             "shardloss does not support double backward; call backward without create_graph=True"
         )
-    if _private.in_dual_level() and _any_is_dual(upstream):
-        raise NotImplementedError(_FORWARD_MODE)
+    if _private.in_dual_level():
+        _refuse_duals(upstream)
 
 
 def refuse_to_spread(upstream: Tensor | None) -> None:
@@ -66,5 +67,9 @@ def allow_first_order_only(tensor: Tensor) -> None:
         tensor.register_hook(refuse_double_backward)
 
 
-def _any_is_dual(tensors: Iterable[Tensor | None]) -> bool:
-    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+def _refuse_duals(tensors: Iterable[Tensor | None]) -> None:
+    if torch.compiler.is_compiling():  # which hides tangents
+        raise NotImplementedError(_FORWARD_MODE)
+    for tensor in tensors:
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(_FORWARD_MODE)
