@@ -18,7 +18,24 @@ def arguments(case):
     if case.form:
         call = CALLS[case.form](*case.tokens, case.classes) | {"reduction": case.reduction}
         return {key: _converted(value, case.dtype) for key, value in call.items()}
-    return _Softmax(case).call
+    return _sequences(case) if case.loss == "reduce_sequences" else _Softmax(case).call
+
+
+def _sequences(case):
+    """Its positions stand where a softmax has classes."""
+    shape = (*case.tokens, case.classes)
+    values = torch.randn(shape).to(case.dtype)
+    call = {"input": values, "reduction": "mean" if case.reduction == "mean" else "sum"}
+    if case.has("token_weight", "mask"):
+        mask = torch.rand(shape) < 0.6
+        weights = ((torch.rand(shape) + 0.01) * mask).requires_grad_(case.has("learned"))
+        call["token_weight"] = mask if case.has("mask") else weights
+        values.masked_fill_(~mask, math.nan)
+    if case.has("packed"):
+        dtype = torch.int32 if case.has("int32") else torch.int64
+        call |= {"sequence_ids": torch.randint(-1, 3, shape, dtype=dtype), "sequences": 4}
+    values.requires_grad_()
+    return call
 
 
 def _converted(value, dtype):
@@ -33,7 +50,6 @@ class _Softmax:
     def __init__(self, case):
         self.case, self.call, self.random = case, {}, random.Random(case.seed)
         self.floats = torch.promote_types(case.dtype, torch.float32)
-        self._autocast = case.has("autocast") and case.dtype == torch.float32
         self.size = case.classes
         self.columns = self.size + (self.random.choice([1, 3, 40]) if case.has("padding") else 0)
         if case.has("padding"):
@@ -49,13 +65,18 @@ class _Softmax:
         self.scored = torch.ones(case.tokens, dtype=torch.bool)
         self.favourite = self._classes(case.tokens)
         self._add_targets()
+        self._add_support()
         self._add_reduction()
         self._add_transform()
         self._add_logits(STUDENT, case.fused, case.dtype)
         self._add_teacher()
         if case.fused:
             self.call["input"].requires_grad_(not case.has("frozen_input"))
-            self.call["linear_weight"].requires_grad_(not case.has("frozen_weight"))
+            self.call["linear_weight"].requires_grad_(not case.has("frozen_weight", "frozen_head"))
+            if case.has("frozen_head") and "linear_bias" in self.call:
+                self.call["linear_bias"].requires_grad_(False)
+        if case.loss == "top_k":
+            self.call["k"] = min(self.random.choice([1, 2, 5, 40]), self.size)
         if case.loss == "token_loss":
             shape = [self.random.choice([size, size, 1]) for size in case.tokens]
             advantage = torch.randn(shape, dtype=self.floats)
@@ -81,7 +102,9 @@ class _Softmax:
 
     def _add_targets(self):
         case, call = self.case, self.call
-        if case.loss in (*DIVERGENCES, "top_k") or case.has("no_target", "probabilities"):
+        if case.loss in (*DIVERGENCES, "top_teacher", "top_k"):
+            return
+        if case.has("no_target", "probabilities"):
             return
         picks = (self.random.choice([1, 2, 5]),) if case.has("picks") else ()
         target = self._classes((*case.tokens, *picks)) if picks else self.favourite.clone()
@@ -90,14 +113,28 @@ class _Softmax:
             call["ignore_index"] = ignore_index = self.random.choice([0, -1, self.size])
         if case.has("ignored", "ignore_index"):
             target = target.masked_fill(self._some(target.shape), ignore_index)
-        if case.loss != "token_stats":  # there, an ignored token still has its other statistics
+        # Otherwise an ignored token still has its other statistics.
+        if case.loss != "token_stats" or case.has("skip_ignored"):
             used = target != ignore_index
             self.scored = used.any(-1) if picks else used
-        call["target"] = target
+        call["target"] = target.int() if case.has("int32") else target
+
+    def _add_support(self):
+        case, call = self.case, self.call
+        if not case.has("support"):
+            return
+        ids = self._classes((*case.tokens, self.random.choice([1, 2, 6, 40])))
+        support = ids.masked_fill(self._some(ids.shape), -1)
+        if "target" in call:  # beside a target, a class may be banned
+            scored = call["target"] != call.get("ignore_index", -100)
+            support[..., 0] = torch.randint(self.size, case.tokens).where(scored, support[..., 0])
+        elif case.loss == "token_loss":  # an empty set would make the loss infinite
+            support[..., 0] = ids[..., 0]
+        call["support"] = support.int() if case.has("int32") else support
 
     def _add_reduction(self):
         case, call = self.case, self.call
-        if case.loss != "token_stats":
+        if case.loss not in ("token_stats", "top_k"):
             call["reduction"] = case.reduction
         if case.has("token_weight", "mask"):
             mask = ~self._some(case.tokens)
@@ -133,7 +170,7 @@ class _Softmax:
             # A cap on one side would give only it the banned classes, and make the KL infinite.
             call |= {key: values[key] for key in _CAPS if case.has(*_CAPS)}
         learned = self.learned and not case.has("entropy")
-        learned = learned and case.loss not in (*DIVERGENCES, "top_k")
+        learned = learned and case.loss not in (*DIVERGENCES, "top_teacher")
         if case.has("token_temperature"):
             temperature = self._unread(torch.rand(case.tokens, dtype=self.floats) + 0.5)
             call["temperature"] = temperature.requires_grad_(learned)
@@ -152,7 +189,7 @@ class _Softmax:
     def _add_logits(self, names, fused, dtype):
         case, kind = self.case, self.case.values
         offset = self.random.choice([1e4, -1e4, 300.0]) if kind == "offset" else 0
-        offset *= 1 if dtype == torch.float16 or self._autocast else 100
+        offset *= 1 if dtype == torch.float16 or case.autocast else 100
         spread = {"wide": 60, "ties": 1}.get(kind, 3)
         if not fused:
             logits = spread * self._values((*case.tokens, self.size)) + offset
@@ -169,7 +206,7 @@ class _Softmax:
             if case.has("bias") or kind in ("offset", "minus_infinity"):
                 bias = self._values((self.size,)) + offset
                 tensors.append(self._padded(bias.masked_fill(~self.allowed, -math.inf)))
-            if self._autocast:
+            if case.autocast:
                 tensors = [tensor.bfloat16() for tensor in tensors]  # so that it rounds nothing
         for name, tensor in zip(names, tensors, strict=False):
             self.call[name] = tensor.to(self.floats).to(dtype).requires_grad_()
@@ -179,14 +216,14 @@ class _Softmax:
         if case.loss in DIVERGENCES:
             others = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
             dtype = self.random.choice(others) if case.has("teacher_dtype") else case.dtype
-            dtype = case.dtype if self._autocast else dtype
-            if case.has("close_teacher") and not self._autocast:  # as when training starts
+            dtype = case.dtype if case.autocast else dtype
+            if case.has("close_teacher") and not case.autocast:  # as when training starts
                 pairs = zip(STUDENT, TEACHER, strict=True)
                 call |= {to: call[key].detach() * 0.99 for key, to in pairs if key in call}
             else:
                 self._add_logits(TEACHER, case.has("fused_teacher"), dtype)
             call["beta"] = self.random.choice([0.5, 0.1, 0.99])
-        elif case.loss == "top_k":
+        elif case.loss == "top_teacher":
             k = min(self.random.choice([1, 2, 5]), int(self.allowed.sum()))
             order = torch.rand(*case.tokens, self.size).masked_fill(~self.allowed, -1)
             logprobs = torch.randn(*case.tokens, k, dtype=self.floats).mul(2).log_softmax(-1) - 0.2

@@ -53,6 +53,15 @@ class Case(NamedTuple):
     def fused(self):
         return "linear" in self.loss or self.has("fused")
 
+    @property
+    def autocast(self):
+        return self.has("autocast") and self.dtype == torch.float32
+
+    @property
+    def half_operands(self):
+        """Whether a layer is multiplied as on a GPU, which rounds the gradient of its logits."""
+        return self.fused and (self.has("gpu_route") or self.backend.startswith("triton"))
+
 
 @contextlib.contextmanager
 def naming(case):
@@ -63,25 +72,29 @@ def naming(case):
 
 
 _BACKWARD = ("summed", "twice", "no_grad")
-_TARGETS = ("ignored", "ignore_index")
+_TARGETS = ("ignored", "ignore_index", "int32")
 _MEAN = ("token_weight", "mask", "normalizer", "learned")
 _TRANSFORM = ("softcap", "temperature", "token_temperature", "padding")
-_HEAD = ("bias", "chunks", "keep_ignored", "frozen_input", "frozen_weight", "partial", "autocast")
+_FROZEN = ("frozen_input", "frozen_weight", "frozen_head")
+_HEAD = ("bias", "keep_ignored", "partial", "autocast", *_FROZEN)
 _TORCH = ("weight", "ignored", "ignore_index", "label_smoothing")
-_SOFTMAX = (*_TORCH, "probabilities", "z_loss", "global_mean", *_MEAN, *_TRANSFORM)
-_STATS = ("entropy", "argmax", "picks", "no_target", "fused", *_TARGETS, *_TRANSFORM, *_HEAD)
+_SOFTMAX = (*_TORCH, "probabilities", "z_loss", "global_mean", "int32", *_MEAN, *_TRANSFORM)
+_STATS = ("entropy", "argmax", "picks", "no_target", "support", "support", "fused")
+_STATS += (*_TARGETS, *_TRANSFORM, *_HEAD)
 _TEACHER = ("fused_teacher", "teacher_softcap", "teacher_dtype", "close_teacher")
 _DENSE = (*_TEACHER, "fused", *_MEAN, *_TRANSFORM, *_HEAD)
 OPTIONS = {
-    "cross_entropy": (*_SOFTMAX, "inplace_backward"),
-    "nll_loss": ("weight", "padding", "global_mean", *_TARGETS, *_MEAN),
-    "linear_cross_entropy": (*_SOFTMAX, *_HEAD),
-    "token_stats": (*_STATS, "learned"),
+    "cross_entropy": (*_SOFTMAX, "inplace_backward", "module"),
+    "nll_loss": ("weight", "padding", "global_mean", "module", *_TARGETS, *_MEAN),
+    "linear_cross_entropy": (*_SOFTMAX, *_HEAD, "fuse_head"),
+    "token_stats": (*_STATS, "learned", "log_sum_squares", "mean_logit", "skip_ignored"),
+    "top_k": ("fused", *_TRANSFORM, *_HEAD),
+    "reduce_sequences": ("packed", "token_weight", "mask", "learned", "int32"),
     "token_loss": (*_STATS, *_MEAN),
     "forward_kl": _DENSE,
     "reverse_kl": _DENSE,
     "jsd": _DENSE,
-    "top_k": ("raw_teacher", "renormalize_student", "fused", *_MEAN, *_TRANSFORM, *_HEAD),
+    "top_teacher": ("raw_teacher", "renormalize_student", "fused", *_MEAN, *_TRANSFORM, *_HEAD),
     "F.cross_entropy": (*_TORCH, "probabilities"),
     "F.nll_loss": ("weight", "ignored", "ignore_index"),
     "F.linear_cross_entropy": (*_TORCH, "probabilities", "bias"),
@@ -89,8 +102,9 @@ OPTIONS = {
 FAMILIES = {
     "cross_entropy": ["cross_entropy", "cross_entropy", "cross_entropy", "nll_loss"],
     "linear": ["linear_cross_entropy"],
-    "tokens": ["token_stats", "token_loss"],
-    "distillation": ["forward_kl", "reverse_kl", "jsd", "top_k"],
+    "tokens": ["token_stats", "token_loss", "token_stats", "token_loss", "top_k"],
+    "sequences": ["reduce_sequences"],
+    "distillation": ["forward_kl", "reverse_kl", "jsd", "top_teacher"],
     "patched_softmax": [name for name in OPTIONS if name[:2] == "F." and hasattr(F, name[2:])],
     "patched_others": [f"F.{form}" for form in CALLS],
 }
@@ -108,7 +122,7 @@ def _pick(draw, values):
 
 
 def _sharding(draw, where):
-    if where == "class_shards":
+    if where in ("class_shards", "triton_shards"):
         ranks = _pick(draw, [2, 2, 3, 4])
         fractions = [0.5, 0.0, 0.1, 0.3, 0.7, 0.9, 1.0]
         cuts = draw(st.booleans()) and sorted(_pick(draw, fractions) for _ in range(ranks - 1))
@@ -123,12 +137,13 @@ def _sharding(draw, where):
 
 @st.composite
 def cases(draw, family, where):
-    """`where` is "whole", "triton", "class_shards" or "dtensor"."""
+    """`where` is "whole", "class_shards", "dtensor", "triton" or "triton_shards"."""
+    on_triton = where.startswith("triton")
     loss = _pick(draw, FAMILIES[family])
     dims = _pick(draw, [1, 1, 0] if loss == "F.linear_cross_entropy" else [1, 1, 1, 2, 2, 3, 0])
     dims = 1 if family == "patched_others" else dims
     # The interpreter takes some 30 ms a row.
-    sizes = [2, 1] if where == "triton" else [3, 1, 2, 0] if dims == 3 else _SIZES
+    sizes = [2, 1, 3][: 4 - dims] if on_triton else [3, 1, 2, 0] if dims == 3 else _SIZES
     tokens = tuple(_pick(draw, sizes) for _ in range(dims))
     if loss.startswith("F.") and "linear" not in loss:
         class_dim = min(1, dims)
@@ -141,14 +156,16 @@ def cases(draw, family, where):
     options = {draw(choices) for _ in range(min(count, len(OPTIONS.get(loss, "."))))}
     if "fused" in OPTIONS.get(loss, ()) and draw(st.booleans()):
         options.add("fused")
-    backends = ["triton"] if where == "triton" else ["torch", "numba", "auto"]
+    if "fused" in options or loss == "linear_cross_entropy":  # these two choose the schedule
+        options.update(option for option in ("chunks", "gpu_route") if draw(st.booleans()))
+    backends = ["triton", "triton_matmul"] if on_triton else ["torch", "numba", "auto"]
     batchmean = ["batchmean"] * loss.startswith("F.kl_div")
     case = Case(
         loss,
         tokens,
         _pick(draw, _CLASSES[:8] if family == "patched_others" else _CLASSES),
         class_dim,
-        _pick(draw, _DTYPES),
+        _pick(draw, _DTYPES[1:2] + _DTYPES[3:] if on_triton else _DTYPES),  # float64 runs on torch
         _pick(draw, backends),
         _pick(draw, _VALUES),
         _pick(draw, _STRIDES),
@@ -157,5 +174,7 @@ def cases(draw, family, where):
         _sharding(draw, where),
         draw(st.integers(0, 2**20)),
     )
+    if case.has("support"):  # a kept set goes with one target
+        case = case._replace(options=tuple(sorted(options - {"picks"})))
     # Hypothesis makes many cases from one by changing a single draw. Give each its own numbers.
     return case._replace(seed=zlib.crc32(repr(case).encode()))

@@ -77,6 +77,9 @@ def _assembled(case, call, key, parts):
 
 def _precision(case, call, key):
     """The coarsest dtype in which arithmetic for `key` is allowed."""
+    operand = torch.bfloat16 if case.autocast else case.dtype
+    if case.half_operands and key[2:] in STUDENT and operand.itemsize == 2:
+        return operand
     # A sum across ranks that is left to DTensor or to the caller happens in the tensor's own dtype.
     by_dtensor = isinstance(case.sharding, DrawnMesh) and key[2:] in STUDENT
     by_caller = case.sharding and case.has("partial") and key == "d input"
@@ -114,8 +117,19 @@ class _Reference:
         case = self._case._replace(options=tuple(set(self._case.options) - {"twice"}))
         results = by_name(outcome(case, losses.exact, self._clean))
         if "argmax" in results and not losses.ranks_exactly(case):
-            results["argmax"] = losses.transformed_logits(case, self._clean).amax(-1)
+            results["argmax"] = self._logits_at(results["argmax"])
         return {key: value.detach() for key, value in results.items()}
+
+    def _logits_at(self, classes):
+        logits = losses.transformed_logits(self._case, self._clean).detach()
+        if self._case.loss == "top_k":
+            assert classes.sort().values.diff().all(), "a class is repeated"
+            return logits.gather(-1, classes)
+        found = logits.gather(-1, classes.unsqueeze(-1)).squeeze(-1)
+        if self._case.has("skip_ignored") and "target" in self._call:
+            used = self._call["target"] != self._call.get("ignore_index", -100)
+            return found.where(used.any(-1) if self._case.has("picks") else used, classes)
+        return found
 
     def _errors(self, key, precision):
         """Samples of the error that rounding to `precision` gives torch."""
@@ -145,8 +159,7 @@ class _Reference:
             if losses.ranks_exactly(self._case):
                 assert torch.equal(value, exact), f"argmax is {value}, not {exact}"
                 return
-            logits = losses.transformed_logits(self._case, self._clean).detach()
-            value = logits.gather(-1, value.unsqueeze(-1)).squeeze(-1)
+            value = self._logits_at(value)
         precision = _precision(self._case, self._call, key)
         held, wide = (
             torch.finfo(value.dtype),

@@ -1,6 +1,7 @@
 """Each loss of a case twice: by shardloss, and by plain torch. Both give results by name."""
 
 import math
+import random
 import warnings
 
 import torch
@@ -14,6 +15,7 @@ from tests.support.placing import STUDENT, TEACHER
 
 # Stands for -inf in the reference, where torch would make 0 * -inf a NaN.
 FAR_BELOW = -1e100
+_ATTRIBUTES = ("log_sum_squares", "mean_logit")
 
 
 def ours(case, call):
@@ -21,6 +23,8 @@ def ours(case, call):
     if case.loss.startswith("F."):
         with sl.patch():
             return _functional(case, call)
+    if case.loss == "reduce_sequences":
+        return {"loss": sl.reduce_sequences(call.pop("input"), **call)}
     if case.has("global_mean") and case.reduction == "mean" and "normalizer" not in call:
         counted = {
             key: call[key] for key in ("weight", "token_weight", "ignore_index") if key in call
@@ -29,11 +33,12 @@ def ours(case, call):
         call["normalizer"] = sl.GlobalMean(call["target"], **counted, class_dim=class_dim)
     head = {
         "hidden_grad": "partial" if case.has("partial") else "reduce",
-        "workspace_bytes": [1, 600, 5000][case.seed % 3] if case.has("chunks") else None,
+        "workspace_bytes": _workspace_bytes(case) if case.has("chunks") else None,
         "skip_ignored": False if case.has("keep_ignored") else None,
     }
-    if head["workspace_bytes"] and math.prod(case.tokens) > 16:  # every chunk costs a collective
-        head["workspace_bytes"] = math.prod(case.tokens) * (case.classes + 16)
+    if case.has("fuse_head") and case.sharding is None:
+        del head["hidden_grad"]
+        return {"loss": sl.fuse_head(_Model(call), strict=True, **head)(call.pop("input"), call)}
     if case.loss == "linear_cross_entropy":
         return {"loss": sl.linear_cross_entropy(**call, **head)}
     logits = described(call, STUDENT, **head)
@@ -42,11 +47,18 @@ def ours(case, call):
             call["class_dim"] = case.class_dim - case.seed % 2 * logits.dim()
         if case.has("inplace_backward"):
             call["inplace_backward"] = True
+        if case.has("module"):
+            module = sl.NLLLoss if case.loss == "nll_loss" else sl.CrossEntropyLoss
+            target = call.pop("target")
+            return {"loss": module(**call)(logits, target)}
         return {"loss": getattr(sl, case.loss)(logits, **call)}
+    if case.loss == "top_k":
+        top = sl.top_k(logits, **call)
+        return {"argmax": top.indices, "logprob": top.logprobs}
     if case.loss in DIVERGENCES:
         teacher = described(call, TEACHER, **head)
         return {"loss": sl.distillation_loss(logits, teacher, divergence=case.loss, **call)}
-    if case.loss == "top_k":
+    if case.loss == "top_teacher":
         teacher = sl.TopK(
             call.pop("top_indices"),
             call.pop("top_logprobs"),
@@ -57,10 +69,33 @@ def ours(case, call):
     target = call.pop("target", None)
     call |= {"entropy": case.has("entropy"), "argmax": case.has("argmax")}
     if case.loss == "token_stats":
-        stats = sl.token_stats(logits, target, **call)._asdict()
+        call |= {name: case.has(name) for name in (*_ATTRIBUTES, "skip_ignored")}
+        stats = sl.token_stats(logits, target, **call)
+        stats = stats._asdict() | {name: getattr(stats, name) for name in _ATTRIBUTES}
         return {key: value for key, value in stats.items() if value is not None}
     extras = call.pop("advantage"), call.pop("bonus"), case
     return {"loss": sl.token_loss(logits, target, _policy, *extras, **call)}
+
+
+def _workspace_bytes(case):
+    """From a chunk for each token to all logits at once, packed or not."""
+    tokens, choices = math.prod(case.tokens), random.Random(case.seed)
+    if tokens <= 16 and choices.random() < 0.3:  # every chunk costs a collective
+        return choices.choice([1, 600, 5000])
+    return max(1, int(tokens * (case.classes + 16) * choices.choice([1, 1.5, 2.7, 4, 7])))
+
+
+class _Model(torch.nn.Module):
+    """Its head takes the layer out of `call`."""
+
+    def __init__(self, call):
+        super().__init__()
+        self.lm_head = head = torch.nn.Linear(1, 1)
+        del head.weight, head.bias
+        head.weight, head.bias = (call.pop(name, None) for name in STUDENT[1:])
+
+    def forward(self, hidden, call):
+        return sl.cross_entropy(self.lm_head(hidden), **call, class_dim=-1)
 
 
 def exact(case, call):
@@ -68,6 +103,10 @@ def exact(case, call):
     call = dict(call)
     if case.form:
         return _functional(case, call)
+    if case.loss == "reduce_sequences":
+        return {"loss": _of_sequences(**call)}
+    if case.has("int32") and "target" in call and not case.has("probabilities"):
+        call["target"] = call["target"].long()
     logits = computed(call, STUDENT)
     if "cross_entropy" in case.loss or "nll_loss" in case.loss:
         function = reference.nll_loss if "nll_loss" in case.loss else reference.cross_entropy
@@ -82,21 +121,20 @@ def exact(case, call):
             teacher, call.get("teacher_softcap"), temperature, case.classes
         )
         losses = _divergence(case.loss, logp, teacher.log_softmax(-1), call["beta"])
-    elif case.loss == "top_k":
+    elif case.loss == "top_teacher":
         losses = _top_k(case, logp, call["top_indices"], call["top_logprobs"], temperature)
+    elif case.loss == "top_k":
+        order = logits[..., : case.classes].sort(descending=True, stable=True).indices
+        order = order[..., : call["k"]]
+        return {"argmax": order, "logprob": logp.gather(-1, order).detach()}
     else:
-        logprob = None
-        if "target" in call:
-            target = call["target"] if case.has("picks") else call["target"][..., None]
-            used = target != call.get("ignore_index", -100)
-            logprob = logp.gather(-1, target.where(used, 0)).where(used, 0)
-            logprob = logprob if case.has("picks") else logprob.squeeze(-1)
-            weights = weights * used.any(-1)
-        entropy = -(logp.exp() * logp).sum(-1) if case.has("entropy") else None
-        argmax = z.argmax(-1) if case.has("argmax") else None
-        stats = sl.TokenStats(logprob, peak + z.logsumexp(-1), entropy, argmax)
+        stats, scored = _statistics(case, call, logits, z, peak)
+        if case.has("skip_ignored"):
+            stats = {key: x if key == "logprob" else x.where(scored, 0) for key, x in stats.items()}
         if case.loss == "token_stats":
-            return {key: value for key, value in stats._asdict().items() if value is not None}
+            order = (*sl.TokenStats._fields, *_ATTRIBUTES)  # in which they get upstream gradients
+            return {key: stats[key] for key in order if key in stats}
+        weights, stats = weights * scored, sl.TokenStats(*map(stats.get, sl.TokenStats._fields))
         losses = _policy(stats, call["advantage"], call["bonus"], case)
     if "token_weight" in call:
         weights = weights * call["token_weight"]
@@ -105,6 +143,44 @@ def exact(case, call):
         return {"loss": losses.sum() * 0 + math.nan}
     loss = reference.reduced(losses * weights, weights, case.reduction, call.get("normalizer"))
     return {"loss": loss}
+
+
+def _statistics(case, call, logits, z, peak):
+    """Those that the case asks for, and which tokens have a target."""
+    logp, scored = z.log_softmax(-1), torch.ones_like(peak, dtype=torch.bool)
+    whole = {
+        "entropy": lambda: -(logp.exp() * logp).sum(-1),
+        "argmax": lambda: z.argmax(-1),
+        "log_sum_squares": lambda: (2 * logp).logsumexp(-1).detach(),
+        "mean_logit": lambda: (peak + z.mean(-1)).detach(),
+    }
+    stats = {name: find() for name, find in whole.items() if case.has(name)}
+    ids = call.get("support")
+    if "target" in call:
+        target = call["target"] if case.has("picks") else call["target"][..., None]
+        used = target != call.get("ignore_index", -100)
+        scored = used.any(-1)
+        ids = ids if ids is None else torch.cat([ids, target.where(used, -1)], -1)
+    stats["logsumexp"] = peak + z.logsumexp(-1)
+    if ids is not None:
+        kept = (ids[..., None] == torch.arange(case.classes)).any(-2)
+        y = reference.transformed(logits, call.get("softcap"), size=case.classes)
+        z, peak = reference.centred(y.where(kept, FAR_BELOW), None, call.get("temperature", 1.0))
+        stats["logsumexp"] = (peak + z.logsumexp(-1)).where(kept.any(-1), FAR_BELOW)
+    if "target" in call:
+        logprob = z.log_softmax(-1).gather(-1, target.where(used, 0)).where(used, 0)
+        stats["logprob"] = logprob if case.has("picks") else logprob.squeeze(-1)
+    return stats, scored
+
+
+def _of_sequences(input, reduction, token_weight=None, sequence_ids=None, sequences=None):
+    weights = torch.ones_like(input) * (1 if token_weight is None else token_weight)
+    parts = [input.where(weights != 0, 0) * weights, weights]
+    if sequences:
+        members = sequence_ids.flatten() == torch.arange(sequences)[:, None]
+        parts = [part.flatten() * members for part in parts]
+    total, count = (part.sum(-1) for part in parts)
+    return total if reduction == "sum" else total / (count + (count == 0))
 
 
 def transformed_logits(case, call):

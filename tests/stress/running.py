@@ -3,12 +3,14 @@
 import functools
 import math
 import random
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+import shardloss as sl
 from tests.stress import losses
 from tests.stress.arguments import arguments
 from tests.stress.cases import DrawnMesh, DrawnShards, naming
@@ -17,6 +19,7 @@ from tests.support.harness import evaluate
 from tests.support.placing import STUDENT, TEACHER, ClassShards, OnMesh, class_dims, place
 from tests.support.ranks import mesh
 from tests.support.reference import whole
+from tests.support.schedules import half_operands
 
 
 def run_all(cases):
@@ -42,7 +45,8 @@ def run(case):
             call[key] = repeated.requires_grad_(tensor.requires_grad)
     before = {key: _local(call[key]).clone() for key in tensors}
 
-    found = outcome(case, _ours, call)
+    with half_operands() if case.half_operands else nullcontext():
+        found = outcome(case, _ours, call)
     if isinstance(layout, OnMesh) and not case.form:
         for result in found.result.values():
             assert result.placements == _result_placements(case, layout.others["input"])
@@ -76,11 +80,11 @@ def by_name(found):
 
 
 def _ours(case, call):
-    autocast = case.has("autocast") and case.dtype == torch.float32
     with (
         torch.set_grad_enabled(not case.has("no_grad")),
-        on_backend(case.backend),
-        torch.autocast("cpu", torch.bfloat16, enabled=autocast),
+        on_backend(case.backend.removesuffix("_matmul")),
+        sl.use_backend(case.backend) if case.backend == "triton_matmul" else nullcontext(),
+        torch.autocast("cpu", torch.bfloat16, enabled=case.autocast),
     ):
         return losses.ours(case, call)
 
@@ -139,7 +143,9 @@ def _result_placements(case, placements):
     def of(placement):
         if not placement.is_shard() or placement.dim == case.class_dim:
             return Replicate()
-        if case.reduction == "none" or case.loss == "token_stats":
+        if case.has("packed"):
+            return Replicate()
+        if case.reduction == "none" or case.loss in ("token_stats", "top_k", "reduce_sequences"):
             return Shard(placement.dim - (placement.dim > case.class_dim))
         return Partial() if case.reduction == "sum" else Replicate()
 

@@ -19,15 +19,18 @@ from tests.support.devices import INTERPRETED
 
 QUICK_CASES = 600
 _BATCH = 25
-_OWN = [family for family in FAMILIES if not family.startswith("patched")]
+_OWN = [family for family in FAMILIES if not family.startswith(("patched", "sequences"))]
 # Each test's part of all cases. One on real ranks costs several times as much as one without.
 SHARES = {
     **{("whole", family): 0.13 for family in _OWN},
-    ("whole", "cross_entropy"): 0.23,
+    ("whole", "tokens"): 0.18,
+    ("whole", "sequences"): 0.005,
     **{("class_shards", family): 0.04 for family in _OWN},
     **{("dtensor", family): 0.035 for family in FAMILIES},
     ("dtensor", "patched_others"): 0.045,
-    **{("triton", family): 0.002 for family in _OWN},
+    ("dtensor", "sequences"): 0.01,
+    **{("triton", family): 0.006 for family in _OWN},
+    **{("triton_shards", family): 0.0015 for family in _OWN},
 }
 
 
@@ -71,7 +74,7 @@ def _on_ranks(ranks, batches):
 @pytest.mark.parametrize(("where", "family"), SHARES)
 def test_losses_and_gradients_equal_those_of_one_process(request, ranks, where, family):
     total, number = (request.config.getoption(name) for name in ("--stress", "--stress-seed"))
-    if where == "triton":
+    if where.startswith("triton"):
         if total is None or not INTERPRETED:
             pytest.skip("Triton's interpreter is for the long run")
         pytest.importorskip("triton")
