@@ -83,6 +83,9 @@ def _precision(case, call, key):
     # A sum across ranks that is left to DTensor or to the caller happens in the tensor's own dtype.
     by_dtensor = isinstance(case.sharding, DrawnMesh) and key[2:] in STUDENT
     by_caller = case.sharding and case.has("partial") and key == "d input"
+    # So does autograd's sum of a kept set's gradient and the entropy's.
+    if case.has("support") and case.has("entropy") and key[2:] in STUDENT:
+        return case.dtype
     if case.form or (case.fused and (by_dtensor or by_caller)):
         return case.dtype
     if case.loss.startswith("F.") and case.reduction == "sum" and key == "loss":
