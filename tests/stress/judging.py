@@ -77,21 +77,27 @@ def _assembled(case, call, key, parts):
 
 def _precision(case, call, key):
     """The coarsest dtype in which arithmetic for `key` is allowed."""
-    operand = torch.bfloat16 if case.autocast else case.dtype
-    if case.half_operands and key[2:] in STUDENT and operand.itemsize == 2:
-        return operand
-    # A sum across ranks that is left to DTensor or to the caller happens in the tensor's own dtype.
-    by_dtensor = isinstance(case.sharding, DrawnMesh) and key[2:] in STUDENT
-    by_caller = case.sharding and case.has("partial") and key == "d input"
-    # So does autograd's sum of a kept set's gradient and the entropy's.
-    if case.has("support") and case.has("entropy") and key[2:] in STUDENT:
-        return case.dtype
-    if case.form or (case.fused and (by_dtensor or by_caller)):
-        return case.dtype
-    if case.loss.startswith("F.") and case.reduction == "sum" and key == "loss":
+    if case.form or (case.loss.startswith("F.") and case.reduction == "sum" and key == "loss"):
         return case.dtype
     dtypes = {case.dtype, call.get("teacher_weight", call["input"]).dtype}
-    return torch.float64 if dtypes == {torch.float64} else torch.float32
+    allowed = [torch.float64 if dtypes == {torch.float64} else torch.float32]
+    if key[2:] in STUDENT:
+        # A sum that is left to DTensor, the caller or autograd happens in the tensor's own dtype.
+        by_dtensor = case.fused and isinstance(case.sharding, DrawnMesh)
+        by_caller = case.fused and case.sharding and case.has("partial") and key == "d input"
+        by_autograd = case.has("support") and case.has("entropy")
+        if by_dtensor or by_caller or by_autograd:
+            allowed.append(case.dtype)
+        if case.half_operands:
+            allowed.append(torch.bfloat16 if case.autocast else case.dtype)
+    return max(allowed, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def _makes_logits_twice(case):
+    """Whether backward multiplies again, in tiles of another shape that may round differently."""
+    learned_targets = case.has("probabilities") and case.has("learned")
+    per_token = case.reduction == "none" or case.loss == "token_stats"
+    return case.fused and (per_token or learned_targets or case.has("support"))
 
 
 def _in_own_dtype(case, call):
@@ -154,6 +160,15 @@ class _Reference:
         with Rounding(0, self._generator):
             stepwise = self._evaluate()
         yield (stepwise[key] - self.exact[key]).abs()
+        if key[2:] in STUDENT and _makes_logits_twice(self._case):
+            # A logit that moves by one step is then no longer its row's peak.
+            logits = losses.transformed_logits(self._case, self._clean).detach()
+            largest = logits.where(logits > losses.FAR_BELOW / 2, 0).abs().max().item()
+            coldest = torch.as_tensor(self._clean.get("temperature", 1.0)).min().item()
+            for _ in range(4):
+                with Rounding(0, self._generator, drift=size * largest / coldest):
+                    drifted = self._evaluate()
+                yield (drifted[key] - self.exact[key]).abs() * (step / size)
 
     def check(self, key, value):
         exact = self.exact[key]

@@ -7,6 +7,8 @@ reference is run again with a random rounding error after each operation, as oft
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardloss import _private
+
 _ROUNDS_ITS_RESULT = {"add", "sub", "rsub", "mul", "div", "exp", "log", "log1p", "pow", "sqrt"}
 _ROUNDS_ITS_RESULT |= {"tanh", "sigmoid", "logaddexp", "reciprocal", "addcmul"}
 # Terms may cancel inside these, so each operand gets an error too.
@@ -34,15 +36,18 @@ _STEPS = {
 
 
 class Rounding(TorchDispatchMode):
-    """Gives each inexact float64 operation a relative error of up to `size`."""
+    """Gives each inexact float64 operation a relative error of up to `size`.
 
-    def __init__(self, size, generator):
+    An exponential in backward gets one of up to `drift` besides.
+    """
+
+    def __init__(self, size, generator, drift=0.0):
         super().__init__()
-        self._size, self._generator = size, generator
+        self._size, self._generator, self._drift = size, generator, drift
 
-    def _errors(self, tensor):
-        errors = torch.empty_like(tensor)
-        return errors.uniform_(1 - self._size, 1 + self._size, generator=self._generator)
+    def _errors(self, tensor, more=0.0):
+        errors, size = torch.empty_like(tensor), self._size + more
+        return errors.uniform_(1 - size, 1 + size, generator=self._generator)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
@@ -56,7 +61,8 @@ class Rounding(TorchDispatchMode):
         if terms or name.rstrip("_") in _ROUNDS_ITS_RESULT:
             first = result[0] if isinstance(result, tuple) else result
             if _is_double(first):
-                first.mul_(self._errors(first))
+                drifts = name == "exp" and _private.in_backward()
+                first.mul_(self._errors(first, self._drift * drifts))
         return result
 
 

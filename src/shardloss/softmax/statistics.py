@@ -120,8 +120,9 @@ def from_sums(sums: RowStats, request: Request, faults: Faults, capacity: int | 
     asked = (squared or mean or "logsumexp" in request.needs, squared)
     found = ops.normalize(sums, stacked, request.scale, *asked, dtype, request.backend)
     fields = dict(zip(Normalized._fields, found, strict=True))
-    if mean:
-        fields["mean_logit"] = fields.pop("soft_logprob") + fields["logsumexp"]
+    if mean:  # the mass is 1 but for rounding, which the log of the class count would magnify
+        soft_logprob, mass = fields.pop("soft_logprob"), fields["soft_mass"]
+        fields["mean_logit"] = fields["logsumexp"].addcdiv(soft_logprob, mass)
     return Stats(**fields)
 
 
