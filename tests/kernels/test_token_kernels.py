@@ -10,7 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardloss.kernels import backends, torch_tokens
 from shardloss.kernels.contract import RowStats
-from shardloss.kernels.token_contract import ALIKE, HEADER_SIZE, SHARD_FAULTS, Alike, SoftmaxTerms
+from shardloss.kernels.token_contract import (
+    ALIKE,
+    HEADER_SIZE,
+    SHARD_FAULTS,
+    Alike,
+    Normalized,
+    SoftmaxTerms,
+)
 from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near, double
 
@@ -175,3 +182,10 @@ def test_weighted_sum(device, tokens, weights, mean):
     shares = torch.rand(tokens, 2)[:, 0] * (weights != "zero")
     weights = None if weights == "none" else shares
     agreed(device, "weighted_sum", torch.rand(tokens), weights, -0.9, shares if mean else None)
+
+
+def test_a_row_that_is_empty_on_every_shard(device):
+    peaks = torch.full((3, 2), -math.inf, dtype=torch.float64, device=device)
+    empty = RowStats(peaks, torch.zeros_like(peaks), torch.zeros_like(peaks))
+    found = backends.load("triton").normalize(empty, True, None, True, False, torch.float32)
+    assert Normalized(*found).logsumexp.tolist() == [-math.inf] * 2

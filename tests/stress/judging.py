@@ -88,7 +88,7 @@ def _precision(case, call, key):
         by_autograd = case.has("support") and case.has("entropy")
         if by_dtensor or by_caller or by_autograd:
             allowed.append(case.dtype)
-        if case.half_operands:
+        if case.half_operands or (case.has("fuse_head") and case.autocast):  # as torch's own cast
             allowed.append(torch.bfloat16 if case.autocast else case.dtype)
     return max(allowed, key=lambda dtype: torch.finfo(dtype).eps)
 

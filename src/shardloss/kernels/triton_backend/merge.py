@@ -191,11 +191,12 @@ def _merged(
         own = _load(peaks, places, exist)
         peak, holder = tl.where(own > peak, own, peak), tl.where(own > peak, shard, holder)
         places += stride
+    base = tl.where(peak == MINUS_INFINITY, 0.0, peak)  # as of an empty kept set
     rest, moment, soft, mass, squares = zero, zero, zero, zero, zero
     top, places = tl.full([_RUN], _NO_CLASS, tl.int64), rows
     for shard in range(shards):
         own, own_rest = _load(peaks, places, exist), _load(rests, places, exist)
-        shift = tl.where(holder == shard, 0.0, (own - peak) * scale)
+        shift = tl.where(holder == shard, 0.0, (own - base) * scale)
         power = exp(shift)
         exps = (own_rest + 1) * power
         rest += tl.where(holder == shard, own_rest, exps)
@@ -204,7 +205,7 @@ def _merged(
         if soft_sums is not None:
             own_mass = _load(soft_masses, places, exist)
             centre = tl.where(own == MINUS_INFINITY, 0.0, own)
-            soft += _load(soft_sums, places, exist) + own_mass * ((centre - peak) * scale)
+            soft += _load(soft_sums, places, exist) + own_mass * ((centre - base) * scale)
             mass += own_mass
         if square_sums is not None:
             own_squares = _load(square_sums, places, exist)
