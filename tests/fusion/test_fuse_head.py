@@ -79,6 +79,7 @@ FUSED = {
     "cross_entropy": lambda x, y: sl.cross_entropy(x, y, class_dim=-1, z_loss=0.1, softcap=2.0),
     "token_stats": lambda x, y: sl.token_stats(x.tanh(), y, entropy=True).entropy.sum(),
     "token_loss": lambda x, y: sl.token_loss(x * 2, y, lambda s: s.logprob.exp()),
+    "kept set": lambda x, y: sl.token_stats(x, y, support=y.flip(0).abs()[..., None] % 9)[0].sum(),
     "self-distillation": lambda x, y: sl.distillation_loss(x.tanh(), teacher=(x * 3).tanh() * 2),
 }
 
@@ -87,6 +88,13 @@ FUSED = {
 @pytest.mark.parametrize("loss", FUSED)
 def test_losses_that_fuse(loss):
     check(Model(bias=True, loss=FUSED[loss]))
+
+
+@pytest.mark.parametrize("loss", FUSED)
+def test_they_fuse_with_lora_too(loss):
+    model = Model(bias=True, loss=FUSED[loss])
+    model.lm_head = Lora(model.lm_head)
+    check(model)
 
 
 class Reversed(torch.autograd.Function):

@@ -142,7 +142,7 @@ def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):
     picks = targets.repeat(1, 2) if many else targets
     wide = torch.empty(ROWS, PADDED)
     for scratch, given in ((wide, soft), (None, soft._replace(probs=None))):
-        product = matmul.Product(hidden, weight, bias, case.dtype, scratch)
+        product = matmul.Product(hidden, matmul.Weight(weight, None, case.dtype), bias, scratch)
         with mock.patch.object(matmul, "multiply"):
             peaks = triton_backend.read_layer(
                 product, logits, given, picks, scored, stats, not many

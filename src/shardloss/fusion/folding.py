@@ -24,10 +24,10 @@ def _times(layer: Any, factor: float | Tensor, widen: bool) -> Layer:
     """With `widen`, half-precision operands become float32, unless the product is exact."""
     if _is_one(factor):
         return layer  # type: ignore[no-any-return]
-    hidden, weight, bias = layer.tensors
+    hidden, weight, bias, adapter = layer.tensors
     if widen and (isinstance(factor, Tensor) or abs(factor) != 1):
         hidden, weight = _wide(hidden), _wide(weight)
-    return Layer(hidden * factor, weight, None if bias is None else _wide(bias) * factor)
+    return Layer(hidden * factor, weight, None if bias is None else _wide(bias) * factor, adapter)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 class FoldedLogits(NamedTuple):
-    """``scale * F.linear(*layer().tensors)``, or ``cap * tanh`` of that.
+    """`scale` times the logits of ``layer()``, or ``cap * tanh`` of that.
 
     `layer` is a function so that nothing is copied for logits that end up being computed.
     """
@@ -83,7 +83,7 @@ class FoldedLogits(NamedTuple):
 
 def of_layer(layer: Any) -> FoldedLogits | None:
     """`layer` as logits, unless its classes or tokens would need a reduction."""
-    hidden, weight, bias = layer.tensors
+    hidden, weight, bias, _ = layer.tensors
     meta = torch.empty((*hidden.shape[:-1], weight.shape[0]), dtype=hidden.dtype, device="meta")
     folded = FoldedLogits(lambda: layer, meta, hidden.device, hidden.dim() - 1)
     distributed = [isinstance(tensor, DTensor) for tensor in layer.tensors if tensor is not None]
@@ -157,10 +157,10 @@ def _add(folded: FoldedLogits, name: str, other: Any = None, **options: Any) -> 
     inside = isinstance(folded.scale, Tensor)
 
     def with_bias() -> Layer:
-        hidden, weight, bias = (folded.scaled_layer() if inside else folded.layer()).tensors
+        layer: Layer = folded.scaled_layer() if inside else folded.layer()
         shift = _wide(other.flatten())
         shift = shift if inside or _is_one(folded.scale) else shift / folded.scale
-        return Layer(hidden, weight, shift if bias is None else bias + shift)
+        return layer._replace(bias=shift if layer.bias is None else layer.bias + shift)
 
     return folded._replace(layer=with_bias, scale=1.0 if inside else folded.scale)
 
@@ -176,12 +176,17 @@ def _add_layers(first: FoldedLogits, second: FoldedLogits) -> FoldedLogits | Non
 
     def joined() -> Layer:
         layers = [x._replace(scaled_wide=False).scaled_layer() for x in (first, second)]
-        narrow = max(layers, key=lambda layer: layer.weight.shape[1]).weight.dtype
+        # The widest weight is left as it is: it may be large, and frozen.
+        layers.sort(key=lambda layer: -layer.weight.shape[1])
+        weight, *others = [
+            x for each in layers for x in (each.weight, each.adapter) if x is not None
+        ]
         biases = [_wide(layer.bias) for layer in layers if layer.bias is not None]
         return Layer(
-            torch.cat([layer.hidden.to(narrow) for layer in layers], -1),
-            torch.cat([layer.weight.to(narrow) for layer in layers], 1),
+            torch.cat([layer.hidden.to(weight.dtype) for layer in layers], -1),
+            weight,
             sum(biases[1:], biases[0]) if biases else None,
+            torch.cat(others, 1),
         )
 
     return first._replace(layer=joined, meta=first.meta.to(dtype), scale=1.0)
@@ -213,12 +218,8 @@ def _copy(folded: FoldedLogits, name: str, **options: Any) -> FoldedLogits:
 
 
 def detached(folded: FoldedLogits, name: str = "detach") -> FoldedLogits:
-    def detach(layer: Layer) -> Layer:
-        hidden, weight, bias = layer.tensors
-        return Layer(hidden.detach(), weight.detach(), None if bias is None else bias.detach())
-
     scale = folded.scale.detach() if isinstance(folded.scale, Tensor) else folded.scale
-    return folded.then(detach, scale=scale)
+    return folded.then(Layer.detached, scale=scale)
 
 
 # Views
@@ -273,9 +274,7 @@ def _index(folded: FoldedLogits, name: str, index: Any) -> FoldedLogits | None:
         return picked
     if folded.mesh is not None:
         return None
-    return picked.then(
-        lambda x: Layer(x.hidden, x.weight[classes], None if x.bias is None else x.bias[classes])
-    )
+    return picked.then(lambda layer: layer.by_class(lambda x: x[classes]))
 
 
 def _dims_indexed(part: Any) -> int:
@@ -329,10 +328,11 @@ def _to_local(
     placements = folded.placements or ()
     if all(placement.is_replicate() for placement in placements):
         return _full_tensor(folded, name, grad_placements=grad_placements)
-    hidden, weight, bias = folded.layer().tensors
-    if grad_placements or [p.is_shard() for p in weight.placements] != [
-        p == _BY_CLASS for p in placements
-    ]:
+    layer = folded.layer()
+    hidden, weight = layer.tensors[:2]
+    by_class = [p == _BY_CLASS for p in placements]
+    splits = [[p.is_shard() for p in x.placements] for x in layer.tensors[1:] if x is not None]
+    if grad_placements or any(split != by_class for split in splits):
         return None
 
     def local(tensor: DTensor, other: DTensor) -> Tensor:
@@ -340,8 +340,8 @@ def _to_local(
         pairs = zip(tensor.placements, other.placements, strict=True)
         return tensor.to_local(grad_placements=[Partial() if b.is_shard() else a for a, b in pairs])
 
-    bias = None if bias is None else local(bias, hidden)
-    shard: Any = of_layer(Layer(local(hidden, weight), local(weight, hidden), bias))
+    layer = layer.by_class(lambda x: local(x, hidden))._replace(hidden=local(hidden, weight))
+    shard: Any = of_layer(layer)
     meta = shard.meta.to(folded.meta.dtype).movedim(-1, folded.class_dim)
     return folded._replace(layer=shard.layer, meta=meta, mesh=None, placements=None)
 

@@ -199,7 +199,7 @@ def _summed_loss(
     if isinstance(pred, _UnmadeLogits):
         # The layer that replicated the hidden states over TP sums their gradient.
         logits = LinearLogits(
-            *pred.tensors,
+            *pred.tensors[:3],
             hidden_grad="partial",
             workspace_bytes=workspace_bytes,
             skip_ignored=skip_ignored,

@@ -63,32 +63,44 @@ def spans(weight: Tensor, operand: torch.dtype, in_blocks: bool) -> Iterator[sli
         yield slice(aligned, rows)
 
 
-def weight_parts(
-    weight: Tensor, precision: torch.dtype, operand: torch.dtype
-) -> Iterator[tuple[slice, Tensor]]:
-    """`spans`, each with its rows as an operand."""
-    for span in spans(weight, operand, in_blocks=operand != precision):
-        yield span, weight[span].to(precision).to(operand)
+class Weight(NamedTuple):
+    """`main` and `adapter` side by side. They are joined and rounded a block at a time."""
+
+    main: Tensor
+    adapter: Tensor | None
+    precision: torch.dtype
+
+    def of(self, classes: slice) -> "Weight":
+        adapter = None if self.adapter is None else self.adapter[classes]
+        return Weight(self.main[classes], adapter, self.precision)
+
+    def parts(self, operand: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """`spans`, each with its rows as an operand."""
+        copies = operand != self.precision or self.adapter is not None
+        for span in spans(self.main, operand, in_blocks=copies):
+            part = self.main[span].to(self.precision)
+            if self.adapter is not None:
+                part = torch.cat([part, self.adapter[span].to(self.precision)], 1)
+            yield span, part.to(operand)
 
 
 class Product(NamedTuple):
     """``rows @ weight.T + bias``, not yet computed."""
 
     rows: Tensor  # as an operand
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
-    precision: torch.dtype
     scratch: Tensor | None  # for one block of classes; None to leave the matmul to Triton
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Each block's first class and its logits, which last until the next. Never none."""
         assert self.scratch is not None
         step = max(1, self.scratch.shape[1])
-        for first in range(0, max(1, len(self.weight)), step):
-            weight = self.weight[first : first + step]
-            logits = self.scratch[:, : len(weight)]
+        for first in range(0, max(1, len(self.weight.main)), step):
+            weight = self.weight.of(slice(first, first + step))
+            logits = self.scratch[:, : len(weight.main)]
             if len(logits):
-                for span, part in weight_parts(weight, self.precision, self.rows.dtype):
+                for span, part in weight.parts(self.rows.dtype):
                     multiply(logits[:, span], self.rows, part.T)
             if self.bias is not None:
                 logits += self.bias[first : first + step]

@@ -30,7 +30,7 @@ def read(
     # One class shard may be frozen and another not, and they must have the same plan.
     trains = wanted[1] or (bool(request.classes.axes) and torch.is_grad_enabled())
     # A logit-sized gradient is not worth holding, and a function cannot cross into the loop's op.
-    summed = upstream is not None and student.weight is not None and not wanted[3]
+    summed = upstream is not None and student.weight is not None and not wanted[-1]
     summed = summed and (trains or any(wanted))
     can_finish = isinstance(upstream, Stats) or not _private.is_traced(student.hidden)
     chosen = plan.choose(loop.sizes_of(student, teacher, request), summed, trains, can_finish)
@@ -65,12 +65,12 @@ def _in_backward(
 ) -> list[Tensor | None]:
     job = loop.Job(student, teacher, request, chosen)
     if slopes is not None and frozen.suffices(upstream):
-        return [frozen.backward(job, scored, slopes, upstream.logprob), None, None, None]
+        return [frozen.backward(job, scored, slopes, upstream.logprob), *[None] * 4]
     return loop.run(job, Faults(), loop.Found(stats, kept, scored), upstream, wanted)[1]
 
 
 _attach = with_backward(
-    _in_backward, "student_hidden", "student_weight", "student_bias", "request_soft_probs"
+    _in_backward, *[f"student_{name}" for name in Layer._fields[:4]], "request_soft_probs"
 )
 
 

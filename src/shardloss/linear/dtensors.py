@@ -20,7 +20,7 @@ from shardloss.sharding.vocab import Vocab
 
 def open_on_mesh(layer: Any, vocab: Vocab | None) -> tuple[Layer, MeshLayout]:
     """This rank's part of a layer whose hidden states are a DTensor, and its logits' layout."""
-    hidden, weight, _ = layer.tensors
+    hidden, weight = layer.tensors[:2]
     mesh, class_dim = hidden.device_mesh, hidden.dim() - 1
     if isinstance(weight, DTensor):
         dtensors.check_mesh("the linear weight", weight, mesh)
@@ -68,7 +68,7 @@ def local_layer(layer: Layer, mesh: DeviceMesh, placements: Placements) -> Layer
     Where hidden states had to be gathered, DTensor reduce-scatters their gradient, so those axes
     are not among its `reduce_axes`.
     """
-    hidden, weight, bias = layer.tensors
+    hidden, weight, bias, adapter = layer.tensors
     by_class = [placement.is_shard(hidden.dim() - 1) for placement in placements]
     gathered = [
         by_class[i]
@@ -82,11 +82,14 @@ def local_layer(layer: Layer, mesh: DeviceMesh, placements: Placements) -> Layer
     class_grads = tuple(p if tokens[i].is_replicate() else Partial() for i, p in enumerate(classes))
     if bias is not None:
         bias = dtensors.local_part("the linear bias", bias, mesh, classes, class_grads)
+    if adapter is not None:
+        adapter = dtensors.local_part("the adapter", adapter, mesh, classes, class_grads)
     summed = [by_class[i] and not gathered[i] for i in range(mesh.ndim)]
     return Layer(
         dtensors.local_part("hidden", hidden, mesh, tokens, token_grads),
         dtensors.local_part("the linear weight", weight, mesh, classes, class_grads),
         bias,
+        adapter,
         reduce_axes=dtensors.axes_of(mesh, summed),
     )
 

@@ -41,7 +41,7 @@ def forward(job: loop.Job, faults: Faults, wanted: Sequence[bool]) -> tuple[loop
     at_once = plan.choose(loop.sizes_of(*job[:3]), summed=True, trains=False, can_finish=True)
     alone = loop.Job(student._replace(reduce_axes=()), teacher, request, at_once)
     ones = Stats((request.targets != NO_TARGET).to(compute_dtype(student.precision)))
-    wanted = [not any(wanted[1:]), False, False, False]
+    wanted = [not any(wanted[1:]), *loop.NO_GRADIENTS[1:]]
     found, gradients = loop.run(alone, faults, loop.Found(), ones, wanted)
     return found, gradients[0]
 

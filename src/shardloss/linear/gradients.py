@@ -25,7 +25,7 @@ def start_hidden_sum(whole: Tensor, chunk: Chunk, schedule: Schedule, axes: Axes
 
 
 class LayerGradients:
-    """Those of hidden, weight and bias, as `wanted`. Every sum across blocks is in float32.
+    """Those of the layer's tensors, as `wanted`. Every sum across blocks is in float32.
 
     In a backward pass the loss scale is known, so they are rounded to their tensors' dtypes.
     """
@@ -33,14 +33,17 @@ class LayerGradients:
     def __init__(
         self, layer: Layer, schedule: Schedule, request: Request, wanted: Sequence[bool]
     ) -> None:
-        hidden, _, bias = layer.tensors
+        hidden, weight, bias, _ = layer.tensors
         self._layer, self._schedule, self._width = layer, schedule, request.classes.width
         self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
         self._wide, self._rounds = compute_dtype(layer.precision), schedule.mode != AT_ONCE
         self._fp16_scale: Tensor | None = None
-        self._wants_weight, self._weight_has_sums = wanted[1], False
+        # The features of each matrix that trains, and its gradient, by place in `layer.tensors`.
+        places = {1: slice(weight.shape[1]), 3: slice(weight.shape[1], None)}
+        self._features = {place: places[place] for place in places if wanted[place]}
+        self._for_matrices: dict[int, Tensor] = {}
+        self._matrices_have_sums = False
         self._for_hidden = self._new(hidden, self._wide) if wanted[0] else None
-        self._for_weight: Tensor | None = None
         self._rows: Any = None  # the present chunk's part of the hidden gradient
         self._for_bias = self._new(bias, self._wide).zero_() if wanted[2] else None
         if self._for_hidden is not None and (schedule.skips or not self._width):
@@ -58,8 +61,8 @@ class LayerGradients:
         factor = torch.exp2((14 - largest.log2().ceil()).clamp(-60, 60))
         if self._fp16_scale is not None:
             factor = torch.minimum(factor, self._fp16_scale)
-            if self._for_weight is not None:
-                self._for_weight.mul_(factor / self._fp16_scale)
+            for gradient in self._for_matrices.values():
+                gradient.mul_(factor / self._fp16_scale)
         self._fp16_scale = factor
         return factor
 
@@ -69,9 +72,10 @@ class LayerGradients:
         last = classes.stop >= self._schedule.columns
         if self._for_hidden is not None:
             self._add_to_hidden(self._for_hidden, chunk, source.weight, classes, gradient, last)
-        if self._wants_weight and chunk.size:
-            self._add_to_weight(source.rows, classes, gradient)
-            self._weight_has_sums |= last
+        if chunk.size:
+            for place, features in self._features.items():
+                self._add_to_matrix(place, source.rows[:, features], classes, gradient)
+            self._matrices_have_sums |= last
 
     def add_to_bias(self, first: int, terms: Any) -> None:
         """The columns of `terms` have the same sums as a block's gradient."""
@@ -80,13 +84,15 @@ class LayerGradients:
             self._for_bias[first : first + len(sums)] += sums
 
     def finish(self) -> list[Tensor | None]:
-        if self._wants_weight and self._for_weight is None:
-            self._for_weight = self._new(self._layer.weight, self._wide).zero_()
-        elif self._for_weight is not None and self._for_weight.dtype == self._wide:
-            self._unscaled_(self._for_weight)
+        results: Any = [self._for_hidden, None, self._for_bias, None]
+        for place in self._features:
+            results[place] = self._for_matrices.get(place)
+            if results[place] is None:
+                results[place] = self._new(self._layer.tensors[place], self._wide).zero_()
+            elif results[place].dtype == self._wide:
+                self._unscaled_(results[place])
         if self._for_hidden is not None:
             collectives.finish_sum_(self._for_hidden, self._layer.reduce_axes)
-        results: Any = [self._for_hidden, self._for_weight, self._for_bias]
         pairs = zip(results, self._layer.tensors, strict=True)
         return [x.to(like.dtype) if self._rounds and x is not None else x for x, like in pairs]  # type: ignore[union-attr]
 
@@ -94,16 +100,16 @@ class LayerGradients:
         self,
         whole: Tensor,
         chunk: Chunk,
-        weight: Tensor,
+        weight: matmul.Weight,
         classes: slice,
         gradient: Tensor,
         last: bool,
     ) -> None:
         rows = self._rows = chunk.take(whole) if classes.start == 0 else self._rows
         # Padding may hold NaN, which its zero gradient would not cancel.
-        weight = weight[classes.start : min(classes.stop, self._width)]
+        weight = weight.of(slice(classes.start, min(classes.stop, self._width)))
         if chunk.size:
-            for span, part in matmul.weight_parts(weight, self._layer.precision, self._operand):
+            for span, part in weight.parts(self._operand):
                 more = classes.start + span.start > 0
                 matmul.multiply(rows, gradient[:, span], part, accumulate=more)
         if not last:
@@ -114,20 +120,20 @@ class LayerGradients:
             chunk.put(whole, rows)
         # The sum runs beside the matmuls that follow.
         start_hidden_sum(whole, chunk, self._schedule, self._layer.reduce_axes)
-        if self._rounds and chunk.last and self._for_weight is None and not self._layer.reduce_axes:
+        if self._rounds and chunk.last and not self._for_matrices and not self._layer.reduce_axes:
             self._for_hidden = whole.to(self._layer.hidden.dtype)  # makes room for the weight's
 
-    def _add_to_weight(self, rows: Tensor, classes: slice, gradient: Tensor) -> None:
-        weight: Any = self._layer.weight
-        if self._for_weight is None:
+    def _add_to_matrix(self, place: int, rows: Tensor, classes: slice, gradient: Tensor) -> None:
+        if place not in self._for_matrices:
+            matrix: Any = self._layer.tensors[place]
             final = self._rounds and self._schedule.count == 1
-            self._for_weight = self._new(weight, weight.dtype if final else self._wide)
-            self._for_weight[self._schedule.columns :].zero_()
-        out = self._for_weight[classes]
+            self._for_matrices[place] = self._new(matrix, matrix.dtype if final else self._wide)
+            self._for_matrices[place][self._schedule.columns :].zero_()
+        out = self._for_matrices[place][classes]
         direct = out.dtype == self._wide or (out.dtype == rows.dtype and self._fp16_scale is None)
         for span in matmul.spans(out, self._operand, in_blocks=not direct):
             part = out[span] if direct else torch.empty_like(out[span], dtype=self._wide)
-            matmul.multiply(part, gradient[:, span].T, rows, accumulate=self._weight_has_sums)
+            matmul.multiply(part, gradient[:, span].T, rows, accumulate=self._matrices_have_sums)
             if not direct:
                 out[span] = self._unscaled_(part)
 
@@ -155,4 +161,4 @@ class StoredGradient:
         pass
 
     def finish(self) -> list[Tensor | None]:
-        return [self._gradient, None, None]
+        return [self._gradient, None, None, None]

@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from shardloss._checks import check_choice, check_floats, check_integer
+from shardloss.linear.layer import Layer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,12 +50,18 @@ class LinearLogits:
             check_integer("workspace_bytes", self.workspace_bytes, least=1)
         if self.skip_ignored is not None and not isinstance(self.skip_ignored, bool):
             raise TypeError(f"skip_ignored must be a bool or None, got {self.skip_ignored!r}")
+        self._check_shapes()
+
+    def _check_shapes(self) -> None:
         hidden, weight = tuple(self.hidden.shape), tuple(self.weight.shape)
         if not hidden or (len(weight) != 2 and not self._spatial) or weight[-1] != hidden[-1]:
             raise ValueError(
                 f"the linear weight has shape {weight} and hidden {hidden}; "
                 "they must be [classes, features] and [..., features]"
             )
+
+    def _layer(self) -> Layer:
+        return Layer(self.hidden, self.weight, self.bias)
 
 
 class SpatialLinearLogits(LinearLogits):
@@ -63,7 +70,16 @@ class SpatialLinearLogits(LinearLogits):
     _spatial = True
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class FoldedLinearLogits(LinearLogits):
-    """With a bias that may be float32 beside half-precision operands, and then stays so."""
+    """A fused head's. A float32 bias beside half-precision operands stays so."""
+
+    adapter: Tensor | None = None  # as in `Layer`
 
     _rounds_bias = False
+
+    def _check_shapes(self) -> None:
+        """Folding has checked them."""
+
+    def _layer(self) -> Layer:
+        return Layer(self.hidden, self.weight, self.bias, self.adapter)

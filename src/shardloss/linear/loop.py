@@ -25,8 +25,8 @@ from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats
 Take = Callable[[Tensor], Tensor]
 # The gradients that arrive for the statistics: known ahead, or a function of one chunk's.
 Upstream = Stats | Callable[[Stats, Take], Stats]
-# Whether the student's hidden states, weight and bias, and the probability targets, want one.
-NO_GRADIENTS = (False,) * 4
+# Whether each of the student's `Layer.tensors`, and then the probability targets, want one.
+NO_GRADIENTS = (False,) * 5
 
 
 class Job(NamedTuple):
@@ -107,7 +107,7 @@ class _Steps:
     def __init__(self, job: Job, schedule: Schedule, kept: Kept, wanted: Sequence[bool]) -> None:
         student, teacher, request, plan = job
         self._request, self._capacity = request, schedule.capacity
-        _, wants_weight, self._wants_bias, wants_probs = wanted
+        _, wants_weight, self._wants_bias, wants_adapter, wants_probs = wanted
 
         def source(layer: Layer, kept: Kept, masks: bool) -> Any:
             if layer.weight is None:
@@ -115,7 +115,7 @@ class _Steps:
             return Projection(layer, schedule, request, kept, masks)
 
         # With kept logits, the hidden states have been masked already.
-        self.head = source(student, kept, wants_weight and plan.mode != KEPT)
+        self.head = source(student, kept, (wants_weight or wants_adapter) and plan.mode != KEPT)
         self._teacher = None if teacher.hidden is None else source(teacher, Kept(), False)
         self._sums: Any = None
         if student.weight is not None:
@@ -158,7 +158,7 @@ class _Steps:
     def finish(self) -> list[Tensor | None]:
         """The gradients. The workspace is freed before they are rounded."""
         self.head = self._teacher = self._beside = None
-        return [*([None] * 3 if self._sums is None else self._sums.finish()), self._for_probs]
+        return [*([None] * 4 if self._sums is None else self._sums.finish()), self._for_probs]
 
 
 def _collect(

@@ -1,10 +1,7 @@
 """Reads a `LinearLogits` into this rank's `Layer`."""
 
-import dataclasses
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from shardloss import _private
 from shardloss._checks import is_dtensor
@@ -21,11 +18,11 @@ def open_layer(logits: LinearLogits, vocab: Vocab | None) -> tuple[Layer, Layout
     if is_dtensor(hidden):
         from shardloss.linear.dtensors import open_on_mesh
 
-        local, mesh_layout = open_on_mesh(Layer(hidden, weight, _checked_bias(logits, None)), vocab)
+        local, mesh_layout = open_on_mesh(_checked_layer(logits, None), vocab)
         return _with_settings(local, logits), mesh_layout
     layout = plain_layout((*hidden.shape[:-1], *weight.shape[:-1]), hidden.dim() - 1, hidden, vocab)
     axes = layout.classes.axes if logits.hidden_grad == "reduce" else ()
-    local = Layer(hidden, weight, _checked_bias(logits, layout), reduce_axes=axes)
+    local = _checked_layer(logits, layout)._replace(reduce_axes=axes)
     return _with_settings(local, logits), layout
 
 
@@ -44,36 +41,39 @@ def open_teacher_layer(teacher: LinearLogits, layout: Layout) -> Layer:
         features, dtype = teacher.hidden.shape[-1], teacher.hidden.dtype
         zeros = torch.zeros(features, dtype=dtype, device=layout.device)
         hidden, weight = zeros.expand(*layout.token_shape, -1), zeros.expand(layout.shape[-1], -1)
-        teacher = dataclasses.replace(teacher, hidden=hidden, weight=weight, bias=None)
-    bias = _checked_bias(teacher, layout)
-    bias = None if bias is None else bias.detach()
-    layer = Layer(teacher.hidden.detach(), teacher.weight.detach(), bias)
+        return _with_settings(_local_teacher(Layer(hidden, weight), layout), teacher)
+    layer = _checked_layer(teacher, layout).detached()
+    return _with_settings(_local_teacher(layer, layout), teacher)
+
+
+def _local_teacher(layer: Layer, layout: Layout) -> Layer:
     if type(layout) is Layout:
         layout.whole("teacher", layer.hidden)  # refuses a DTensor
-        return _with_settings(layer, teacher)
+        return layer
     from shardloss.linear.dtensors import local_layer
 
-    return _with_settings(local_layer(layer, layout.mesh, layout.placements), teacher)  # type: ignore[attr-defined]
+    return local_layer(layer, layout.mesh, layout.placements)  # type: ignore[attr-defined]
 
 
 def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
-    hidden, weight, bias = local.tensors
-    for tensor in (weight, bias):
+    hidden, weight, bias, adapter = local.tensors
+    for tensor in (weight, bias, adapter):
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(
                 f"the output layer is on {tensor.device}; move it to hidden's, {hidden.device}"
             )
-    rounded = local.tensors if logits._rounds_bias else (hidden, weight)
+    rounded = (hidden, weight, bias) if logits._rounds_bias else (hidden, weight)
     precision = _precision([x.dtype for x in rounded if x is not None], hidden.device.type)
     # Neither a layer for each position nor simulated ranks of unequal sizes can share one schedule.
     if weight.dim() > 2 or _private.is_simulated():
         hidden = collectives.sum_gradient(hidden, local.reduce_axes)
+        weight = weight if adapter is None else torch.cat([weight, adapter.to(weight.dtype)], 1)
         flat = F.linear(hidden, weight.flatten(0, -2), None if bias is None else bias.flatten())
         stored = flat.view(*hidden.shape[:-1], *weight.shape[:-1])
         return Layer(stored.movedim(hidden.dim() - 1, -1))
     return local._replace(
+        bias=bias.to(precision) if bias is not None and logits._rounds_bias else bias,
         precision=precision,
-        rounds_bias=logits._rounds_bias,
         workspace_bytes=logits.workspace_bytes or 0,
         skip_ignored=hidden.is_cpu if logits.skip_ignored is None else logits.skip_ignored,
     )
@@ -91,16 +91,16 @@ def _precision(dtypes: list[torch.dtype], device: str) -> torch.dtype:
     return dtypes[0]
 
 
-def _checked_bias(logits: LinearLogits, layout: Layout | None) -> Tensor | None:
+def _checked_layer(logits: LinearLogits, layout: Layout | None) -> Layer:
     """With uneven plain shards, a bias of the wrong length may be wrong on one rank only."""
     expected = tuple(logits.weight.shape[:-1])
     if logits.bias is None or tuple(logits.bias.shape) == expected:
-        return logits.bias
+        return logits._layer()
     message = f"the linear bias has shape {tuple(logits.bias.shape)}; it must be {expected}"
     if layout is None:
         raise ValueError(message)
     layout.reject(message)
-    return None
+    return logits._layer()._replace(bias=None)
 
 
 def _check_not_ambiguous(logits: LinearLogits) -> None:

@@ -44,17 +44,18 @@ class Projection:
         self, layer: Layer, schedule: Schedule, request: Request, kept: Kept, masks: bool
     ) -> None:
         """`masks` zeroes ignored tokens' `rows`, as the weight's gradient needs."""
-        (hidden, weight, _), bias = layer.tensors, layer.rounded_bias()
+        hidden, weight = layer.tensors[:2]
         memory.check_not_freed(weight)
         self._layer, self._schedule, self._kept = layer, schedule, kept
         self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
         self._wide = compute_dtype(layer.precision)
         self._scored = request.scored if masks and not schedule.skips else None
         self._own_matmul = schedule.own_matmul
-        self.weight = weight.detach()[: schedule.columns]
-        if self._operand == layer.precision:
-            self.weight = self.weight.to(self._operand)
-        self._bias = None if bias is None else bias[: schedule.columns]
+        used = layer.by_class(lambda x: x.detach()[: schedule.columns])
+        _, weight, self._bias, adapter = used.tensors
+        weight = weight.to(self._operand) if self._operand == layer.precision else weight
+        self.weight = matmul.Weight(weight, adapter, layer.precision)
+        self._columns = len(weight)
         self._buffers: dict[str, Tensor] = {}
         self._held: Logits | None = None
 
@@ -66,7 +67,7 @@ class Projection:
         self._part, self._held = part, None
         if self._kept.values is not None:
             values, peaks = (x[: chunk.size] for x in self._kept)  # type: ignore[index]
-            self._held = part.logits(values[:, : len(self.weight)], peaks)  # type: ignore[index]
+            self._held = part.logits(values[:, : self._columns], peaks)  # type: ignore[index]
 
     def whole(self) -> Tensor:
         """The chunk's logits, where the schedule has one block."""
@@ -75,7 +76,7 @@ class Projection:
 
     def sums(self) -> RowStats:
         """Those of the chunk's logits, which stay for `blocks` if the schedule has room."""
-        product, columns = self._product(slice(None)), len(self.weight)
+        product, columns = self._product(slice(None)), self._columns
         if self._schedule.packs:
             values = self._buffer("packed", torch.float16, columns)
         elif self._schedule.block >= columns and self._operand == self._wide:
@@ -94,7 +95,7 @@ class Projection:
 
     def blocks(self, overwrite: bool) -> Iterator[Block]:
         """For the gradient. Without `overwrite`, the logits that are held stay as they are."""
-        columns = len(self.weight)
+        columns = self._columns
         step = max(1, columns if self._held is not None and overwrite else self._schedule.block)
         for first in range(0, max(1, columns), step):
             logits, bias = self._block(first, min(first + step, columns))
@@ -126,7 +127,7 @@ class Projection:
         if not self._own_matmul:
             scratch = self._buffer("scratch", self._wide, self._schedule.block)
         bias = None if self._bias is None else self._bias[classes]
-        return matmul.Product(self.rows, self.weight[classes], bias, self._layer.precision, scratch)
+        return matmul.Product(self.rows, self.weight.of(classes), bias, scratch)
 
     def _buffer(self, name: str, dtype: torch.dtype, columns: int) -> Tensor:
         if name not in self._buffers:

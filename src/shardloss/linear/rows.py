@@ -15,19 +15,14 @@ def pick(layer: Layer, columns: Tensor, backend: str) -> Tensor:
     """The logits at this shard's ``[..., K]`` `columns`, and zero at a negative one."""
     for tensor in layer.tensors:
         wants_gradient(tensor)  # refuses forward mode
-    hidden, weight, bias = layer.tensors
-    if not torch.compiler.is_compiling() and hidden.is_inference():  # which cannot be saved
-        hidden = hidden.clone()
-    return _Pick.apply(
-        hidden,
-        weight,
-        bias,
-        layer.rounded_bias(),
-        columns,
-        layer.precision,
-        layer.reduce_axes,
-        backend,
-    )  # type: ignore[no-any-return]
+    picked = []
+    for term in layer.terms():
+        hidden, weight, bias, _ = term.tensors
+        if not torch.compiler.is_compiling() and hidden.is_inference():  # which cannot be saved
+            hidden = hidden.clone()
+        settings = (layer.precision, layer.reduce_axes, backend)
+        picked.append(_Pick.apply(hidden, weight, bias, columns, *settings))
+    return sum(picked[1:], picked[0])  # type: ignore[no-any-return]
 
 
 class _Pick(torch.autograd.Function):
@@ -37,7 +32,6 @@ class _Pick(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        rounded_bias: Tensor | None,
         columns: Tensor,
         precision: torch.dtype,
         axes: collectives.Axes,
@@ -45,7 +39,7 @@ class _Pick(torch.autograd.Function):
     ) -> Any:
         ctx.save_for_backward(hidden, weight, bias, columns)
         ctx.precision, ctx.axes, ctx.backend = precision, axes, backend
-        return rows.logits(hidden, weight, rounded_bias, columns, precision, backend)
+        return rows.logits(hidden, weight, bias, columns, precision, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -61,4 +55,4 @@ class _Pick(torch.autograd.Function):
         if ctx.needs_input_grad[2]:  # a bias is a weight, on a feature that is always one
             ones, column = bias.new_ones((*hidden.shape[:-1], 1)), bias.unsqueeze(1)
             for_bias = rows.for_weight(grad, ones, column, columns, ctx.backend).squeeze(1)
-        return for_hidden, for_weight, for_bias, None, None, None, None, None
+        return for_hidden, for_weight, for_bias, None, None, None, None

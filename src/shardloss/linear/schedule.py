@@ -82,7 +82,8 @@ class Schedule:
             self.block = min(self.columns, divide_up(tiles, blocks) * TILE)
         self.plain = sizes.plain
         narrow = sizes.operands[0].itemsize == 2
-        self.own_matmul = request.backend == "triton_matmul" and self.plain and narrow
+        one_matrix = self.plain and sizes.layers[0].adapter is None
+        self.own_matmul = request.backend == "triton_matmul" and one_matrix and narrow
 
         self._scored: Any = None
         if scored.rows is not None:

@@ -30,7 +30,8 @@ def _described(call: Call, ndim: int) -> Iterator[Any]:
         if isinstance(value, LinearLogits):
             partial = value.hidden_grad == "partial"
             yield Argument("hidden", value.hidden, (*tokens, None), True, partial)
-            for part, tensor in (("weight", value.weight), ("bias", value.bias)):
+            parts = zip(("weight", "bias", "adapter"), value._layer().tensors[1:], strict=True)
+            for part, tensor in parts:
                 if tensor is not None:
                     dims: tuple[Any, ...] = (CLASSES, *[None] * (tensor.dim() - 1))
                     yield Argument(f"the linear {part}", tensor, dims, False)

@@ -36,7 +36,8 @@ def read_layer(
         _at_a_time(picks),
     )
     if product.scratch is None:
-        hidden, weight = (x if x.stride(1) == 1 else x.contiguous() for x in product[:2])
+        operands = (product.rows, product.weight.main)
+        hidden, weight = (x if x.stride(1) == 1 else x.contiguous() for x in operands)
         arguments = (hidden, hidden.stride(0), weight, weight.stride(0), hidden.shape[1], *shared)
         programs = programs_for(rows, layer_stats.MATMUL_ROWS) * tiles
         launch(layer_stats.matmul_stats, programs, *arguments, threads=layer_stats.MATMUL_THREADS)
