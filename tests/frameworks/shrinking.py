@@ -10,7 +10,8 @@ _SIZES = {
         intermediate_size ffn_dim d_ff hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size""",
     16: "head_dim d_kv v_head_dim q_lora_rank kv_lora_rank",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    # A state-space layer's scan would take many GiB at its usual chunk size.
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim chunk_size mamba_chunk_size",
     4: "num_experts num_local_experts n_routed_experts",
     2: """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers
         num_decoder_layers num_attention_heads num_key_value_heads num_heads n_head n_heads
