@@ -95,7 +95,7 @@ def _checksum(targets: Tensor) -> Tensor:
 
 def _digest(tensor: Tensor) -> Tensor:
     values, root = tensor.flatten().double(), max(1, tensor.numel()) ** 0.5
-    size = values.norm() / root
+    size: Tensor = values.norm() / root
     return size + (values - size).mul_(_scrambled(values, None)).sum() / (2.0**66 * root)
 
 

@@ -100,7 +100,7 @@ def check_transforms(call: Call) -> None:
     ops_only = call.support is None and call.read_stats is None and not call.check_maths
     for value in (call.input, call.teacher):
         if isinstance(value, LinearLogits):
-            values, ops_only = [*values, value.hidden, value.weight, value.bias], False
+            values, ops_only = [*values, *value._layer().tensors], False
     whole = call.vocab is None or call.vocab.group is None
     refuse_transforms(values, ops_only and whole and not isinstance(call.normalizer, StepMean))
 
