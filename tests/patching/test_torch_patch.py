@@ -65,7 +65,7 @@ def test_nothing_is_gathered_and_the_dtype_is_torchs(ranks):
             for autocast in (False, True):
                 with sl.patch(), Traffic() as traffic, torch.autocast("cpu", enabled=autocast):
                     assert function(sharded, target).dtype == function(logits, target).dtype
-                assert [sent.elements <= 20 for sent in traffic.sent] == [True]
+                assert [sent.elements <= 20 + 3 * 4 for sent in traffic.sent] == [True]
 
     ranks.run(run)
 

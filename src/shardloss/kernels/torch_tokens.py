@@ -95,8 +95,9 @@ def _checksum(targets: Tensor) -> Tensor:
 
 def _digest(tensor: Tensor) -> Tensor:
     values, root = tensor.flatten().double(), max(1, tensor.numel()) ** 0.5
-    size: Tensor = values.norm() / root
-    return size + (values - size).mul_(_scrambled(values, None)).sum() / (2.0**66 * root)
+    size = values.norm() / root
+    spread = (values - size).mul_(_scrambled(values, None)).sum()
+    return torch.add(size, spread / (2.0**66 * root))
 
 
 def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
