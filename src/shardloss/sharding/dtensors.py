@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardloss import _private
+from shardloss._derivatives import allow_first_order_only
 from shardloss.sharding.collectives import Axes, axes_of_group
 from shardloss.sharding.sizes import larger, smaller
 
@@ -129,6 +130,7 @@ def local_part(
     grad_placements = grad_placements if grad_placements and tensor.requires_grad else placements
     if tuple(tensor.placements) != placements or grad_placements != placements:
         tensor = redistributed(tensor, placements)  # its backward restores the placements
+        allow_first_order_only(tensor)  # torch 2.11 gets the second derivative of that wrong
     old = _OLD_TORCH and not torch.compiler.is_dynamo_compiling()
     if _private.is_simulated() or (old and tensor.is_contiguous()):
         local: Tensor = _ToLocal.apply(tensor, grad_placements)
