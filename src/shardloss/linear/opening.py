@@ -71,8 +71,10 @@ def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
         flat = F.linear(hidden, weight.flatten(0, -2), None if bias is None else bias.flatten())
         stored = flat.view(*hidden.shape[:-1], *weight.shape[:-1])
         return Layer(stored.movedim(hidden.dim() - 1, -1))
+    if bias is not None and logits._rounds_bias and bias.dtype != precision:
+        bias = collectives.as_sum_of(bias, bias.detach().to(precision))  # rounds no gradient
     return local._replace(
-        bias=bias.to(precision) if bias is not None and logits._rounds_bias else bias,
+        bias=bias,
         precision=precision,
         workspace_bytes=logits.workspace_bytes or 0,
         skip_ignored=hidden.is_cpu if logits.skip_ignored is None else logits.skip_ignored,
