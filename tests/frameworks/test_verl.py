@@ -22,7 +22,7 @@ from verl.utils.kernel import linear_cross_entropy as kernel
 from verl.workers import config as configs
 
 from shardloss.integrations import verl as adapter
-from tests.frameworks import verl_on_cpu
+from tests.frameworks import megatron_on_cpu, verl_on_cpu
 from tests.frameworks.common import (
     MANUAL,
     error_of,
@@ -217,7 +217,7 @@ def train_megatron(route, tied, sequence_parallel):
     from megatron.core.transformer import TransformerConfig
     from verl.models.mcore import model_forward_fused as fused
 
-    with verl_on_cpu.megatron(2) as state:
+    with megatron_on_cpu.parallel(2) as state:
         torch.manual_seed(0)
         config = TransformerConfig(
             num_layers=1,

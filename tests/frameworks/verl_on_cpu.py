@@ -1,4 +1,4 @@
-"""Stand-ins for the CUDA calls of verl and Megatron. verl's Triton kernels are interpreted."""
+"""Stand-ins for the CUDA calls of verl. Its Triton kernels are interpreted."""
 
 import contextlib
 import functools
@@ -33,26 +33,6 @@ def verl_kernels():
         for name in ("efficient_entropy_forward", "efficient_entropy_backward"):
             swap(kernels, name, believing_in_cuda(getattr(kernels, name)))
         yield
-
-
-@contextlib.contextmanager
-def megatron(tensor_parallel):
-    from megatron.core import parallel_state
-    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm
-
-    def norm(cls, config, hidden_size, eps):
-        return torch.nn.RMSNorm(hidden_size, eps)  # Megatron's own refuses sequence parallelism
-
-    with contextlib.ExitStack() as stack:
-        swap = functools.partial(_swap, stack)
-        swap(torch.cuda, "current_device", lambda: "cpu")
-        swap(CudaRNGStatesTracker, "fork", contextlib.nullcontext)
-        swap(WrappedTorchNorm, "__new__", norm)
-        if not parallel_state.is_initialized():
-            parallel_state.initialize_model_parallel(tensor_parallel)
-        assert parallel_state.get_tensor_model_parallel_world_size() == tensor_parallel
-        yield parallel_state
 
 
 def _swap(stack, owner, name, value):

@@ -53,7 +53,7 @@ class Logits(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(0, min(self.values.shape[-1], self.size - self.start))
+        return class_count(self.start, self.values.shape[-1], self.size)
 
 
 class SoftTargets(NamedTuple):

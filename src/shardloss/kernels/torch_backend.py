@@ -15,6 +15,7 @@ from shardloss.kernels.contract import (
     SoftTargets,
     locate,
 )
+from shardloss.kernels.merge import product
 
 
 def row_stats(
@@ -39,14 +40,14 @@ def row_stats(
         d = _centred(logits, y, peak.nan_to_num(math.nan, math.inf, 0))
         if out.soft_sum is not None:
             r = _soft_targets(logits, soft, d)
-            found["soft_sum"], found["soft_mass"] = _row_sums(_product(r, d)), _row_sums(r)
+            found["soft_sum"], found["soft_mass"] = _row_sums(product(r, d)), _row_sums(r)
         exps = (d.exp_() if out.moment is None else d.exp()).scatter_(1, top, 0)
         # A NaN is its row's peak, and so spoils the sum, unless it is the only element.
         found["rest"] = _row_sums(exps) if width > 1 else found["peak"].clamp(0, 0)
         if out.squares is not None:
             found["squares"] = _row_sums(exps.square())
         if out.moment is not None:
-            found["moment"] = _row_sums(_product(exps, d))
+            found["moment"] = _row_sums(product(exps, d))
     for name, value in found.items():
         field, nothing = getattr(out, name), zero.long() if name == "argmax" else zero
         field.copy_(value) if scored is None else torch.where(scored, value, nothing, out=field)
@@ -75,7 +76,7 @@ def logit_grad(
     if rows.a is not None:
         dz.addcmul_(p, rows.a.unsqueeze(1))
     if rows.b is not None:
-        dz.addcmul_(_product(p, logp), rows.b.unsqueeze(1))
+        dz.addcmul_(product(p, logp), rows.b.unsqueeze(1))
     if rows.c is not None:
         dz.addcmul_(_soft_targets(logits, soft, dz), rows.c.unsqueeze(1))
     for factor in (rows.a, rows.b, rows.c):
@@ -96,9 +97,9 @@ def divergence_terms(
     logm = _log_mixture(logp, logq, beta)
     out.zero_()
     if beta < 1:
-        torch.sum(_product(logq.exp(), logq - logm), 1, out=out[:, 0])
+        torch.sum(product(logq.exp(), logq - logm), 1, out=out[:, 0])
     if beta > 0:
-        torch.sum(_product(logp.exp(), logp - logm), 1, out=out[:, 1])
+        torch.sum(product(logp.exp(), logp - logm), 1, out=out[:, 1])
     if scored is not None:
         out.masked_fill_(~scored[:, None], 0)
 
@@ -111,7 +112,7 @@ def divergence_grad(
     if beta == 0:
         dz = logp.exp_().sub_(logq.exp_())
     else:
-        dz = _product(logp.exp(), logp - _log_mixture(logp, logq, beta) - student_term)
+        dz = product(logp.exp(), logp - _log_mixture(logp, logq, beta) - student_term)
     _write_gradient(student, y, dz.mul_(factor), factor == 0, out)
 
 
@@ -186,11 +187,6 @@ def _soft_targets(logits: Logits, soft: SoftTargets, like: Tensor) -> Tensor:
 def _row_sums(rows: Tensor) -> Tensor:
     # torch splits a lone row over threads, which would give it other bits than it gets in company.
     return rows.sum(1) if len(rows) > 1 else torch.cat([rows, rows]).sum(1)[:1]
-
-
-def _product(weights: Tensor, logs: Tensor) -> Tensor:
-    """``weights * logs``, with ``0 * inf = 0``."""
-    return (weights * logs).masked_fill_(weights == 0, 0)
 
 
 def _log_probabilities(

@@ -182,11 +182,7 @@ def class_indices(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     target = call.target
     if target is None and call.several_targets:
         return Tokens(no_targets(layout), scored)
-    try:
-        _checks.check_indices("target", target)
-    except TypeError as error:  # the wrong dtype changes no message, so the others can be told
-        check_tensor("target", target)
-        layout.reject(str(error), TypeError)
+    reject_unless_indices("target", target, layout)
     several = call.several_targets and target.dim() > len(layout.token_shape)
     if several and call.support is not None:
         layout.reject(
@@ -202,6 +198,15 @@ def class_indices(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     if call.maths is None and not call.skip_ignored:  # an ignored token has other statistics
         return Tokens(targets, scored)
     return Tokens(targets, used.any(-1)) if several else Tokens(targets, used, weight=ones)
+
+
+def reject_unless_indices(name: str, value: Any, layout: Layout) -> None:
+    """The wrong dtype changes no message, so the other ranks can be told."""
+    check_tensor(name, value)
+    try:
+        _checks.check_indices(name, value)
+    except TypeError as error:
+        layout.reject(str(error), TypeError)
 
 
 def no_targets(layout: Layout) -> Tensor:

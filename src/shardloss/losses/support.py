@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_indices, check_tensor, wants_gradient
+from shardloss._checks import wants_gradient
 from shardloss.kernels import ops
 from shardloss.kernels.contract import RowStats
 from shardloss.kernels.pick import Pick, columns_of_set
@@ -31,11 +31,7 @@ def with_support(tokens: Tokens, support: Any, layout: Layout) -> Tokens:
 
 
 def _read_ids(ids: Any, layout: Layout, scored: Tensor | None) -> Tensor:
-    try:
-        check_indices("support", ids)
-    except TypeError as error:
-        check_tensor("support", ids)
-        layout.reject(str(error), TypeError)
+    arguments.reject_unless_indices("support", ids, layout)
     if ids.dim() != len(layout.token_shape) + 1:
         layout.reject(
             f"support has shape {tuple(ids.shape)}; it must be {layout.token_shape} and one more "

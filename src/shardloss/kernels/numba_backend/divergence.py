@@ -17,7 +17,7 @@ from shardloss.kernels.numba_backend.lanes import (
     zero_with,
 )
 from shardloss.kernels.numba_backend.rows import (
-    TILE,
+    SEGMENT,
     Matrix,
     Shard,
     capped,
@@ -61,9 +61,9 @@ def divergence_terms(
             continue
         peak_p, log_sum_p, peak_q, log_sum_q = norms[i, 0], norms[i, 1], norms[i, 2], norms[i, 3]
         teacher_term = student_term = 0.0
-        for tile in range(0, width, TILE):
+        for segment in range(0, width, SEGMENT):
             teacher_terms = student_terms = splat(0.0)
-            for column in range(tile, min(tile + TILE, width), LANES):
+            for column in range(segment, min(segment + SEGMENT, width), LANES):
                 count = min(width - column, LANES)
                 logp = _log_probability(student, i, column, peak_p, log_sum_p)[1]
                 logq = _log_probability(teacher, i, column, peak_q, log_sum_q)[1]

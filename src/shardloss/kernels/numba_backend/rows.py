@@ -21,7 +21,7 @@ from shardloss.kernels.numba_backend.lanes import (
 )
 
 # float32 lanes are added into a float64 this often, so that the error does not grow with the row.
-TILE = 2048
+SEGMENT = 2048
 _CACHE_LINE = 64
 
 

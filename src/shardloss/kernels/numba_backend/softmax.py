@@ -27,7 +27,7 @@ from shardloss.kernels.numba_backend.lanes import (
     zero_with,
 )
 from shardloss.kernels.numba_backend.rows import (
-    TILE,
+    SEGMENT,
     Matrix,
     Shard,
     Weights,
@@ -53,22 +53,22 @@ def _paired_until(row: Any, start: int, stop: int) -> int:
 @inlined
 def _find_peak(row: Any, width: int) -> Any:
     """The largest number in the row, NaN aside, and its lowest column."""
-    peak, best_tile = _NEGATIVE_INFINITY, 0
-    for tile in range(0, width, TILE):
-        stop = min(tile + TILE, width)
-        whole = stop - (stop - tile) % LANES
+    peak, best_segment = _NEGATIVE_INFINITY, 0
+    for segment in range(0, width, SEGMENT):
+        stop = min(segment + SEGMENT, width)
+        whole = stop - (stop - segment) % LANES
         best = keep_first(load(row, whole, stop - whole), stop - whole, _NEGATIVE_INFINITY)
         best = larger(best, _NEGATIVE_INFINITY)
-        paired, other = _paired_until(row, tile, whole), best
-        for column in range(tile, paired, 2 * LANES):
+        paired, other = _paired_until(row, segment, whole), best
+        for column in range(segment, paired, 2 * LANES):
             even, odd = load_bfloat16_pairs(row[0] + 2 * column)
             best, other = larger(even, best), larger(odd, other)
         best = larger(other, best)
         for column in range(paired, whole, LANES):
             best = larger(load(row, column, LANES), best)
         if largest(best) > peak:
-            peak, best_tile = largest(best), tile
-    for column in range(best_tile, min(best_tile + TILE, width), LANES):
+            peak, best_segment = largest(best), segment
+    for column in range(best_segment, min(best_segment + SEGMENT, width), LANES):
         top = column + first_equal(load(row, column, width - column), peak)
         if top < min(column + LANES, width):
             return peak, top
@@ -85,14 +85,14 @@ def _sum_exponentials(
     item_bytes = item_bytes_of(row)
     offset, times, in_pairs = centring(centre, slope)
     in_pairs = in_pairs and softcap == 0  # whatever `entropy` is, which must not change the sum
-    for tile in range(start, stop, TILE):
-        end = min(tile + TILE, stop)
-        whole = end - (end - tile) % LANES
+    for segment in range(start, stop, SEGMENT):
+        end = min(segment + SEGMENT, stop)
+        whole = end - (end - segment) % LANES
         d = capped(load(row, whole, end - whole), softcap)[1] - centre
         rests = keep_first(exp2(d, slope, 1.0), end - whole, 0.0)
         moments = zero_with(rests, rests * d)
-        paired = _paired_until(row, tile, whole) if in_pairs else tile
-        for column in range(tile, paired, 2 * LANES):
+        paired = _paired_until(row, segment, whole) if in_pairs else segment
+        for column in range(segment, paired, 2 * LANES):
             prefetch(ahead + 2 * column, 4 * LANES)
             for y in load_bfloat16_pairs(row[0] + 2 * column):
                 power, series = exp2_factors(y, slope, offset, times)
@@ -138,9 +138,9 @@ def _sum_squares(row: Any, width: int, top: int, centre: Any, scale: Any, softca
 def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
     row, width = row_of(shard.values, i), shard.width
     soft = mass = 0.0
-    for tile in range(0, width, TILE):
+    for segment in range(0, width, SEGMENT):
         soft_sums = masses = splat(0.0)
-        for column in range(tile, min(tile + TILE, width), LANES):
+        for column in range(segment, min(segment + SEGMENT, width), LANES):
             count = width - column
             r = keep_first(soft_targets(weights, i, column, count), min(count, LANES), 0.0)
             y = capped(load(row, column, count), shard.softcap)[1]
