@@ -67,6 +67,36 @@ def test_fsdp2_with_a_divide_factor_and_a_shard_group_of_one_rank(ranks, dtype, 
     ranks.run(run)
 
 
+@pytest.mark.parametrize("cause", ["a later forward", "a setting"])
+def test_fsdp2_gradients_are_scaled_while_the_root_is_gathered(ranks, cause):
+    def run():
+        model, batches, _, gradients = data_parallel_step()
+        for module in (model.block, model):
+            fully_shard(module, mesh=mesh(4))
+        model.set_reshard_after_backward(cause != "a setting", recurse=False)
+        mean = sl.DeferredMean(model=model)
+        for x, y in batches:
+            sl.cross_entropy(model(x), y, class_dim=-1, normalizer=mean).backward()
+        if cause == "a later forward":
+            with torch.no_grad():
+                model(x)
+        mean.scale_gradients()
+        model.reshard()
+        assert_gradients(model, gradients)
+
+    ranks.run(run)
+
+
+def test_a_sparse_gradient_is_scaled():
+    model, tokens = torch.nn.Embedding(5, 3, sparse=True), torch.tensor([0, 2, 2, 1])
+    dense = model.weight.detach().double().requires_grad_()
+    torch.nn.functional.cross_entropy(dense[tokens], tokens).backward()
+    mean = sl.DeferredMean(model=model)
+    sl.cross_entropy(model(tokens), tokens, normalizer=mean).backward()
+    mean.scale_gradients()
+    assert_near(model.weight.grad.to_dense(), dense.grad)
+
+
 def test_scale_gradients_zeroes_and_skips_nothing_in_silence():
     model, target = torch.nn.Linear(2, 3), torch.tensor([1, -100])
     mean = sl.DeferredMean(model=model)

@@ -51,6 +51,7 @@ class DeferredMean(StepMean):
                 gradients_of(parameter)
 
     @spmd.unchecked
+    @torch.no_grad()  # not `detach`, since a write to a detached sparse gradient is lost
     def scale_gradients(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Scale the gradients of `parameters`, by default the model's. One all-reduce."""
         self._check_unfinished()
@@ -67,17 +68,18 @@ class DeferredMean(StepMean):
 
     def _local_gradients(self, parameters: Iterable[Tensor] | None, faults: Faults) -> list[Tensor]:
         modules = modules_of(self._model, self._schedule)
-        if parameters is None:
-            if not modules:
-                raise ValueError("this DeferredMean has no model; pass the parameters to scale")
-            parameters = [parameter for module in modules for parameter in module.parameters()]
         for reduction in reductions_in(modules):
             if reduction.unfinished:
                 raise RuntimeError(
                     f"gradients are being reduced; call {reduction.unfinished} first"
                 )
+            reduction.reshard()
+        if parameters is None:
+            if not modules:
+                raise ValueError("this DeferredMean has no model; pass the parameters to scale")
+            parameters = [parameter for module in modules for parameter in module.parameters()]
         distinct = dict.fromkeys(parameters)  # a tied weight is scaled once
-        found = [x.detach() for parameter in distinct for x in gradients_of(parameter)]
+        found = [x for parameter in distinct for x in gradients_of(parameter)]
         if (
             self._had_backward
             and not found

@@ -19,6 +19,8 @@ class Reduction(NamedTuple):
     loss_divisor: Callable[[], float] | None = None
     stages: dist.ProcessGroup | None = None  # its own pipeline, whose last rank has the loss
     unfinished: str | None = None  # the call that must end a reduction which is under way
+    # Puts back the parameters that hold the gradients, where gathered ones may stand in for them.
+    reshard: Callable[[], None] = lambda: None
 
 
 def _ddp(module: Any) -> list[Reduction]:
@@ -31,7 +33,8 @@ def _fsdp1(module: Any) -> list[Reduction]:
 
 
 def _fsdp2(module: Any) -> list[Reduction]:
-    return [Reduction([mesh], divisor) for mesh, divisor in _private.fsdp_reductions(module)]
+    found = _private.fsdp_reductions(module)
+    return [Reduction([mesh], divisor, reshard=module.reshard) for mesh, divisor in found]
 
 
 def _deepspeed(engine: Any) -> list[Reduction]:
