@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shardloss as sl
+from tests.support import fsdp1
 from tests.support.models import CLASSES, FEATURES, assert_gradients, stock_loss
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
@@ -55,6 +56,8 @@ class Pipeline:
                 # Otherwise torch's trial run of the stage breaks DDP's rebuilding of its buckets.
                 settings = {"process_group": self.data.get_group(), "find_unused_parameters": True}
                 part = DistributedDataParallel(part, **settings)
+            elif wrap == "fsdp1":
+                part = fsdp1.wrap(part, process_group=self.data.get_group())
             elif wrap == "fsdp":
                 part = fully_shard(part, mesh=self.data)
             stages.append(pipelining.PipelineStage(part, index, 2 * count, "cpu", group=group))
@@ -194,6 +197,16 @@ def test_accumulating_over_two_runs_of_the_schedule(ranks):
         schedule.step(tokens, target=labels)
         with pytest.raises(RuntimeError, match="build it with scale_grads=False"):
             schedule.step(tokens, target=labels)
+
+    ranks.run(run)
+
+
+def test_a_wrapper_that_would_miss_gradients_is_refused(ranks):
+    def run():
+        for kind, wrap in (("ZBVZeroBubble", "ddp"), ("1F1B", "fsdp1")):
+            with pytest.raises(ValueError, match="leaves gradients unreduced"):
+                sl.DeferredMean(schedule=Pipeline(kind, wrap).schedule)
+        sl.DeferredMean(schedule=Pipeline("Interleaved1F1B", "ddp").schedule)
 
     ranks.run(run)
 

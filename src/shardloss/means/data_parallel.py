@@ -56,6 +56,8 @@ def read_data_ranks(
         stages = _private.pipeline_stages(schedule)[0].group or dist.group.WORLD
     chosen = None if group is None else process_group("group", group)
     reductions = reductions_in(modules) if grad_reduction is None else []
+    if schedule is not None:
+        _check_reduced(schedule, reductions_in(modules))
     if reductions:
         found = _of_wrappers(reductions, chosen)
         return found if stages is None else found._replace(stages=stages)
@@ -74,6 +76,17 @@ def read_data_ranks(
         )
     divisor = float(chosen.size() if grad_reduction == "mean" else 1)
     return DataRanks(axes_of_group(chosen), divisor, stages=stages)
+
+
+def _check_reduced(schedule: Any, reductions: list[Reduction]) -> None:
+    order = getattr(schedule, "pipeline_order", None) or {}
+    actions = {x.computation_type.name for rank in order.values() for x in rank if x}
+    for each in reductions:
+        if _size(each.groups) > 1 and each.broken_by in {*actions, "FORWARD"}:
+            raise ValueError(
+                f"under {type(schedule).__name__}, this stage's wrapper leaves gradients "
+                "unreduced; use FSDP2's fully_shard, or DDP and a schedule without split backward"
+            )
 
 
 def _of_wrappers(reductions: list[Reduction], chosen: dist.ProcessGroup | None) -> DataRanks:

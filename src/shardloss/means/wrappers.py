@@ -21,15 +21,20 @@ class Reduction(NamedTuple):
     unfinished: str | None = None  # the call that must end a reduction which is under way
     # Puts back the parameters that hold the gradients, where gathered ones may stand in for them.
     reshard: Callable[[], None] = lambda: None
+    broken_by: str | None = None  # an action of torch's pipelines that makes it miss gradients
 
 
 def _ddp(module: Any) -> list[Reduction]:
-    return [Reduction([module.process_group], module.process_group.size())]
+    # A separate backward for the weights writes their gradients unseen by its hooks.
+    group = module.process_group
+    return [Reduction([group], group.size(), broken_by="BACKWARD_WEIGHT")]
 
 
 def _fsdp1(module: Any) -> list[Reduction]:
     groups = [module.process_group, *_private.fsdp1_replicas(module)]
-    return [Reduction(groups, groups[0].size() * (groups[1].size() if groups[1:] else 1))]
+    divisor = groups[0].size() * (groups[1].size() if groups[1:] else 1)
+    # It needs a forward before each backward, and schedules run their forwards ahead.
+    return [Reduction(groups, divisor, broken_by="FORWARD")]
 
 
 def _fsdp2(module: Any) -> list[Reduction]:
