@@ -350,14 +350,24 @@ def test_bad_settings():
         )
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(self.data)
+
+
 def evaluate(model, tokens, labels, batch_size, cls=Trainer, metrics=None, **options):
     data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    data = options.pop("as_data_set", list)(data)
     with launched(), tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
             use_cpu=True,
             ddp_backend="gloo" if dist.is_initialized() else None,
             per_device_eval_batch_size=batch_size,
+            accelerator_config=options.pop("accelerator_config", None),
             label_smoothing_factor=options.pop("label_smoothing_factor", 0),
             report_to=[],
             disable_tqdm=True,
@@ -379,6 +389,32 @@ def test_eval_loss_is_the_mean_over_the_data_set(ranks, task):
 
     run([1, 2])
     ranks.run(run, [1, 3, 8])
+
+
+def test_an_eval_loss_that_cannot_be_exact_warns(ranks):
+    def packed(examples):
+        return {key: torch.cat([x[key] for x in examples])[None] for key in examples[0]}
+
+    class Stepping(Trainer):
+        def prediction_step(self, model, inputs, *_, **__):
+            return model(**inputs).loss.detach(), None, None
+
+    def run():
+        model, data = tiny("llama"), [x[:13] for x in rows(None)]
+        loss = next_token(model(data[0]).logits.double(), data[1]).item()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "shardloss")
+            assert evaluate(model, *data, 2, as_data_set=Stream) == pytest.approx(loss, rel=1e-5)
+            evaluate(model, *[x[:8] for x in data], 2, data_collator=packed)
+        apart = {"dispatch_batches": False}
+        with pytest.warns(UserWarning, match="leave dispatch_batches on"):
+            evaluate(model, *data, 2, as_data_set=Stream, accelerator_config=apart)
+        with pytest.warns(UserWarning, match="evaluate a multiple of 8 examples"):
+            evaluate(model, *data, 2, data_collator=packed)
+        with pytest.warns(UserWarning, match="a mean of the batches' means"):
+            evaluate(model, *data, 2, Stepping)
+
+    ranks.run(run)
 
 
 def test_an_evaluation_without_logits_is_fused():

@@ -20,6 +20,7 @@ from shardloss.integrations.transformers.evaluation import (
     Evaluation,
     first_rows,
     real_rows,
+    warn_inexact,
     without_labels_from,
 )
 from shardloss.integrations.transformers.fuse import fuse_loss
@@ -111,10 +112,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             output, evaluation = super().evaluation_loop(*args, **kwargs), self._evaluation
         finally:
             self._evaluation = outer
+        name = "{}_loss".format(given.get("metric_key_prefix", "eval"))
         if evaluation.sums is not None:
             total, count = self.accelerator.reduce(evaluation.sums, "sum")
-            name = "{}_loss".format(given.get("metric_key_prefix", "eval"))
             output.metrics[name] = (total / count).where(count != 0, 0).item()
+        elif self._is_mean and name in output.metrics and not evaluation.stepped:
+            warn_inexact(
+                "is a mean of the batches' means, since a subclass's prediction_step computes it, "
+                "as with predict_with_generate"
+            )
         return output
 
     def prediction_step(
@@ -123,7 +129,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         evaluation = self._evaluation or Evaluation()
         # A subclass's own `compute_loss` may read the logits.
         alone = type(self).compute_loss is Trainer.compute_loss
-        evaluation.loss_only = prediction_loss_only and alone
+        evaluation.loss_only, evaluation.stepped = prediction_loss_only and alone, True
         results = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         evaluation.add(results[0])
         return results
