@@ -522,6 +522,7 @@ def test_transforms_and_forward_mode():
 
     def look(x):
         seen.append((private.func_transforms(), private.in_dual_level()))
+        assert private.in_func_or_dual_level() == any(seen[-1])
         return x.sum()
 
     look(x)

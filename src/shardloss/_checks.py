@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-_INDICES = (torch.int64, torch.int32, torch.uint8)
+INDICES = (torch.int64, torch.int32, torch.uint8)
 
 
 def is_dtensor(value: Any) -> bool:
@@ -43,12 +43,16 @@ def check_floats(name: str, value: Any) -> None:
 
 
 def check_indices(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor) or value.dtype not in _INDICES:
-        check_tensor(name, value)
-        raise TypeError(
-            f"{name} must hold int64 class indices, got {value.dtype}; "
-            "convert it with .long(), or .int() for int32"
-        )
+    check_tensor(name, value)
+    if value.dtype not in INDICES:
+        raise TypeError(not_indices(name, value))
+
+
+def not_indices(name: str, value: Tensor) -> str:
+    return (
+        f"{name} must hold int64 class indices, got {value.dtype}; "
+        "convert it with .long(), or .int() for int32"
+    )
 
 
 def check_integer(name: str, value: Any, *, least: float = -math.inf) -> None:

@@ -156,6 +156,12 @@ def in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def in_func_or_dual_level() -> bool:
+    """Either of the two above, in one quick call."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active()
+
+
 def is_eager() -> bool:
     """Whether ops simply run: nothing transforms them, and no mode is watching."""
     return not (

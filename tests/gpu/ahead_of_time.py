@@ -124,7 +124,7 @@ def call_token_kernels(case, stats, targets, scored, scale):
     triton_backend.read_headers(message.repeat(2, 1), known)
     if many:
         stats = RowStats(*[x if x is None else x.double().expand(2, *x.shape) for x in stats])
-    triton_backend.normalize(stats, many, scale, many, many, torch.float32)
+    triton_backend.normalize(stats, many, scale, many, many, many, torch.float32)
     norms = triton_backend.pair_norms(stats, stats, many, scale, torch.float32)
     triton_backend.compare(norms, norms[:, :2], False, case.beta)
     ones = torch.ones(ROWS)

@@ -147,7 +147,7 @@ def test_normalize(device, tokens, shards, picks, everything):
     found, scale = sums(shards, tokens, picks, everything), torch.rand(tokens) + 0.5
     if shards == 1:
         found = RowStats(*[x if x is None else x[0].float() for x in found[:-1]], None)
-    asked = (scale if everything else None, everything, everything, torch.float32)
+    asked = (scale if everything else None, everything, everything, picks == (3,), torch.float32)
     results = agreed(device, "normalize", found, shards > 1, *asked)
     if shards == 1:  # a confident token's, which a norm over all tokens would not show
         exact = found.rest.double().log1p()
@@ -187,5 +187,5 @@ def test_weighted_sum(device, tokens, weights, mean):
 def test_a_row_that_is_empty_on_every_shard(device):
     peaks = torch.full((3, 2), -math.inf, dtype=torch.float64, device=device)
     empty = RowStats(peaks, torch.zeros_like(peaks), torch.zeros_like(peaks))
-    found = backends.load("triton").normalize(empty, True, None, True, False, torch.float32)
+    found = backends.load("triton").normalize(empty, True, None, True, False, False, torch.float32)
     assert Normalized(*found).logsumexp.tolist() == [-math.inf] * 2

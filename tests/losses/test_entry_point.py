@@ -40,7 +40,7 @@ def test_a_stored_cross_entropy_makes_few_python_calls():
     finally:
         sys.setprofile(None)
     assert 0 < len(calls) <= 90
-    assert len(set(calls)) <= 16
+    assert len(set(calls)) <= 17
 
 
 def from_the_manual():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.devices import sized
+from tests.support.devices import also_on_triton, sized
 from tests.support.heads import LAYOUTS, check_head, described, entropy_of, head
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
@@ -166,6 +166,13 @@ def test_logged_statistics_at_the_ends(device):
     squares = [-2 * math.exp(-20), 0, math.log(0.5)]
     assert stats.log_sum_squares.tolist() == pytest.approx(squares, rel=1e-5, abs=0)
     assert stats.mean_logit.tolist() == pytest.approx([10, -math.inf, 3])
+
+
+@also_on_triton()
+def test_a_small_mean_logit_keeps_its_precision(device):
+    logits = torch.rand(3, 5000, device=device) / 1000
+    found = sl.token_stats(logits, mean_logit=True).mean_logit
+    reference.assert_near(found, logits.cpu().double().mean(-1), 1e-6)
 
 
 def test_logged_statistics_survive_a_pickle_a_replace_and_a_compiler():

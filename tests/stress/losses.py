@@ -152,7 +152,7 @@ def _statistics(case, call, logits, z, peak):
         "entropy": lambda: -(logp.exp() * logp).sum(-1),
         "argmax": lambda: z.argmax(-1),
         "log_sum_squares": lambda: (2 * logp).logsumexp(-1).detach(),
-        "mean_logit": lambda: (logp.mean(-1) + z.logsumexp(-1) + peak).detach(),
+        "mean_logit": lambda: (z.mean(-1) + peak).detach(),
     }
     stats = {name: find() for name, find in whole.items() if case.has(name)}
     ids = call.get("support")

@@ -53,7 +53,7 @@ class Logits(NamedTuple):
 
     @property
     def width(self) -> int:
-        return class_count(self.start, self.values.shape[-1], self.size)
+        return max(0, min(self.values.shape[-1], self.size - self.start))
 
 
 class SoftTargets(NamedTuple):

@@ -34,8 +34,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def empty_like(tensor: Tensor) -> Tensor:
     """`empty`, with the strides that `torch.empty_like` gives."""
-    if tensor.is_contiguous():
-        return empty(tensor.shape, tensor.dtype, tensor.device)
+    if not tensor.is_cpu or tensor.numel() * tensor.itemsize < _FRESH_PAGES_BYTES:
+        return torch.empty_like(tensor)
     strides = torch.empty_like(tensor, device="meta").stride()
     return empty((tensor.numel(),), tensor.dtype, tensor.device).as_strided_(tensor.shape, strides)
 

@@ -72,6 +72,7 @@ class Normalized(NamedTuple):
     soft_logprob: Tensor | None = None  # the sum of r * log p, with the r of `SoftTargets`
     soft_mass: Tensor | None = None  # the sum of r
     log_sum_squares: Tensor | None = None  # of p
+    mean_logit: Tensor | None = None  # the sum of r * z, in place of `soft_logprob`
     argmax: Tensor | None = None
 
 
@@ -125,6 +126,7 @@ class TokenBackend(Protocol):
         scale: Tensor | None,
         logsumexp: bool,
         squared_logsumexp: bool,
+        mean_logit: bool,
         dtype: torch.dtype,
     ) -> Normalized:
         """A token's bits depend on no other token."""
@@ -176,10 +178,9 @@ class EmptyResults:
 
     @staticmethod
     def normalize(sums: RowStats, stacked: bool, scale: Any, *rest: Any) -> Normalized:
-        *wanted, dtype = rest
-        wanted += [
-            x is not None for x in (sums.moment, sums.soft_sum, sums.soft_mass, sums.squares)
-        ]
+        *wanted, mean, dtype = rest
+        soft = None if mean else sums.soft_sum
+        wanted += [*[x is not None for x in (sums.moment, soft, soft, sums.squares)], mean]
         new, tokens = sums.peak.new_empty, sums.peak.shape[stacked:]
         fields: Any = [new(tokens, dtype=dtype) if want else None for want in (1, 1, *wanted)]
         fields.append(None if sums.argmax is None else new(tokens, dtype=torch.int64))

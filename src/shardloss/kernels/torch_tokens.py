@@ -130,6 +130,7 @@ def normalize(
     scale: Tensor | None,
     logsumexp: bool,
     squared_logsumexp: bool,
+    mean_logit: bool,
     dtype: torch.dtype,
 ) -> Normalized:
     sums = _merged(sums, scale, dtype) if stacked else sums
@@ -146,7 +147,9 @@ def normalize(
     if sums.moment is not None:
         # The last term is NaN for a row with no finite peak, which has no softmax.
         found["entropy"] = log_sum - sums.moment / (sums.rest + 1) + (peak - peak)
-    if sums.soft_sum is not None and sums.soft_mass is not None:
+    if sums.soft_sum is not None and mean_logit:
+        found["mean_logit"] = (peak if scale is None else peak * scale) + sums.soft_sum
+    elif sums.soft_sum is not None and sums.soft_mass is not None:
         found["soft_logprob"] = sums.soft_sum - sums.soft_mass * log_sum
         found["soft_mass"] = sums.soft_mass.clone()
     if sums.squares is not None:

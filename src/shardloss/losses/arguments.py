@@ -213,11 +213,9 @@ def class_indices(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
 
 def reject_unless_indices(name: str, value: Any, layout: Layout) -> None:
     """The wrong dtype changes no message, so the other ranks can be told."""
-    check_tensor(name, value)
-    try:
-        _checks.check_indices(name, value)
-    except TypeError as error:
-        layout.reject(str(error), TypeError)
+    if not isinstance(value, Tensor) or value.dtype not in _checks.INDICES:
+        check_tensor(name, value)
+        layout.reject(_checks.not_indices(name, value), TypeError)
 
 
 def no_targets(layout: Layout) -> Tensor:
@@ -240,7 +238,8 @@ def read_temperature(
     """This rank's part of it; and ``1 / temperature`` for each local token, or None if it is 1."""
     shape = layout.local_tokens
     if not isinstance(temperature, Tensor):
-        check_number("temperature", temperature)
+        if type(temperature) is not float or temperature != 1:
+            check_number("temperature", temperature)
         if temperature == 1:
             return 1.0, None
         scale = torch.full(shape, 1 / temperature, dtype=layout.dtype, device=layout.device)

@@ -54,7 +54,8 @@ def per_token(input: Any, target: Any, maths: Any, *extras: Any, **options: Any)
 def _run(call: Call) -> Any:
     # 1. Check the arguments, and take this rank's part of each.
     arguments.check_options(call)
-    arguments.check_transforms(call)
+    if _private.in_func_or_dual_level():
+        arguments.check_transforms(call)
     student, layout = arguments.open_input(call.input, call.class_dim, call.vocab)
     tokens = arguments.read_tokens(call, layout)
     if call.support is not None:

@@ -116,14 +116,9 @@ def from_sums(sums: RowStats, request: Request, faults: Faults, capacity: int | 
     if stacked:
         (sums,) = _of_all_shards([sums], request, faults, capacity)
     squared = "squared_logsumexp" in request.needs
-    mean = "mean_logit" in request.needs
-    asked = (squared or mean or "logsumexp" in request.needs, squared)
+    asked = (squared or "logsumexp" in request.needs, squared, "mean_logit" in request.needs)
     found = ops.normalize(sums, stacked, request.scale, *asked, dtype, request.backend)
-    fields = dict(zip(Normalized._fields, found, strict=True))
-    if mean:  # the mass is 1 but for rounding, which the log of the class count would magnify
-        soft_logprob, mass = fields.pop("soft_logprob"), fields["soft_mass"]
-        fields["mean_logit"] = fields["logsumexp"].addcdiv(soft_logprob, mass)
-    return Stats(**fields)
+    return Stats(**dict(zip(Normalized._fields, found, strict=True)))
 
 
 def _top(
@@ -133,7 +128,8 @@ def _top(
     best = top.Top(*top.of_shard(logits, request.top, backend))
     if stacked:
         sums, best = _of_all_shards([sums, best], request, faults, capacity)
-    norms = Normalized(*ops.normalize(sums, stacked, request.scale, False, False, dtype, backend))
+    asked = (False, False, False)
+    norms = Normalized(*ops.normalize(sums, stacked, request.scale, *asked, dtype, backend))
     classes, logprobs = top.ranked(best, stacked, logits, norms.log_sum)
     return Stats(top_classes=classes, top_logprobs=logprobs)
 

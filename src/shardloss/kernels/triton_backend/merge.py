@@ -26,9 +26,11 @@ def normalize(
     scale: Tensor | None,
     logsumexp: bool,
     squared_logsumexp: bool,
+    mean_logit: bool,
     dtype: torch.dtype,
 ) -> Normalized:
-    out = EmptyResults.normalize(sums, stacked, scale, logsumexp, squared_logsumexp, dtype)
+    asked = (logsumexp, squared_logsumexp, mean_logit)
+    out = EmptyResults.normalize(sums, stacked, scale, *asked, dtype)
     tokens = out.peak.numel()
     picks = out.logprob.numel() // max(1, tokens)
     (picked, *_), shards, picked_stride = _by_shard([sums.picked], stacked)
@@ -93,6 +95,7 @@ def normalize_rows(
     soft_logprob: tl.tensor,
     soft_mass: tl.tensor,
     log_sum_squares: tl.tensor,
+    mean_logit: tl.tensor,
     argmax: tl.tensor,
 ) -> None:
     """A thread for each target. That of a token's first also writes its other statistics."""
@@ -123,6 +126,8 @@ def normalize_rows(
         tl.store(soft_mass + rows, mass, leads)
     if log_sum_squares is not None:
         tl.store(log_sum_squares + rows, log1p(squares) - 2 * log_sum + (peak - peak), leads)
+    if mean_logit is not None:
+        tl.store(mean_logit + rows, peak * scale + soft, leads)
     if argmax is not None:
         tl.store(argmax + rows, tl.where(top == _NO_CLASS, 0, top), leads)
 
