@@ -239,6 +239,7 @@ def test_data_parallel(ranks, wrapper):
 def test_a_tensor_parallel_head_gathers_no_logits(ranks, tmp_path):
     pytest.importorskip("accelerate")
     sizes = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}
+    sizes["vocab_size"] = CLASSES + -CLASSES % 4  # transformers 5.20 refuses uneven shards
     model, batch = tiny("llama", **sizes), inputs()
     model.save_pretrained(tmp_path)
     loss, gradients = expected(model, **batch)

@@ -16,7 +16,8 @@ from torch import nn
 
 import shardloss as sl
 
-MODULES = ["", "compat.", "testing.", "integrations.transformers.", "integrations.torchtitan."]
+INTEGRATIONS = ("transformers", "torchtitan", "trl", "verl", "megatron")
+MODULES = ["", "compat.", "testing.", *[f"integrations.{name}." for name in INTEGRATIONS]]
 TOKENS, TARGET = torch.tensor([0, 1, 2, 3]), torch.tensor([4, -100, 0, 2])
 
 

@@ -104,7 +104,7 @@ def choose(sizes: Sizes, summed: bool, trains: bool, can_finish: bool) -> Plan:
     if trains and fits and sizes.packs(KEPT):  # wider logits would save nothing
         return kept
     # Who asks for less than the weight's size is not served by a float32 copy of it.
-    frugal = bool(given) and sum_bytes > weight_bytes and again.workspace_bytes < weight_bytes
+    frugal = len(given) > 0 and sum_bytes > weight_bytes and again.workspace_bytes < weight_bytes
     if not can_finish or (frugal and sizes.tiles_by_classes(again.workspace_bytes)):
         return again
     most = _MOST_BYTES[AT_ONCE if trains else AGAIN]

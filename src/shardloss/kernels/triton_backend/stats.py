@@ -41,6 +41,7 @@ from shardloss.kernels.triton_backend.tiles import (
 )
 
 _NO_COLUMN = tl.constexpr(2**30)
+_STATE_FIELDS = tl.constexpr(7)  # Triton 3.6 cannot take `len` of a tuple that holds None
 
 
 @kernel
@@ -91,7 +92,7 @@ def segment_stats(
         state = _absorb(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
 
     merged = _merge(state, rate, uniform is not None, ENTROPY, SQUARES, ARGMAX)
-    for field in tl.static_range(len(states)):
+    for field in tl.static_range(_STATE_FIELDS):
         if states[field] is not None:  # a column of one segment is exact in float32
             tl.store(states[field] + tl.program_id(0), merged[field])
 
