@@ -48,7 +48,8 @@ def read_layer(
             programs = programs_for(rows, layer_stats.READ_ROWS) * some
             launch(layer_stats.tile_stats, programs, *arguments, threads=256 if soft.used else None)
     arguments = (*out, None, 0, width, *transform, logits.start, targets, picks, scored, states)
-    launch(stats.merge_stats, rows, *arguments, TILE.value, merge_lanes(tiles, least=1024))
+    lanes = merge_lanes(tiles, least=1024)
+    launch(stats.merge_stats, rows, *arguments, TILE.value, lanes, heavy=True)
     return states[0]  # type: ignore[no-any-return]
 
 

@@ -24,7 +24,7 @@ def row_dots(hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> No
 def row_sums(table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> None:
     rows, features = out.shape
     arguments = (out, features, table, table.stride(0), *bags, _DTYPES[precision])
-    launch(add_rows, rows * programs_for(features, FEATURES_AT_A_TIME), *arguments)
+    launch(add_rows, rows * programs_for(features, FEATURES_AT_A_TIME), *arguments, heavy=True)
 
 
 @kernel_with_aligned("hidden", "hidden_stride", "weight", "weight_stride", "features")
