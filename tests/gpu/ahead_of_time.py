@@ -144,10 +144,9 @@ def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):
     wide = torch.empty(ROWS, PADDED)
     for scratch, given in ((wide, soft), (None, soft._replace(probs=None))):
         product = matmul.Product(hidden, matmul.Weight(weight, None, case.dtype), bias, scratch)
+        sums = stats if given.used else stats._replace(soft_sum=None, soft_mass=None)
         with mock.patch.object(matmul, "multiply"):
-            peaks = triton_backend.read_layer(
-                product, logits, given, picks, scored, stats, not many
-            )
+            peaks = triton_backend.read_layer(product, logits, given, picks, scored, sums, not many)
     source = logits._replace(values=wide[:, :COLUMNS]) if many else logits._replace(peaks=peaks)
     triton_backend.write_layer_grad(source, bias, soft, picks, rows, packed.view(case.dtype), many)
 
