@@ -16,6 +16,7 @@ from tests.support.placing import ClassShards, OnMesh, place
 from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
+from tests.support.schedules import half_operands
 from tests.support.traffic import Traffic
 
 pytestmark = only_on_triton
@@ -51,7 +52,7 @@ def test_a_step_repeats_bit_for_bit_and_agrees_with_the_torch_backend(device, na
     with on_another_stream(device):
         second = step(name, batch)
     assert all(map(torch.equal, first, second))
-    with sl.use_backend("torch"):
+    with sl.use_backend("torch"), half_operands():  # as on a GPU, where both round alike
         assert_agree(first, step(name, batch))
 
 
