@@ -123,7 +123,12 @@ def test_confident_tokens_at_a_large_offset_keep_relative_precision(device, rout
         call["linear_weight"][call["target"]] = torch.eye(4, 8).bfloat16() * 8
         call["linear_weight"][:, :4].mul_(torch.where(call["linear_weight"][:, :4] == 8, 1, 0.1))
         call["linear_bias"].fill_(-96)
-    answer, _, gradients = expected(reference.linear_cross_entropy, call)
+
+    def exact(input, linear_weight, linear_bias, target, reduction, **_):
+        losses = reference.tiny_losses(F.linear(input, linear_weight, linear_bias), target)
+        return reference.reduced(losses, torch.ones(4), reduction)
+
+    answer, _, gradients = expected(exact, call)
     with route():
         loss, _, found = evaluate(sl.linear_cross_entropy, place(call))
     assert answer.max() < 1e-9
@@ -131,6 +136,41 @@ def test_confident_tokens_at_a_large_offset_keep_relative_precision(device, rout
     for key, gradient in gradients.items():
         # Packed, a logit 32 below its tile's peak is off by up to 2**-7.
         reference.assert_near(found[key], gradient, 2**-7)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("softcap", [30.0, 4.0])
+@each_route
+def test_each_class_keeps_the_slope_of_the_softcap(device, route, mode, softcap):
+    """Smoothing sends every class a gradient, however unlikely. Each is judged by its own size."""
+    call = scheduled(mode, (2, 301), ("label_smoothing",), features=2) | {"softcap": softcap}
+    with torch.no_grad():
+        call["input"].copy_(torch.eye(2))
+        call["linear_weight"][:, 0] = torch.linspace(-7, 7, 301)[torch.randperm(301)] * softcap
+        call["linear_weight"][:, 1] = torch.linspace(-7, 0.5, 301)[torch.randperm(301)] * softcap
+    call["target"] = call["linear_weight"].argmin(0)
+    exact = expected(reference.linear_cross_entropy, call)
+    with route():
+        found = evaluate(sl.linear_cross_entropy, place(call)).gradients["linear_weight"]
+    z = (call["linear_weight"].detach().double() / softcap).tanh()
+    terms = (z * softcap).softmax(0) + 0.1 / 301  # which cancel in the gradient
+    terms[call["target"], [0, 1]] += 0.9
+    error = (found.cpu() - exact.gradients["linear_weight"]).abs()
+    # Two roundings to bf16, one of the logit, and float32's in the slope.
+    assert (error <= terms * exact.upstream[0] * (2**-6 * (1 - z * z) + 2**-21)).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@each_route
+def test_a_saturated_logit_beside_an_ordinary_one(device, route, sign):
+    weight = (torch.tensor([[20.0], [-200.0]]) * sign).bfloat16().requires_grad_()
+    call = {"input": torch.ones(1, 1).bfloat16(), "linear_weight": weight, "softcap": 30.0}
+    call["target"] = weight.argmin(0)
+    exact = expected(reference.linear_cross_entropy, call).gradients["linear_weight"]
+    with route():
+        found = evaluate(sl.linear_cross_entropy, place(call)).gradients["linear_weight"]
+    # The slope is 6.5e-6, and float32 knows a tanh near 1 only to 1e-7.
+    torch.testing.assert_close(found.cpu().double(), exact, rtol=2**-7, atol=2**-22)
 
 
 @pytest.mark.parametrize("mode", [KEPT, AGAIN])

@@ -52,6 +52,12 @@ def centred(logits, softcap=None, temperature=1.0, size=None):
     return z, peak.squeeze(-1)
 
 
+def tiny_losses(logits, target):
+    """The cross entropy of confident rows. Near 1e-11, even float64's own is off by 1e-4."""
+    odds = (logits - logits.gather(1, target[:, None])).exp()
+    return odds.scatter(1, target[:, None], 0).sum(1).log1p()
+
+
 def reduced(losses, shares, reduction, normalizer=None):
     if reduction == "mean":
         return losses.sum() / (shares.sum() if normalizer is None else normalizer)

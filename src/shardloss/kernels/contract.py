@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 TILE = 128  # columns that share a peak in packed logits
+# For packed logits under a softcap. The least height stays above 0, which stands for the peak.
+HEIGHT_UNIT, LEAST_HEIGHT, LOWEST_GAP = 2.0**15, 2.0**-24, -65504.0
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -39,9 +41,12 @@ def class_count(start: int, columns: int, size: int) -> int:
 class Logits(NamedTuple):
     """A class shard and its transform.
 
-    With `peaks` it is *packed*: `values` are float16, and hold ``y`` less the largest ``y`` of its
-    tile. The likelier a class, the more precise that is. Only `shardloss.kernels.layer` and
-    the torch backend read packed logits.
+    With `peaks` it is *packed*: `values` are float16, and hold the *gap*, ``y`` less the largest
+    ``y`` of its tile. The likelier a class, the more precise that is. But the softcap's slope is in
+    proportion to the distance from ``-softcap``, which a rounded gap would lose. So a ``y`` that
+    is nearer to that than to the peak holds its *height*, ``(1 + y / softcap) * HEIGHT_UNIT``,
+    and the sign tells the two apart. Only `shardloss.kernels.layer` and the torch backend read
+    packed logits.
     """
 
     values: Tensor  # [..., columns]

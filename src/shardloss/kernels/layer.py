@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import TILE, Asked, Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import (
+    HEIGHT_UNIT,
+    LEAST_HEIGHT,
+    LOWEST_GAP,
+    TILE,
+    Asked,
+    Coefficients,
+    Logits,
+    RowStats,
+    SoftTargets,
+)
 from shardloss.kernels.matmul import Product
 from shardloss.kernels.merge import merge_shards
 from shardloss.kernels.torch_backend import capped
@@ -93,5 +103,9 @@ def _pack(block: Logits, out: Tensor) -> Tensor:
         1, (-(-width // TILE), TILE)
     )
     peaks = tiles.amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
-    out[:, :width] = (tiles - peaks).flatten(1)[:, :width]
+    gap = (tiles - peaks).flatten(1)[:, :width]
+    if block.softcap is not None:
+        height = ((1 + y / block.softcap) * HEIGHT_UNIT).clamp_(min=LEAST_HEIGHT)
+        gap = torch.where(y + block.softcap < -gap, height, gap.clamp(min=LOWEST_GAP))
+    out[:, :width] = gap
     return peaks.squeeze(2)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels.contract import (
+    HEIGHT_UNIT,
     TILE,
     Bags,
     Coefficients,
@@ -165,7 +166,10 @@ def capped(logits: Logits, width: int, dtype: torch.dtype) -> Tensor:
     x = logits.values
     x = (x if width == x.shape[1] else x[:, :width]).to(dtype)
     if logits.peaks is not None:
-        return x + logits.peaks.repeat_interleave(TILE, 1)[:, :width]
+        y = x + logits.peaks.repeat_interleave(TILE, 1)[:, :width]
+        if logits.softcap is None:
+            return y
+        return torch.where(x > 0, (x / HEIGHT_UNIT - 1) * logits.softcap, y)
     return x if logits.softcap is None else (x / logits.softcap).tanh_().mul_(logits.softcap)
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from shardloss.kernels.triton_backend.elementary import capped
 from shardloss.kernels.triton_backend.gradient import gradient_at, load_numbers
 from shardloss.kernels.triton_backend.launch import kernel_with_aligned
+from shardloss.kernels.triton_backend.packing import unpack
 from shardloss.kernels.triton_backend.tiles import TILE, store
 
 GRADIENT_ROWS = tl.constexpr(32)
@@ -101,9 +102,5 @@ def _transformed(
         if bias is not None:
             x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
         return capped(x, softcap)  # type: ignore[no-any-return]
-    elif softcap is None:
-        return x + tl.load(peaks + places), 1.0
     else:
-        y = x + tl.load(peaks + places)
-        unit = y * tl.div_rn(1.0, softcap)
-        return y, tl.maximum(tl.fma(-unit, unit, 1.0), 0.0)
+        return unpack(x, tl.load(peaks + places), softcap)  # type: ignore[no-any-return]

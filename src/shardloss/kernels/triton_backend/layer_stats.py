@@ -16,6 +16,7 @@ from shardloss.kernels.triton_backend.elementary import (
     product,
 )
 from shardloss.kernels.triton_backend.launch import INTERPRETED, kernel_with_aligned
+from shardloss.kernels.triton_backend.packing import pack
 from shardloss.kernels.triton_backend.tiles import TILE, load_soft_targets
 
 READ_ROWS = tl.constexpr(16)
@@ -143,15 +144,15 @@ def _summarize(
     inside = columns < width
     if bias is not None:
         x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
-    y = tl.where(inside[None, :], capped(x, softcap)[0], MINUS_INFINITY)
+    transformed = capped(x, softcap)
+    y = tl.where(inside[None, :], transformed[0], MINUS_INFINITY)
     _pick(y, rows, exist, tile * TILE, width, picks, PICKS)
 
     peak = tl.maximum(tl.max(y, 1), LOWEST)
     gap = y - peak[:, None]
     if packed is not None:
-        tl.store(
-            packed + rows[:, None] * packed_stride + columns, gap.to(tl.float16), exist[:, None]
-        )
+        values = pack(transformed, gap, softcap)
+        tl.store(packed + rows[:, None] * packed_stride + columns, values, exist[:, None])
     rate = LOG2_E if scales is None else tl.load(scales + rows, exist, 1.0)[:, None] * LOG2_E
     at_peak, exponent = gap == 0, gap * rate
     power = tl.where(at_peak, 0.0, tl.exp2(exponent))
