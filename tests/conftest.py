@@ -1,5 +1,7 @@
 import gc
+import getpass
 import os
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +14,9 @@ from tests.support.ranks import Pool, alone
 # instructions, and to compile in parallel on cores that are already full.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+if capability := os.environ.get("ATEN_CPU_CAPABILITY"):  # which Inductor's cache is blind to
+    folder = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}_{capability}")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", folder)
 
 settings.register_profile(
     "seeded",

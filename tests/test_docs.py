@@ -71,7 +71,7 @@ def test_examples_run_in_order_after_the_setup(ranks, page):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
             target = page.parent / link if link else page
             assert target.exists(), f"{page.name} links to {link}"

@@ -16,6 +16,7 @@ from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint
 
 from shardloss import _private as private
@@ -60,6 +61,18 @@ def test_collectives(ranks):
         assert private.all_reduce(mine, "max", name).tolist() == [3]
         private.wait(private.start_all_reduce_(mine, "sum", name))
         assert mine.tolist() == [6]
+
+    ranks.run(run)
+
+
+def test_version_counter(ranks):
+    def run():
+        tensor = distribute(torch.ones(4), mesh(2), [Shard(0)])
+        read, memory = private.version_counter(tensor), tensor.to_local().untyped_storage()
+        before, memory = read(), StorageWeakRef(memory)
+        tensor.mul_(2)
+        del tensor
+        assert (read(), memory.expired()) == (before + 1, True)
 
     ranks.run(run)
 

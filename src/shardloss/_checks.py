@@ -1,16 +1,18 @@
 """Checks that need no tensor values and no other rank."""
 
-import math
 import numbers
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int64, torch.int32, torch.uint8)
+# Of a numeric option. Beyond these, its product or quotient with a logit leaves float32's range.
+SMALLEST, LARGEST = 1e-30, 1e30
 
 
 def is_dtensor(value: Any) -> bool:
@@ -55,21 +57,44 @@ def not_indices(name: str, value: Tensor) -> str:
     )
 
 
-def check_integer(name: str, value: Any, *, least: float = -math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+def as_integer(name: str, value: object, *, least: int | None = None) -> int:
+    """A Python int, since arithmetic on one of NumPy's can overflow."""
+    value = _python_scalar(value)
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {value!r}")
-    if least != -math.inf and not value >= least:  # type: ignore[operator]
+    if least is not None and not value >= least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    return value  # type: ignore[return-value]
 
 
-def check_number(name: str, value: Any, *, zero: bool = False, most: float = math.inf) -> None:
-    """`value` must be finite and positive, or zero if allowed, and no more than `most`."""
+def as_number(name: str, value: object, *, zero: bool = False, most: float = LARGEST) -> float:
+    """A Python float, since arithmetic on one of NumPy's rounds to its dtype.
+
+    It must be positive, or zero if allowed, and no more than `most`.
+    """
+    value = _python_scalar(value)
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not ((value >= 0 if zero else value > 0) and value <= most and value < math.inf):  # type: ignore[operator]
-        lower = "at least 0" if zero else "positive"
-        upper = "finite" if most == math.inf else f"at most {most}"
-        raise ValueError(f"{name} must be {lower} and {upper}, got {value}")
+    number = float(value)
+    if not (number >= (0 if zero else SMALLEST) and number <= most):
+        bounds = "at least 0 and" if zero else f"positive and finite: at least {SMALLEST} and"
+        raise ValueError(f"{name} must be {bounds} at most {most}, got {value}")
+    return number
+
+
+def _python_scalar(value: object) -> object:
+    """torch.compile shows a NumPy scalar as an array."""
+    is_numpy = isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0
+    return value.item() if is_numpy else value  # type: ignore[attr-defined]
+
+
+def may_change(number: float) -> bool:
+    """Whether torch.compile holds it as a symbol, so that one graph serves its later values."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(number)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

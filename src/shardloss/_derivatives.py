@@ -67,6 +67,12 @@ def allow_first_order_only(tensor: Tensor) -> None:
         tensor.register_hook(refuse_double_backward)
 
 
+def savable(tensor: Tensor) -> Tensor:
+    """For backward. An inference tensor has no version to check, so it is copied."""
+    copies = not torch.compiler.is_compiling() and tensor.is_inference()
+    return tensor.clone() if copies else tensor
+
+
 def _refuse_duals(tensors: Iterable[Tensor | None]) -> None:
     if torch.compiler.is_compiling():  # which hides tangents
         raise NotImplementedError(_FORWARD_MODE)

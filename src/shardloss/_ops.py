@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss._checks import may_change
+
+_Function = Callable[..., Any]
 _library = torch.library.Library("shardloss", "FRAGMENT")
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -119,11 +122,53 @@ def define(
     types[0] = types[0] if results else "Tensor(a!)"
     listed = ", ".join(f"{kind} {each}" for kind, each in zip(types, arguments.names, strict=True))
     returned = ", ".join(["Tensor"] * results)
-    _library.define(f"{name}({listed}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.shardloss, name).default
-    if len(arguments.names) > len(parameters):
-        op = functools.partial(arguments.call_flat, op)
+    has_records = len(arguments.names) > len(parameters)
+    if has_records:
         body, shapes = (functools.partial(arguments.call_with_records, f) for f in (body, shapes))
+    op = _register(name, f"({listed}) -> ({returned})", body, shapes)
+    floats = tuple(place for place, kind in enumerate(types) if kind in ("float", "float?"))
+    if floats:
+        twin = _register(
+            f"{name}.changing",
+            f"({listed}, Tensor?[] numbers) -> ({returned})",
+            functools.partial(_with_numbers, body, floats),
+            lambda *flat: shapes(*flat[:-1]),
+            torch.Tag.cudagraph_unsafe,  # a replay would not read the numbers again
+        )
+        op = functools.partial(_call_either, op, twin, floats)
+    return functools.partial(arguments.call_flat, op) if has_records else op
+
+
+def _register(
+    name: str, schema: str, body: _Function, shapes: _Function, *tags: torch.Tag
+) -> _Function:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"shardloss::{name}", shapes, lib=_library)
-    return op  # type: ignore[no-any-return]
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.shardloss, packet), overload or "default")  # type: ignore[no-any-return]
+
+
+def _call_either(op: _Function, twin: _Function, floats: tuple[int, ...], *flat: Any) -> Any:
+    """A compiler makes a graph for each value of an op's float. So one that changes between steps
+    goes to the op's `twin` in a tensor on the host, and any other positive number holds its place.
+    """
+    if not torch.compiler.is_compiling():
+        return op(*flat)
+    fixed, numbers = list(flat), []
+    for place in floats:
+        number = flat[place]
+        # A 0 or 1 turns a term off. It is usually a default, which dynamic=True makes a symbol too.
+        changes = number is not None and may_change(number) and number != 0 and number != 1
+        one = torch.ones((), dtype=torch.float64, device="cpu") if changes else None
+        numbers.append(None if one is None else one * number)
+        fixed[place] = 1.0 if changes else number
+    return op(*flat) if all([x is None for x in numbers]) else twin(*fixed, numbers)  # noqa: C419
+
+
+def _with_numbers(body: _Function, floats: tuple[int, ...], *arguments: Any) -> Any:
+    *flat, numbers = arguments
+    for place, number in zip(floats, numbers, strict=True):
+        if number is not None:
+            flat[place] = number.item()
+    return body(*flat)

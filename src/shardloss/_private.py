@@ -213,6 +213,13 @@ def local_tensor(dtensor: Any) -> Tensor:
     return local
 
 
+def version_counter(dtensor: Tensor) -> Callable[[], int]:
+    """Reads its version at any later time, without keeping its memory."""
+    alias = dtensor.detach()
+    alias._local_tensor = None  # type: ignore[attr-defined]
+    return lambda: version_of(alias)
+
+
 def is_dtensor_slot(name: str) -> bool:
     """Whether DTensor keeps a part of its state in the attribute `name`."""
     from torch.distributed.tensor import DTensor

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss._checks import check_choice, check_integer, check_tensor
+from shardloss._checks import as_integer, check_choice, check_tensor
 from shardloss._derivatives import refuse_double_backward, refuse_transforms
 from shardloss.kernels.contract import locate
 from shardloss.kernels.token_contract import NO_TARGET
@@ -44,7 +44,7 @@ def loss_parallel_cross_entropy(
         reduction: ``"sum"`` or ``"none"``. The result has the dtype of `logits`.
     """
     check_choice("reduction", reduction, ("sum", "none"))
-    check_integer("ignore_index", ignore_index)
+    ignore_index = as_integer("ignore_index", ignore_index)
     check_tensor("logits", logits)
     refuse_transforms([logits])
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "class_dim": -1}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardloss._checks import check_integer, check_number, is_dtensor
+from shardloss._checks import as_integer, as_number, is_dtensor
 from shardloss._private import WRAPPER_ATTRIBUTES
 from shardloss.sharding.layout import whole
 
@@ -52,8 +52,8 @@ def assert_gradients_match(
         AssertionError: It names each parameter that differs, and the likely cause.
     """
     if tolerance is not None:
-        check_number("tolerance", tolerance)
-    check_integer("micro_batches", micro_batches, least=1)
+        tolerance = as_number("tolerance", tolerance)
+    micro_batches = as_integer("micro_batches", micro_batches, least=1)
     ours, theirs = _read("sharded", sharded), _read("reference", reference)
     ranks = dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 

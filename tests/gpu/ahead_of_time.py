@@ -7,6 +7,7 @@ Triton's own argument handling, with a stand-in for the driver, so these are the
 """
 
 import argparse
+import collections
 import itertools
 import json
 import pathlib
@@ -72,15 +73,15 @@ def every_option():
         yield f"{i}-{j}", Case(*pair, (i + j) % 3 / 2, options)
 
 
-def call_all_kernels(case):
+def call_all_kernels(case, tokens=ROWS, picks=1):
     def given(name, value):
         return value if name in case.options else None
 
     def matrix(dtype, skip=0):
         skip *= "misaligned" in case.options
-        return torch.empty(ROWS, COLUMNS + skip, dtype=dtype)[:, skip:]
+        return torch.empty(tokens, COLUMNS + skip, dtype=dtype)[:, skip:]
 
-    softcap, scale = given("softcap", 30.0), given("scale", torch.empty(ROWS))
+    softcap, scale = given("softcap", 30.0), given("scale", torch.empty(tokens))
     logits = Logits(matrix(case.dtype), 0, COLUMNS, softcap, scale)
     teacher = logits._replace(values=matrix(case.dtype, 2))
     soft = SoftTargets(
@@ -89,10 +90,10 @@ def call_all_kernels(case):
         0.9,
         0.1 if {"uniform", "class_weight"} & {*case.options} else 0.0,
     )
-    targets = torch.empty(ROWS, 1, dtype=torch.int64)
-    scored = given("scored", torch.empty(ROWS, dtype=torch.bool))
+    targets = torch.empty(tokens, picks, dtype=torch.int64)
+    scored = given("scored", torch.empty(tokens, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
-    numbers, out = torch.empty(ROWS, 6), matrix(case.out_dtype, 1)
+    numbers, out = torch.empty(tokens, 6), matrix(case.out_dtype, 1)
     stats = dispatch.empty_stats(logits, soft, targets, Asked(entropy, argmax, argmax))
     triton_backend.row_stats(logits, soft, targets, scored, stats)
     a = stats.peak if entropy or soft.used else None
@@ -102,7 +103,7 @@ def call_all_kernels(case):
     triton_backend.divergence_grad(logits, teacher, numbers, case.beta, out)
     call_token_kernels(case, stats, targets, scored, scale)
     hidden, weight = (
-        torch.empty(ROWS, 1024, dtype=case.out_dtype),
+        torch.empty(tokens, 1024, dtype=case.out_dtype),
         torch.empty(9, 1024, dtype=case.dtype),
     )
     triton_backend.row_dots(hidden, weight, targets, stats.picked)
@@ -127,7 +128,7 @@ def call_token_kernels(case, stats, targets, scored, scale):
     triton_backend.normalize(stats, many, scale, many, many, many, torch.float32)
     norms = triton_backend.pair_norms(stats, stats, many, scale, torch.float32)
     triton_backend.compare(norms, norms[:, :2], False, case.beta)
-    ones = torch.ones(ROWS)
+    ones = torch.ones(len(targets))
     other = None if many else ones
     terms = SoftmaxTerms(vector, vector, vector, other, vector, vector, other)
     triton_backend.softmax_factors(ones, terms)
@@ -135,13 +136,13 @@ def call_token_kernels(case, stats, targets, scored, scale):
 
 
 def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):
-    hidden, weight = (torch.empty(n, FEATURES, dtype=case.dtype) for n in (ROWS, COLUMNS))
+    hidden, weight = (torch.empty(n, FEATURES, dtype=case.dtype) for n in (len(targets), COLUMNS))
     many = "scale" in case.options
     bias = torch.empty(COLUMNS, dtype=case.dtype) if many else None
-    packed = torch.empty(ROWS, PADDED, dtype=torch.float16)[:, :COLUMNS]
+    packed = torch.empty(len(targets), PADDED, dtype=torch.float16)[:, :COLUMNS]
     logits = logits._replace(values=packed)
     picks = targets.repeat(1, 2) if many else targets
-    wide = torch.empty(ROWS, PADDED)
+    wide = torch.empty(len(targets), PADDED)
     for scratch, given in ((wide, soft), (None, soft._replace(probs=None))):
         product = matmul.Product(hidden, matmul.Weight(weight, None, case.dtype), bias, scratch)
         sums = stats if given.used else stats._replace(soft_sum=None, soft_mass=None)
@@ -159,17 +160,33 @@ def binaries(target, case, names):
             return lambda *args, **options: None
         return lambda *args, **options: found.append(kernel.warmup(*args, grid=grid, **options))
 
+    with stand_in_driver(target), mock.patch.object(JITFunction, "__getitem__", compile_only):
+        call_all_kernels(case)
+    return found
+
+
+def compilations(case, sizes):
+    """How many times each kernel would be compiled, over these ``(tokens, picks)``."""
+    keys = collections.defaultdict(set)
+
+    def note(key, fn, **_):
+        keys[fn.name].add(key)
+        return True  # so that Triton neither compiles nor launches it
+
+    with stand_in_driver("sm_90"), triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = note
+        for tokens, picks in sizes:
+            call_all_kernels(case, tokens, picks)
+    return {name: len(found) for name, found in keys.items()}
+
+
+def stand_in_driver(target):
     driver = mock.Mock()
     driver.get_current_target.return_value = TARGETS[target]
     driver.get_current_device.return_value = list(TARGETS).index(target)
     triton.runtime.driver.set_active(driver)
     hip = "6" if TARGETS[target].backend == "hip" else None
-    with (
-        mock.patch.object(JITFunction, "__getitem__", compile_only),
-        mock.patch.object(torch.version, "hip", hip),
-    ):
-        call_all_kernels(case)
-    return found
+    return mock.patch.object(torch.version, "hip", hip)
 
 
 def describe(binary, stem):

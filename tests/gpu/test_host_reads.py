@@ -43,6 +43,21 @@ def test_a_compiled_loss_has_no_tensor_on_the_host():
     assert devices == {"meta"}
 
 
+def test_a_float_that_changes_reaches_the_kernels_on_the_host_and_outside_cuda_graphs():
+    def backend(graph, inputs):
+        nodes[:] = graph.graph.nodes
+        return graph
+
+    batch, nodes = make_batch("meta"), []
+    torch.compiler.reset()
+    loss = torch.compile(sl.cross_entropy, backend=backend, fullgraph=True)
+    for softcap in (30.0, 20.0):
+        assert loss(batch.logits, batch.target, softcap=softcap).is_meta
+    (call,) = [node for node in nodes if "row_stats" in str(node.target)]
+    assert torch.Tag.cudagraph_unsafe in call.target.tags
+    assert [x.meta["example_value"].device.type for x in call.args[-1] if x] == ["cpu"]
+
+
 def test_a_fused_teacher_on_another_device():
     teacher = sl.LinearLogits(torch.zeros(4, 3), torch.zeros(5, 3))
     with pytest.raises(ValueError, match="teacher is on cpu; move it to input's device, meta"):

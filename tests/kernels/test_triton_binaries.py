@@ -33,14 +33,18 @@ WIDE = {
 }
 
 
-def build(folder, *arguments):
+def python(*arguments):
     """In a process of its own, because this one may have Triton's interpreter switched on."""
     subprocess.run(
-        [sys.executable, "-m", "tests.gpu.ahead_of_time", folder, *arguments],
+        [sys.executable, *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=pathlib.Path(__file__).parents[2],
         check=True,
     )
+
+
+def build(folder, *arguments):
+    python("-m", "tests.gpu.ahead_of_time", folder, *arguments)
     binaries = json.loads((folder / "binaries.json").read_text())
     return [each | {"code": pathlib.Path(each["stem"] + ".s").read_text()} for each in binaries]
 
@@ -88,7 +92,7 @@ def test_wide_accesses_and_no_spills(built, target, request):
 
 
 def test_every_option_is_compiled_both_ways(built):
-    fixed = {"SEGMENTS", "SHARDS", "UNITS"}  # sizes
+    fixed = {"SEGMENTS", "SHARDS"}  # sizes
     for kernel in KERNELS:
         variants = [binary["constants"] for binary in built if binary["kernel"] == kernel]
         for option in {name for variant in variants for name in variant} - fixed:
@@ -107,6 +111,22 @@ def test_plain_kernels_on_sm_90(built):
         assert plain[kernel]["registers"] <= 48, "fewer than ten programs fit a multiprocessor"
     for kernel in WRITING:  # the interpreter rounds by other code
         assert re.search(r"cvt\.rn\.bf16", plain[kernel]["code"])
+
+
+def test_other_token_and_target_counts_compile_nothing_new():
+    program = """if True:
+        from tests.gpu.ahead_of_time import CASES, compilations
+        sizes = [(3, 3), (3, 4), (3, 5), (3, 6), (1, 16), (16, 17), (32, 32)]
+        for case in CASES.values():
+            once, always = compilations(case, sizes[:1]), compilations(case, sizes)
+            assert once and once == always, (once, always)
+    """
+    python("-c", program)
+
+
+def test_packing_under_a_softcap_does_not_spill(tmp_path):
+    binaries = build(tmp_path, "sm_90", "--case=softcap", "--kernels", "tile_stats", "tile_grad")
+    assert [binary["stack"] for binary in binaries] == [0, 0]
 
 
 def instructions_a_logit(cubin):

@@ -95,7 +95,7 @@ AGREEMENTS = [
     (sl.cross_entropy, {}, {"temperature": t(1), "weight": torch.ones(CLASSES).double()}),
     (sl.cross_entropy, {}, {"target": t([2, 0, -1, 1]).int(), "ignore_index": -1}),
     (sl.cross_entropy, {"normalizer": 7}, {"normalizer": t([7.0])}),
-    (_distil, {"beta": 0.5}, {"beta": 0.25}),
+    (_distil, {"beta": 0.5}, {"beta": 0}),
 ]
 
 

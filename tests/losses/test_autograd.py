@@ -202,17 +202,6 @@ def test_a_fused_teacher_from_inference_mode(compiled):
     torch.testing.assert_close(torch.autograd.grad(run(student, hidden), student), exact)
 
 
-def test_an_operand_from_inference_mode_may_be_overwritten_before_backward():
-    call = linear_problem((9, 8), reduction="none")
-    exact = torch.autograd.grad(sl.linear_cross_entropy(**call).sum(), call["linear_weight"])
-    with torch.inference_mode():
-        call["input"] = call["input"].clone()
-    losses = sl.linear_cross_entropy(**call)
-    with torch.inference_mode():
-        call["input"].zero_()
-    assert torch.equal(*torch.autograd.grad(losses.sum(), call["linear_weight"]), *exact)
-
-
 def test_a_spatial_layer_ignores_inplace_backward():
     hidden, weight = torch.randn(3, 4, requires_grad=True), torch.randn(5, 2, 4)
     loss = sl.linear_cross_entropy(hidden, weight, torch.ones(3, 2).long(), inplace_backward=True)

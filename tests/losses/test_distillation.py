@@ -16,6 +16,10 @@ from tests.support.traffic import Traffic
 DIVERGENCES = ["forward_kl", "reverse_kl", "jsd"]
 
 
+def choice(divergence):
+    return {"divergence": divergence} | ({"beta": 0.3} if divergence == "jsd" else {})
+
+
 def exact_divergence(student, teacher, divergence, beta=0.3):
     logp, logq = student.log_softmax(-1), teacher.detach().log_softmax(-1)
     p, q = logp.exp(), logq.exp()
@@ -46,7 +50,7 @@ def test_every_backend(device, divergence, fused, reduction, plain, dtype):
         call |= {"temperature": torch.rand(2, 3) + 1, "softcap": 4.0, "teacher_softcap": 6.0}
 
     def ours(student, **call):
-        options = {"divergence": divergence, "beta": 0.3, "reduction": reduction}
+        options = {**choice(divergence), "reduction": reduction}
         return sl.distillation_loss(student, described(call, TEACHER), **call, **options)
 
     def exact(student, softcap=None, teacher_softcap=None, temperature=1.0, **call):
@@ -63,7 +67,7 @@ def test_every_backend(device, divergence, fused, reduction, plain, dtype):
 @pytest.mark.parametrize("divergence", DIVERGENCES)
 def test_class_shards(ranks, divergence):
     def ours(student, teacher, vocab):
-        return sl.distillation_loss(student, teacher, divergence=divergence, beta=0.3, vocab=vocab)
+        return sl.distillation_loss(student, teacher, **choice(divergence), vocab=vocab)
 
     def exact(student, teacher):
         return exact_divergence(student, teacher, divergence).mean()
@@ -96,9 +100,7 @@ def test_minus_infinity_padding_and_ignored_nan(device, divergence):
     student[2] = teacher[2] = student[:, 20:] = teacher[:, 20:] = math.nan
     student = student.to(device).requires_grad_()
     options = {"token_weight": torch.tensor([1, 1, 0], device=device), "vocab": sl.Vocab(20)}
-    loss = sl.distillation_loss(
-        student, teacher.to(device), divergence=divergence, beta=0.3, **options
-    )
+    loss = sl.distillation_loss(student, teacher.to(device), **choice(divergence), **options)
     loss.backward()
     assert_near(loss, answer)
     assert_near(student.grad, torch.nn.functional.pad(exact.grad, (0, 4, 0, 1)))
@@ -134,7 +136,7 @@ def test_the_teacher_is_read_in_the_students_precision(divergence, dtypes):
     student = torch.randn(3, 7, dtype=dtypes[0], requires_grad=True)
     teacher = torch.randn(3, 7, dtype=dtypes[1]) + (1e5 if dtypes[1] == torch.float64 else 0)
     check_head(
-        lambda student: sl.distillation_loss(student, teacher, divergence=divergence, beta=0.3),
+        lambda student: sl.distillation_loss(student, teacher, **choice(divergence)),
         lambda x: exact_divergence(x, teacher.to(dtypes[0]).double(), divergence).mean(),
         {"input": student},
     )

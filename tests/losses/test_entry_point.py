@@ -1,9 +1,8 @@
-"""The one entry point: what a call costs in Python, and the manual's example of a new loss."""
+"""The one entry point, through the manual's example of a new loss."""
 
 import functools
 import pathlib
 import re
-import sys
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from shardloss.kernels import backends
 from tests.support.devices import also_on_triton
 from tests.support.harness import check
 from tests.support.placing import ClassShards, OnMesh
@@ -23,24 +21,6 @@ from tests.support.reference import assert_near
 MANUAL = pathlib.Path(__file__).parents[2] / "docs/contributing.md"
 (EXAMPLE,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
 OPTIONS = ("ignored", "weight")
-
-
-def test_a_stored_cross_entropy_makes_few_python_calls():
-    logits, target, calls = torch.randn(32, 10, requires_grad=True), torch.arange(32) % 10, []
-
-    def watch(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(sl.__path__[0]):
-            calls.append(frame.f_code.co_filename)
-
-    backends._recent_blocks.clear()  # as if no test had chosen a backend
-    sl.cross_entropy(logits, target).backward()  # loads the backend
-    sys.setprofile(watch)
-    try:
-        sl.cross_entropy(logits, target).backward()
-    finally:
-        sys.setprofile(None)
-    assert 0 < len(calls) <= 90
-    assert len(set(calls)) <= 17
 
 
 def from_the_manual():

@@ -222,7 +222,8 @@ class _Softmax:
                 call |= {to: call[key].detach() * 0.99 for key, to in pairs if key in call}
             else:
                 self._add_logits(TEACHER, case.has("fused_teacher"), dtype)
-            call["beta"] = self.random.choice([0.5, 0.1, 0.99])
+            beta = self.random.choice([0.5, 0.1, 0.99])
+            call["beta"] = beta if case.loss == "jsd" else 0.5
         elif case.loss == "top_teacher":
             k = min(self.random.choice([1, 2, 5]), int(self.allowed.sum()))
             order = torch.rand(*case.tokens, self.size).masked_fill(~self.allowed, -1)

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _private
-from shardloss._checks import check_number
 from shardloss.fusion.folding import FoldedLogits
 from shardloss.linear.logits import FoldedLinearLogits, LinearLogits
-from shardloss.losses.arguments import Call, check_options
+from shardloss.losses.arguments import Call
 from shardloss.losses.distillation import TopK
 from shardloss.losses.per_token import LazyLogits
+from shardloss.sharding import versions
 
 
 def call_loss(run: Callable[[Call], Any], call: Call, computed: Callable[[Any], Tensor]) -> Any:
@@ -34,6 +34,8 @@ def call_loss(run: Callable[[Call], Any], call: Call, computed: Callable[[Any], 
                 target = target.movedim(folded.class_dim, -1)
             call = call._replace(target=target, class_dim=-1)
         result = run(_private.map_instances(LazyLogits, computed, call))
+    if recipe and folded is not None and folded.mesh is None:  # it may have taken local parts
+        versions.guard(result if isinstance(result, tuple) else [result], recipe.operands)
     if folded is None or folded.placements is not None:
         return result
     # The model saw whole, plain logits, so it gets plain results. They are replicated.
@@ -75,9 +77,6 @@ def _takes_the_factor(call: Call, folded: FoldedLogits) -> bool:
     """Whether the temperature can apply it, which rounds no operand."""
     if call.teacher is not None or isinstance(call.target, TopK):  # they share the temperature
         return False
-    check_options(call)
-    if not isinstance(call.temperature, Tensor):
-        check_number("temperature", call.temperature)
     if not isinstance(folded.factor, Tensor):
         return True
     learns_entropy = folded.factor.requires_grad and "entropy" in call.needs

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from shardloss._checks import check_integer
+from shardloss._checks import as_integer
 from shardloss._private import MEGATRON_MATMUL, MEGATRON_POSTPROCESS, has_output_hooks
 from shardloss.integrations.hooks import Hooks
 from shardloss.linear.logits import LinearLogits
@@ -43,7 +43,7 @@ def fuse_loss(
         raise TypeError(f"model is a {type(model).__name__}, which holds no Megatron GPTModel")
     for name, value in (("vocab_size", vocab_size), ("workspace_bytes", workspace_bytes)):
         if value is not None:
-            check_integer(name, value, least=1)
+            as_integer(name, value, least=1)  # now, and again where it is used
     if vocab_size is not None and vocab_size > stages[0].vocab_size:
         raise ValueError(f"vocab_size is {vocab_size}, but the model has {stages[0].vocab_size}")
     fused = [

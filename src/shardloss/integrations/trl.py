@@ -51,6 +51,7 @@ def _score(
 ) -> tuple[Tensor | None, ...]:
     if unknown := set(outputs) - {"log_probs", *_OPTIONAL}:
         raise _HOOKS.changed(f"it asks for the outputs {sorted(unknown)}")
+    temperature, logit_scale = float(temperature), float(logit_scale)
     weight, bias = _operand(weight, hidden), None if bias is None else _operand(bias, hidden)
     if logit_scale <= 0:
         sign, logit_scale = (-1, -logit_scale) if logit_scale else (0, 1.0)
@@ -58,7 +59,7 @@ def _score(
     logits, cap = LinearLogits(hidden, weight, bias), final_logit_softcapping
     # TRL scales, caps, then divides. Moving the scale into the other two rounds no operand.
     softmax: dict[str, Any] = {
-        "softcap": None if cap is None else cap / logit_scale,
+        "softcap": None if cap is None else float(cap) / logit_scale,
         "temperature": temperature / logit_scale,
     }
 

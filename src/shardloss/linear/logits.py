@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from shardloss._checks import check_choice, check_floats, check_integer
+from shardloss._checks import as_integer, check_choice, check_floats
 from shardloss.linear.layer import Layer
 
 
@@ -47,7 +47,8 @@ class LinearLogits:
             check_floats("the linear bias", self.bias)
         check_choice("hidden_grad", self.hidden_grad, ("reduce", "partial"))
         if self.workspace_bytes is not None:
-            check_integer("workspace_bytes", self.workspace_bytes, least=1)
+            size = as_integer("workspace_bytes", self.workspace_bytes, least=1)
+            object.__setattr__(self, "workspace_bytes", size)
         if self.skip_ignored is not None and not isinstance(self.skip_ignored, bool):
             raise TypeError(f"skip_ignored must be a bool or None, got {self.skip_ignored!r}")
         self._check_shapes()

@@ -47,7 +47,8 @@ class Found(NamedTuple):
     scored: ScoredRows = ScoredRows()
 
 
-# The first fields of a `Stats`, since an op takes at most 64 arguments.
+_Fields = Sequence[Tensor | None]  # an op takes at most 64 arguments, but a list counts as one
+# The first fields of a `Stats`. Autograd may batch them, which it cannot do inside a list.
 _Arrived = NamedTuple("_Arrived", [(name, Tensor | None) for name in DIFFERENTIABLE])  # type: ignore[misc]
 _Results = tuple[Found, list[Tensor | None]]
 
@@ -66,12 +67,17 @@ def run(job: Job, faults: Faults, known: Found, upstream: Any, wanted: Sequence[
         overwrite = known.kept.values is None or not _private.backward_keeps_graph()
         return _loop(job, faults, known, upstream, wanted, overwrite)
     record = faults.to_send(job.student.hidden.device)
-    results = _op(job, record, faults.alike, known, upstream[: len(DIFFERENTIABLE)], list(wanted))
-    faults.record, faults.alike = results.pop(0), Alike()
-    records: Any = [
-        kind(*[results.pop(0) for _ in kind._fields]) for kind in (Stats, Kept, ScoredRows)
-    ]
-    return Found(*records), results
+    arrived, fields = upstream[: len(DIFFERENTIABLE)], [*known.stats, *known.kept, *known.scored]
+    faults.record, *results = _op(job, record, faults.alike, fields, arrived, list(wanted))
+    faults.alike = Alike()
+    return _found(results), results[-len(wanted) :]
+
+
+def _found(fields: _Fields) -> Found:
+    """From its records' fields, in order."""
+    kept, scored = len(Stats._fields), len(Stats._fields) + len(Kept._fields)
+    rows = fields[scored : scored + len(ScoredRows._fields)]
+    return Found(Stats(*fields[:kept]), Kept(*fields[kept:scored]), ScoredRows(*rows))
 
 
 def _loop(
@@ -193,9 +199,14 @@ def _holds_any(stats: Stats) -> bool:
 
 
 def _op_body(
-    job: Job, record: Tensor, alike: Alike, known: Found, upstream: _Arrived, wanted: Sequence[bool]
+    job: Job,
+    record: Tensor,
+    alike: Alike,
+    fields: _Fields,
+    upstream: _Arrived,
+    wanted: Sequence[bool],
 ) -> tuple[Any, ...]:
-    faults = Faults(record.clone(), alike)
+    faults, known = Faults(record.clone(), alike), _found(fields)
     overwrite = known.kept.values is None  # an op may not write to its arguments
     (stats, kept, scored), gradients = _loop(
         job, faults, known, Stats(*upstream), wanted, overwrite
@@ -204,12 +215,18 @@ def _op_body(
 
 
 def _op_shapes(
-    job: Job, record: Tensor, alike: Alike, known: Found, upstream: _Arrived, wanted: Sequence[bool]
+    job: Job,
+    record: Tensor,
+    alike: Alike,
+    fields: _Fields,
+    upstream: _Arrived,
+    wanted: Sequence[bool],
 ) -> tuple[Any, ...]:
     student, teacher, request, plan = job
     wide, stats, kept = compute_dtype(student.hidden.dtype), Stats(), Kept()
     scored = ScoredRows()
-    if not _holds_any(known.stats):  # one class of one shard has statistics of the same shapes
+    if not _holds_any(_found(fields).stats):
+        # One class of one shard has statistics of the same shapes.
         logits = student.hidden.new_empty((*student.hidden.shape[:-1], 1), dtype=wide)
         alone = _alone(job).request
         stats = statistics.read(logits, None if teacher.hidden is None else logits, alone, Faults())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._derivatives import refuse_double_backward
+from shardloss._derivatives import refuse_double_backward, savable
 from shardloss.kernels import rows
 from shardloss.linear.layer import Layer
 from shardloss.sharding import collectives
@@ -16,8 +16,6 @@ def pick(layer: Layer, columns: Tensor, backend: str) -> Tensor:
     picked = []
     for term in layer.terms():
         hidden, weight, bias, _ = term.tensors
-        if not torch.compiler.is_compiling() and hidden.is_inference():  # which cannot be saved
-            hidden = hidden.clone()
         settings = (layer.precision, layer.reduce_axes, backend)
         picked.append(_Pick.apply(hidden, weight, bias, columns, *settings))
     return sum(picked[1:], picked[0])  # type: ignore[no-any-return]
@@ -35,7 +33,9 @@ class _Pick(torch.autograd.Function):
         axes: collectives.Axes,
         backend: str,
     ) -> Any:
-        ctx.save_for_backward(hidden, weight, bias, columns)
+        if any(ctx.needs_input_grad):
+            operands = [None if x is None else savable(x) for x in (hidden, weight, bias)]
+            ctx.save_for_backward(*operands, columns)
         ctx.precision, ctx.axes, ctx.backend = precision, axes, backend
         return rows.logits(hidden, weight, bias, columns, precision, backend)
 

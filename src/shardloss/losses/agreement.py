@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import is_dtensor, wants_gradient
+from shardloss._checks import is_dtensor, may_change, wants_gradient
 from shardloss.kernels.token_contract import ALIKE, Alike
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.arguments import Call, Tokens
@@ -23,31 +23,28 @@ def to_compare(call: Call, tokens: Tokens, temperature: float | Tensor, request:
         "targets": _targets(tokens),
         "temperature": temperature,
         "label_smoothing": call.label_smoothing,
-        "z_loss": _unfrozen(factors.get("squared_logsumexp", 0), tokens.targets),
+        "z_loss": factors.get("squared_logsumexp", 0),
         "softcap": call.softcap or 0,
         "teacher_softcap": call.teacher_softcap or 0,
         "divergence": call.beta if call.teacher is not None else _renormalized(call.target),
         "reduction": ("mean", "sum", "none").index(call.reduction),
-        "normalizer": _normalizer(call.normalizer, tokens.targets),
+        "normalizer": _normalizer(call.normalizer),
         "weight": 1 if tokens.class_weight is None else tokens.class_weight,
         "statistics": _statistics(call, request),
         "hidden_grad": _sums_hidden_gradient(call.input),
         "token_weight": 1 if call.token_weight is None else tokens.weight,
     }
-    ordered = [values[name] for name in ALIKE]
+    ordered = [_on_device(values[name], tokens.targets) for name in ALIKE]
     return Alike(
         [0.0 if isinstance(x, Tensor) else float(x) for x in ordered],
         [x.detach() if isinstance(x, Tensor) else None for x in ordered],
     )
 
 
-def _unfrozen(number: float, like: Tensor) -> float | Tensor:
-    """A number that may change between steps. A compiler would recompile an op for each value."""
-    if not torch.compiler.is_compiling():
-        return number
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return number if has_static_value(number) else like.new_ones((), dtype=torch.float32) * number
+def _on_device(number: float | Tensor, like: Tensor) -> float | Tensor:
+    """As a number that changes between steps, it would keep the message out of a CUDA graph."""
+    changes = not isinstance(number, Tensor) and may_change(number)
+    return like.new_ones((), dtype=torch.float32) * number if changes else number
 
 
 def _renormalized(target: Any) -> int:
@@ -56,13 +53,13 @@ def _renormalized(target: Any) -> int:
     return 2 * student + getattr(target, "renormalize_teacher", False)
 
 
-def _normalizer(normalizer: Any, like: Tensor) -> float | Tensor:
+def _normalizer(normalizer: Any) -> float | Tensor:
     if normalizer is None or isinstance(normalizer, StepMean):
         return 0 if normalizer is None else -1
     if is_dtensor(normalizer):  # its parts may differ, and its whole could cost a collective
         split = [x for x in normalizer.placements if not x.is_replicate()]
         return 0 if split else normalizer.to_local()
-    return normalizer if isinstance(normalizer, Tensor) else _unfrozen(normalizer, like)
+    return normalizer  # type: ignore[no-any-return]
 
 
 def _statistics(call: Call, request: Request) -> int:

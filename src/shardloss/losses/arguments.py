@@ -1,6 +1,5 @@
 """`Call`, and the steps that read its arguments into checked, local tensors."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _checks, _private
-from shardloss._checks import check_floats, check_integer, check_number, check_tensor
+from shardloss._checks import LARGEST, SMALLEST, as_integer, as_number, check_floats, check_tensor
 from shardloss._derivatives import refuse_transforms
 from shardloss.kernels import memory, ops
 from shardloss.linear.layer import Layer
@@ -68,41 +67,55 @@ class Tokens(NamedTuple):
     share: Any = None  # of the mean's denominator: `weight` times its target's class weight
 
 
-def check_reduction(reduction: str, normalizer: Normalizer) -> None:
+def checked_normalizer(reduction: str, normalizer: Normalizer) -> Normalizer:
     _checks.check_choice("reduction", reduction, ("mean", "sum", "none"))
     if normalizer is None:
-        return
+        return None
     if reduction != "mean":
         raise ValueError(
             f"normalizer replaces the denominator of a mean, but reduction is {reduction!r}; "
             "use reduction='mean' or drop normalizer"
         )
     if not isinstance(normalizer, (Tensor, StepMean)):
-        check_number("normalizer", normalizer)
-    elif isinstance(normalizer, Tensor) and normalizer.numel() != 1:
+        return as_number("normalizer", normalizer)
+    if isinstance(normalizer, Tensor) and normalizer.numel() != 1:
         raise ValueError(f"normalizer must have one element, got shape {tuple(normalizer.shape)}")
+    return normalizer
 
 
-def check_options(call: Call) -> None:
-    check_reduction(call.reduction, call.normalizer)
-    check_integer("ignore_index", call.ignore_index)
-    for name, value in (("softcap", call.softcap), ("teacher_softcap", call.teacher_softcap)):
-        if value is not None:
-            check_number(name, value)
+def checked_options(call: Call) -> Call:
+    """`call`, with its numeric options as Python's own ints and floats."""
     if call.vocab is not None and not isinstance(call.vocab, Vocab):
         raise TypeError(
             f"vocab must be a shardloss.Vocab, got {call.vocab!r}; write Vocab(size, group)"
         )
+    cap, teacher_cap, temperature = call.softcap, call.teacher_softcap, call.temperature
+    if not isinstance(temperature, Tensor):
+        temperature = as_number("temperature", temperature)
+    return call._replace(
+        normalizer=checked_normalizer(call.reduction, call.normalizer),
+        ignore_index=as_integer("ignore_index", call.ignore_index),
+        class_dim=None if call.class_dim is None else as_integer("class_dim", call.class_dim),
+        softcap=None if cap is None else as_number("softcap", cap),
+        teacher_softcap=None if teacher_cap is None else as_number("teacher_softcap", teacher_cap),
+        temperature=temperature,
+    )
+
+
+def read_in_backward(call: Call) -> list[object]:
+    """The arguments that backward may read as they are. It has copies of the others."""
+    found: list[object] = [call.target, call.weight]
+    for logits in (call.input, call.teacher):
+        found += logits._layer().tensors if isinstance(logits, LinearLogits) else [logits]
+    return found
 
 
 def check_transforms(call: Call) -> None:
-    values = [*call, *call.extras]
-    ops_only = call.support is None and call.read_stats is None and not call.check_maths
-    for value in (call.input, call.teacher):
-        if isinstance(value, LinearLogits):
-            values, ops_only = [*values, *value._layer().tensors], False
+    fused = isinstance(call.input, LinearLogits) or isinstance(call.teacher, LinearLogits)
+    ops_only = call.support is None and call.read_stats is None and not (call.check_maths or fused)
     whole = call.vocab is None or call.vocab.group is None
-    refuse_transforms(values, ops_only and whole and not isinstance(call.normalizer, StepMean))
+    can_map = ops_only and whole and not isinstance(call.normalizer, StepMean)
+    refuse_transforms([*call, *call.extras, *read_in_backward(call)], can_map)
 
 
 def open_input(input: Any, class_dim: int | None, vocab: Vocab | None) -> tuple[Layer, Layout]:
@@ -117,8 +130,6 @@ def open_input(input: Any, class_dim: int | None, vocab: Vocab | None) -> tuple[
     ndim = input.dim()
     if ndim == 0:
         raise ValueError("input is a scalar; it needs a dimension of classes")
-    if class_dim is not None:
-        check_integer("class_dim", class_dim)
     class_dim = min(1, ndim - 1) if class_dim is None else class_dim
     if not -ndim <= class_dim < ndim:
         raise ValueError(
@@ -238,19 +249,17 @@ def read_temperature(
     """This rank's part of it; and ``1 / temperature`` for each local token, or None if it is 1."""
     shape = layout.local_tokens
     if not isinstance(temperature, Tensor):
-        if type(temperature) is not float or temperature != 1:
-            check_number("temperature", temperature)
-        if temperature == 1:
-            return 1.0, None
-        scale = torch.full(shape, 1 / temperature, dtype=layout.dtype, device=layout.device)
-        return temperature, scale
+        like = {"dtype": layout.dtype, "device": layout.device}
+        if _checks.may_change(temperature):  # only arithmetic leaves it a symbol
+            return temperature, torch.ones(shape, **like) / temperature  # type: ignore[call-overload]
+        return temperature, None if temperature == 1 else torch.full(shape, 1 / temperature, **like)  # type: ignore[call-overload]
     if temperature.dim() == 0:
         local = layout.shared_by_tokens("temperature", temperature)
         each = local.to(layout.device, non_blocking=local.is_cpu).expand(shape)
     else:
         each = layout.per_token("temperature", temperature)
     each = only_scored(each.to(layout.dtype), scored, 1)
-    layout.faults.check("bad_temperature", ~((each > 0) & (each < math.inf)), each)
+    layout.faults.check("bad_temperature", ~((each >= SMALLEST) & (each <= LARGEST)), each)
     return each if temperature.dim() else local, each.reciprocal()
 
 

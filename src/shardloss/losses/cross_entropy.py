@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shardloss._checks import check_floats, check_number
+from shardloss._checks import as_number, check_floats
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.arguments import Call, Normalizer, Tokens, no_targets
 from shardloss.losses.per_token import per_token
@@ -57,8 +57,8 @@ def cross_entropy(
     >>> shardloss.cross_entropy(logits, torch.tensor([0]), label_smoothing=0.1)
     tensor(0.7798)
     """
-    check_number("label_smoothing", label_smoothing, zero=True, most=1)
-    check_number("z_loss", z_loss, zero=True)
+    label_smoothing = as_number("label_smoothing", label_smoothing, zero=True, most=1)
+    z_loss = as_number("z_loss", z_loss, zero=True)
     has_probs = isinstance(target, Tensor) and target.is_floating_point()
     factors = {} if has_probs else {"logprob": label_smoothing - 1.0}
     if has_probs or label_smoothing:

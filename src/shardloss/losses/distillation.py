@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_choice, check_floats, check_number, check_tensor, wants_gradient
+from shardloss._checks import (
+    SMALLEST,
+    as_number,
+    check_choice,
+    check_floats,
+    check_tensor,
+    wants_gradient,
+)
 from shardloss.kernels.merge import product
 from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear.logits import LinearLogits
@@ -18,6 +25,10 @@ from shardloss.losses.arguments import Call, Normalizer, Tokens
 from shardloss.losses.per_token import per_token
 from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
+
+_DEFAULT_BETA = 0.5
+# The most that rounding makes of a log-probability, and of a sum of bf16 probabilities.
+_LOGPROB_ROUNDING, _PROBS_ROUNDING = 1e-3, 1.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,8 +40,8 @@ class TopK:
 
     Args:
         indices: ``[..., K]`` global classes, distinct for each token, the same on all class shards.
-        logprobs: ``[..., K]``; logits will do if the teacher is renormalised. ``-inf`` marks an
-            unused slot, whose index is not read.
+        logprobs: ``[..., K]``; logits will do if the teacher is renormalised, but probabilities
+            raise. ``-inf`` marks an unused slot, whose index is not read.
         renormalize_teacher: If False, `logprobs` are used as they are, with no temperature. The
             sum is then the dense KL's terms at these classes, and can be negative.
         renormalize_student: If True, the student too is a softmax over the K classes alone.
@@ -66,7 +77,7 @@ def distillation_loss(
     teacher: Tensor | LinearLogits | TopK,
     *,
     divergence: str = "forward_kl",
-    beta: float = 0.5,
+    beta: float = _DEFAULT_BETA,
     temperature: float | Tensor = 1.0,
     token_weight: Tensor | None = None,
     reduction: str = "mean",
@@ -92,12 +103,7 @@ def distillation_loss(
     tensor(0.1733)
     """
     check_choice("divergence", divergence, ("forward_kl", "reverse_kl", "jsd"))
-    check_number("beta", beta, zero=True, most=1)
-    if divergence == "jsd" and not 0 < beta < 1:
-        raise ValueError(
-            f"beta is {beta}, where the JSD is always zero; it must lie strictly between 0 and 1. "
-            "For its limits, use 'forward_kl' or 'reverse_kl'"
-        )
+    beta = _beta_of(divergence, as_number("beta", beta, zero=True, most=1))
     if isinstance(teacher, TopK) and (divergence != "forward_kl" or teacher_softcap is not None):
         raise ValueError(
             "a TopK teacher serves only divergence='forward_kl', with no teacher_softcap; "
@@ -119,7 +125,6 @@ def distillation_loss(
         return loss(student, teacher, _top_k_divergence, teacher, read_targets=_top_k)  # type: ignore[no-any-return]
     if not isinstance(teacher, LinearLogits):
         check_floats("teacher", teacher)
-    beta = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": float(beta)}[divergence]
     fused = isinstance(student, LinearLogits), isinstance(teacher, LinearLogits)
     # Backward then makes logits again, and a graph could not save a teacher from inference mode.
     if any(fused) and (reduction == "none" or not fused[0]) and torch.compiler.is_compiling():
@@ -128,12 +133,41 @@ def distillation_loss(
     return loss(student, None, {"divergence": 1.0}, several_targets=True, **other)  # type: ignore[no-any-return]
 
 
+def _beta_of(divergence: str, beta: float) -> float:
+    """The kernels take the two KLs as the JSD's limits."""
+    if divergence == "jsd":
+        if not SMALLEST <= beta < 1:
+            raise ValueError(
+                f"beta is {beta}, where the JSD is always zero; it must lie strictly between 0 "
+                "and 1. For its limits, use 'forward_kl' or 'reverse_kl'"
+            )
+        return beta
+    limit = float(divergence == "reverse_kl")
+    if beta != _DEFAULT_BETA and beta != limit:
+        raise ValueError(
+            f"beta is {beta}, but it has no effect on {divergence!r}; "
+            "pass divergence='jsd', or leave beta out"
+        )
+    return limit
+
+
+def _check_logs(teacher: TopK, logq: Tensor, used: Tensor, layout: Layout) -> None:
+    """Probabilities would pass for nearly equal logits, and teach next to nothing."""
+    values = logq.where(used, 0)
+    if not teacher.renormalize_teacher:
+        layout.faults.check("not_logprobs", values > _LOGPROB_ROUNDING, values)
+    elif values.shape[-1] > 1:  # one class gets all the probability, whatever its value
+        like_probs = ((values.amin(-1) >= 0) & (values.sum(-1) <= _PROBS_ROUNDING)).all()
+        layout.faults.check("probabilities", like_probs & (values > 0), values)
+
+
 def _top_k(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
     teacher = call.target
     indices = layout.per_token("TopK indices", teacher.indices, trailing=1).long()
     logq = layout.per_token("TopK logprobs", teacher.logprobs.detach(), trailing=1).to(layout.dtype)
     used = logq != -math.inf if scored is None else (logq != -math.inf) & scored.unsqueeze(-1)
     targets = arguments.screen(layout, indices, used, None, "top_k")[0]
+    _check_logs(teacher, logq, used, layout)
     ordered = targets.sort(-1).values
     earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
     layout.faults.check("repeat", (earlier == later) & (later != NO_TARGET), later)

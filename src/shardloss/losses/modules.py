@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import Normalizer, check_reduction
+from shardloss.losses.arguments import Normalizer, checked_normalizer
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.sharding.vocab import Vocab
@@ -26,14 +26,13 @@ class _ClassLoss(nn.Module):
         normalizer: Normalizer = None,
     ) -> None:
         super().__init__()
-        check_reduction(reduction, normalizer)
         self.register_buffer("weight", weight)  # the same state_dict key as torch's modules
         self.register_buffer("token_weight", token_weight, persistent=False)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.class_dim = class_dim
         self.vocab = vocab
-        self.normalizer = normalizer
+        self.normalizer = checked_normalizer(reduction, normalizer)
 
     def _shared(self, token_weight: Tensor | None, normalizer: Normalizer) -> dict[str, Any]:
         return {

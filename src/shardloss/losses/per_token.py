@@ -19,6 +19,7 @@ from shardloss.losses.arguments import Call, Tokens, only_scored
 from shardloss.losses.token_function import TokenFunction, visible
 from shardloss.losses.typecheck import typechecked
 from shardloss.means.step_mean import Counting, StepMean
+from shardloss.sharding import versions
 from shardloss.sharding.layout import Layout
 from shardloss.softmax import gradient, statistics
 from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats
@@ -41,7 +42,7 @@ def per_token(input: Any, target: Any, maths: Any, *extras: Any, **options: Any)
     gives a dict of their factors instead, which is quicker and keeps three matmuls under
     torch.compile. With None, the result is the statistics. `options` are the fields of `Call`.
     """
-    call = Call(input, target, maths, extras, **options)
+    call = arguments.checked_options(Call(input, target, maths, extras, **options))
     run = _run if _private.spmd_checker() is None else functools.partial(typechecked, _run)
     if not torch.compiler.is_compiling() and _private.count_dispatch_modes():
         run = functools.partial(_private.outside_selective_checkpoint, run)
@@ -53,7 +54,6 @@ def per_token(input: Any, target: Any, maths: Any, *extras: Any, **options: Any)
 
 def _run(call: Call) -> Any:
     # 1. Check the arguments, and take this rank's part of each.
-    arguments.check_options(call)
     if _private.in_func_or_dual_level():
         arguments.check_transforms(call)
     student, layout = arguments.open_input(call.input, call.class_dim, call.vocab)
@@ -95,6 +95,8 @@ def _run(call: Call) -> Any:
         stats, zero_with_gradients = linear.read(student, teacher, request, layout.faults, upstream)
     if kept is not None:
         stats = kept._replace(**{name: getattr(stats, name) for name in request.needs})
+    if type(layout) is not Layout:
+        versions.guard(stats, arguments.read_in_backward(call))
     if learns_scale:
         stats = gradient.with_temperature_gradient(stats, scale)  # type: ignore[arg-type]
 
@@ -132,7 +134,7 @@ def _request(
         )
     soft, classes, backend = SoftTargets(), layout.classes, layout.backend
     if "soft_logprob" in needs:
-        smoothing = float(call.label_smoothing)
+        smoothing = call.label_smoothing
         class_weight = None if tokens.class_weight is None else tokens.class_weight.contiguous()
         soft = SoftTargets(class_weight, tokens.probs, 1 - smoothing, smoothing / classes.size)
     if call.top > classes.size:
@@ -144,10 +146,10 @@ def _request(
         backend=backend,
         targets=tokens.targets,
         scored=tokens.scored,
-        softcap=None if call.softcap is None else float(call.softcap),
+        softcap=call.softcap,
         scale=None if scale is None else scale.detach(),
         soft=soft,
-        teacher_softcap=None if call.teacher_softcap is None else float(call.teacher_softcap),
+        teacher_softcap=call.teacher_softcap,
         beta=call.beta,
         needs=(*needs, "entropy") if learns_scale else needs,
         top=call.top,
@@ -218,7 +220,8 @@ def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor) -> Tensor:
         if not isinstance(normalizer, Tensor):
             return layout.replicated_result(total / normalizer)
         count = layout.whole("normalizer", normalizer).reshape(())
-        count = count.to(total, non_blocking=count.is_cpu)  # or the copy would wait for the device
+        # A blocking copy would wait for the device. With none, the caller could change it.
+        count = count.to(total, non_blocking=count.is_cpu, copy=True)
     # As in torch, a mean over nothing is NaN and its gradient is zero.
     some = count.bool()
     count = count.where(some, count.detach()) if count.requires_grad else count

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_integer, check_tensor, is_dtensor
+from shardloss._checks import as_integer, check_tensor, is_dtensor
 
 
 def shift_labels(
@@ -19,7 +19,7 @@ def shift_labels(
     tensor([   6, -100,    8, -100])
     """
     check_tensor("labels", labels)
-    check_integer("ignore_index", ignore_index)
+    ignore_index = as_integer("ignore_index", ignore_index)
     if labels.is_floating_point() or labels.dim() == 0 or is_dtensor(labels):
         raise TypeError(
             "labels must be a plain integer tensor with a sequence dimension, not yet sharded; "

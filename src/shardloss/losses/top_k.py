@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_integer
+from shardloss._checks import as_integer
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.distillation import TopK
 from shardloss.losses.per_token import per_token
@@ -28,7 +28,7 @@ def top_k(
     >>> top.indices, top.logprobs.exp()
     (tensor([[1, 3, 0]]), tensor([[0.5000, 0.2500, 0.1250]]))
     """
-    check_integer("k", k, least=1)
+    k = as_integer("k", k, least=1)
     with torch.no_grad():
         stats = per_token(
             input,

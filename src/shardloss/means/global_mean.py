@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_floats, check_integer
+from shardloss._checks import as_integer, check_floats
 from shardloss.means.counting import count_micro_batches
 from shardloss.means.data_parallel import Model
 from shardloss.means.step_mean import Counting, StepMean, default_device, device_of
@@ -65,7 +65,8 @@ class GlobalMean(StepMean):
         device: torch.device | str | None = None,
         schedule: Any = None,
     ) -> None:
-        check_integer("ignore_index", ignore_index)
+        ignore_index = as_integer("ignore_index", ignore_index)
+        class_dim = None if class_dim is None else as_integer("class_dim", class_dim)
         if weight is not None:
             check_floats("weight", weight)
             weight = whole(weight.detach())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._checks import check_choice, check_floats, check_integer, check_tensor, is_dtensor
+from shardloss._checks import as_integer, check_choice, check_floats, check_tensor, is_dtensor
 from shardloss.means.data_parallel import read_data_ranks
 from shardloss.sharding import spmd
 from shardloss.sharding.classes import ClassShard
@@ -66,13 +66,14 @@ def reduce_sequences(
     weights = torch.ones_like(local)
     if token_weight is not None:
         check_tensor("token_weight", token_weight)
-        weights = layout.per_logit("token_weight", token_weight).to(local.dtype)
+        weights = layout.per_logit("token_weight", token_weight).to(local.dtype, copy=True)
     parts = [local.where(weights != 0, 0) * weights, weights][: 1 if reduction == "sum" else 2]
 
     axes = layout.classes.axes
     if sequence_ids is None or sequences is None:
         sums = [part.sum(-1) for part in parts]
     else:
+        sequences = as_integer("sequences", sequences, least=0)
         slots, axes = _slots(layout, sequence_ids, sequences), axes + layout.token_axes
         # float64, so that the order in which a GPU adds does not show.
         zeros = local.new_zeros(sequences + 1, dtype=torch.float64)
@@ -102,7 +103,6 @@ def _open(values: Any, group: Any, grad_reduction: str | None) -> tuple[Tensor, 
 def _slots(layout: Layout, sequence_ids: Tensor, sequences: int) -> Tensor:
     """Each local token's sequence; one past the last for none."""
     check_tensor("sequence_ids", sequence_ids)
-    check_integer("sequences", sequences, least=0)
     if sequence_ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"sequence_ids must be int64 or int32, got {sequence_ids.dtype}")
     ids = layout.per_logit("sequence_ids", sequence_ids).flatten().long()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardloss._derivatives import refuse_to_spread
 from shardloss.patching.table import LOSSES, Loss
+from shardloss.sharding import versions
 from shardloss.sharding.alignment import align
 from shardloss.sharding.layout import Layout
 
@@ -32,6 +33,7 @@ def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = F
         losses, parts = torch.zeros(layout.local_tokens, device=layout.device), None
         losses = losses if class_dim is None else losses.unsqueeze(class_dim)
 
+    versions.guard([losses], tensors.values())
     dtype = losses.dtype if losses.is_floating_point() else torch.float32
     wide = torch.promote_types(dtype, torch.float32)
     if class_dim is not None:

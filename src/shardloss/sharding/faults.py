@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _private
+from shardloss._checks import LARGEST, SMALLEST
 from shardloss._ops import define
 from shardloss.kernels.token_contract import ALIKE, RECORD_SIZE, SHARD_FAULTS, Alike
 from shardloss.kernels.torch_tokens import note
@@ -22,7 +23,8 @@ _MESSAGES = {
     "elsewhere": "another rank got a bad target or argument; see its error",
     "target": "target {seen} is out of range for {expected} classes; "
     "targets are global class indices or ignore_index",
-    "bad_temperature": "temperature must be positive and finite for every scored token, got {seen}",
+    "bad_temperature": "temperature must be positive and finite for every scored token: "
+    f"at least {SMALLEST} and at most {LARGEST}, got {{seen}}",
     "tiling": "the vocab shards do not tile the vocabulary: one starts at class {seen}, but those "
     "before it end at {expected}; give each rank's first class as Vocab(start=...)",
     "coverage": "the vocab shards do not tile the vocabulary: they hold {seen} of its {expected} "
@@ -44,6 +46,10 @@ _MESSAGES = {
     "support": "support id {seen} is out of range for {expected} classes; "
     "ids are global, and -1 is padding",
     "repeat": "TopK index {seen} is repeated for one token; an unused slot needs a logprob of -inf",
+    "not_logprobs": "TopK logprobs hold {seen}, but with renormalize_teacher=False they must be "
+    "log-probabilities; take the log of probabilities, or the log_softmax of all logits",
+    "probabilities": "TopK logprobs look like probabilities: none is negative, and no token's sum "
+    "is above 1; pass their log, or if they are logits, their log_softmax",
     "sequence": "sequence_ids holds {seen}, but there are only {expected} sequences; "
     "ids run from 0, and a negative one means none",
     "targets": "target differs between the ranks that share the vocab, or support does, or which "

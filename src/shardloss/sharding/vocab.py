@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _private
-from shardloss._checks import check_integer
+from shardloss._checks import as_integer
 from shardloss.sharding.collectives import Axis, axes_of_group, process_group
 
 
@@ -34,9 +34,9 @@ class Vocab:
     start: int | None = None
 
     def __post_init__(self) -> None:
-        check_integer("Vocab size", self.size, least=1)
+        object.__setattr__(self, "size", as_integer("Vocab size", self.size, least=1))
         if self.start is not None:
-            check_integer("Vocab start", self.start, least=0)
+            object.__setattr__(self, "start", as_integer("Vocab start", self.start, least=0))
         if self.group is not None:
             process_group("Vocab group", self.group)
         elif self.start:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _private
-from shardloss._derivatives import allow_first_order_only, refuse_double_backward
+from shardloss._derivatives import allow_first_order_only, refuse_double_backward, savable
 from shardloss._ops import FlatArguments, parameters_of
 from shardloss.kernels import ops
 from shardloss.kernels.contract import Coefficients, Logits
@@ -108,19 +108,15 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
     """
     arguments = FlatArguments(dict(list(parameters_of(backward).items())[2:]))
     places = [arguments.names.index(name) for name in inputs]
-    teachers = [name.startswith("teacher") for name in arguments.names]
 
     class Statistics(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *flat: Any) -> Any:
             tensors, others, results = [], [], []
             eager = not torch.compiler.is_compiling()
-            for x, of_teacher in zip(flat, teachers, strict=True):
+            for x in flat:
                 saves = isinstance(x, Tensor)
-                # `save_for_backward` refuses an inference tensor. A teacher is too large to copy.
-                if saves and eager and x.is_inference():
-                    x, saves = x if of_teacher else x.clone(), False
-                tensors.append(x if saves else None)
+                tensors.append(savable(x) if saves else None)
                 others.append(None if saves else x)
             ctx.save_for_backward(*tensors)
             ctx.others = tuple(others)
@@ -134,7 +130,7 @@ def with_backward(backward: Callable[..., Sequence[Any]], *inputs: str) -> Calla
         @staticmethod
         def backward(ctx: Any, *upstream: Tensor) -> Any:
             refuse_double_backward(*upstream)
-            flat, wanted, results = list(ctx.others), [], [None] * len(teachers)
+            flat, wanted, results = list(ctx.others), [], [None] * len(arguments.names)
             if upstream[0] is None and all([x is None for x in upstream]):  # noqa: C419
                 return tuple(results)
             for place, x in enumerate(ctx.saved_tensors):

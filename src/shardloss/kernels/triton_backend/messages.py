@@ -1,6 +1,6 @@
 """Writing a shard's message and checking all: functions of the `TokenBackend`, and kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,9 +33,7 @@ def write_message(
     alike: Alike,
 ) -> Tensor:
     message = EmptyResults.write_message(values, spare)
-    # Triton would compile again for other sizes in a tuple, so they are given as multiples.
-    unit = min((x.numel() for x in values if x.numel()), default=1)
-    parts = (contiguous(*values), unit, tuple(x.numel() // unit for x in values))
+    parts = (contiguous(*values), _odd_lengths(values))
     header = (*contiguous(record), start, class_count(start, columns, size), size)
     arguments = (message, len(message), *parts, *header, *_flat(alike, message.device))
     launch(pack_message, programs_for(len(message), TOKENS), *arguments)
@@ -52,10 +50,13 @@ def _flat(alike: Alike, device: torch.device) -> tuple[Any, ...]:
             numbers[slot] = float(tensor)
     if not tensors:
         return tuple(numbers), None, None, 0, None
-    # An odd number above 1 is one for which Triton would not compile again.
-    lengths = tuple(2 * x.numel() + 3 for x in tensors.values())
-    count = token_contract.target_count(tensors[0])
+    lengths, count = _odd_lengths(tensors.values()), token_contract.target_count(tensors[0])
     return tuple(numbers), tuple(tensors.values()), lengths, count, tuple(tensors)
+
+
+def _odd_lengths(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    """In a tuple, Triton would compile again for a 1 or a multiple of 16. `_length` undoes this."""
+    return tuple(2 * x.numel() + 3 for x in tensors)
 
 
 def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
@@ -70,15 +71,14 @@ def pack_message(
     message: tl.tensor,
     length: tl.int64,
     values: tl.tuple,
-    unit: tl.int64,
-    UNITS: tl.constexpr,
+    value_lengths: tl.tuple,
     record: tl.tensor,
     start: tl.int64,
     width: tl.int64,
     size: tl.int64,
     numbers: tl.tuple,
     tensors: tl.tuple,
-    odd_lengths: tl.tuple,
+    tensor_lengths: tl.tuple,
     target_count: tl.int64,
     SLOTS: tl.constexpr,
 ) -> None:
@@ -86,9 +86,9 @@ def pack_message(
     places, exist = run_of_tokens(tl.program_id(0), length, TOKENS)
     run, offsets = tl.full([TOKENS], 0, tl.float64), places - _HEADER
     for part in tl.static_range(len(values)):
-        inside = (offsets >= 0) & (offsets < unit * UNITS[part])
+        inside = (offsets >= 0) & (offsets < _length(value_lengths[part]))
         run = tl.where(inside, tl.load(values[part] + offsets, inside, 0).to(tl.float64), run)
-        offsets -= unit * UNITS[part]
+        offsets -= _length(value_lengths[part])
     tl.store(message + places, run, exist & (places >= _HEADER))
     if tl.program_id(0) == 0:
         slots = tl.arange(0, 32)
@@ -102,13 +102,18 @@ def pack_message(
             header = tl.where(slots == _RECORD + 3 + i, numbers[i], header)
         if tensors is not None:
             for i in tl.static_range(len(tensors)):
-                count = tl.cast(odd_lengths[i] // 2 - 1, tl.int64)
+                count = _length(tensor_lengths[i])
                 if i == 0:
                     number = (_checksum(tensors[i], count) + target_count).to(tl.float64)
                 else:
                     number = _digest(tensors[i], count)
                 header = tl.where(slots == _RECORD + 3 + SLOTS[i], number, header)
         tl.store(message + slots, header, slots < _HEADER)
+
+
+@triton.jit
+def _length(odd: tl.tensor) -> tl.tensor:
+    return tl.cast(odd // 2 - 1, tl.int64)
 
 
 @triton.jit
