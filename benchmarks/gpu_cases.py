@@ -27,6 +27,7 @@ class Case(NamedTuple):
     classes: int
     softcap: float | None = None
     frozen_head: bool = False
+    shard: bool = False  # whether it is one of eight class shards, which gpu_shard stands in for
     goal: float | None = None  # for shardloss on an H100 or H200, as a multiple of the floor
 
     @property
@@ -38,7 +39,8 @@ class Case(NamedTuple):
         shape = " x ".join(str(size) for size in (self.tokens, self.features, self.classes) if size)
         softcap = f", softcap {self.softcap:g}" if self.softcap else ""
         frozen = ", frozen head" if self.frozen_head else ""
-        return f"{'fused_' if self.fused else ''}{self.loss} {shape}{softcap}{frozen}"
+        shard = ", class shard" if self.shard else ""
+        return f"{'fused_' if self.fused else ''}{self.loss} {shape}{softcap}{frozen}{shard}"
 
     def toy(self):
         """The same at a tiny size. Rows keep their alignment, and so their kernels' binaries."""
@@ -76,29 +78,29 @@ class Case(NamedTuple):
         return torch.randn(self.tokens, self.features, **like), weight
 
 
-STORED = Case("cross_entropy", 8192, None, 131072, goal=1.10)
-# An eighth of 128256 classes, timed without the exchange between shards.
-STORED_SHARD = Case("cross_entropy", 8192, None, 16032, goal=1.10)
+STORED = Case("cross_entropy", 8192, None, 131072, goal=1.05)
+STORED_SHARD = Case("cross_entropy", 8192, None, 16032, shard=True, goal=1.05)
 STORED_KL = Case("forward_kl", 8192, None, 131072)
-FUSED = Case("cross_entropy", 8192, 4096, 128256, goal=1.08)
+FUSED = Case("cross_entropy", 8192, 4096, 128256, goal=1.05)
 FUSED_NARROW = Case("cross_entropy", 8192, 1024, 128256, goal=1.20)
+FUSED_SHARD = Case("cross_entropy", 8192, 4096, 16032, shard=True)
+ROUTES = [FUSED, Case("cross_entropy", 8192, 2048, 128256), FUSED_NARROW]
 
 # The most wanted come first, since a slow peer may not reach the last.
 CASES = [
     STORED,
     FUSED,
     STORED_SHARD,
-    FUSED_NARROW,
-    Case("cross_entropy", 8192, None, 50257, goal=1.15),
-    Case("cross_entropy", 8192, 2048, 128256),
+    FUSED_SHARD,
+    *ROUTES[1:],
+    Case("cross_entropy", 8192, None, 50257, goal=1.05),
     Case("cross_entropy", 2048, 4096, 128256),
     Case("cross_entropy", 8192, 4096, 128256, frozen_head=True),
-    Case("cross_entropy", 8192, 4096, 16032),
     Case("cross_entropy", 8192, 1024, 50257),
     Case("cross_entropy", 8192, None, 131072, softcap=30.0),
     Case("cross_entropy", 8192, 4096, 128256, softcap=30.0),
     Case("cross_entropy", 2048, None, 131072),
-    Case("cross_entropy", 65536, None, 16032),
+    Case("cross_entropy", 65536, None, 16032, shard=True),
     Case("logprob_with_entropy", 8192, None, 131072),
     STORED_KL,
     Case("token_loss", 8192, 4096, 128256),
@@ -113,6 +115,6 @@ CASES = [
 ]
 
 
-def select(toy, only=""):
+def select(toy, only="", among=CASES):
     """The cases whose titles at full size hold `only`."""
-    return [case.toy() if toy else case for case in CASES if only in case.title]
+    return [case.toy() if toy else case for case in among if only in case.title]

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from gpu_cases import KEPT
+from gpu_shard import vocab_of
 
 import shardloss as sl
 
@@ -16,7 +17,7 @@ def ours(case, inputs, backend="triton", **layer_options):
     def logits_of(side):
         return sl.LinearLogits(*side, **layer_options) if case.fused else side[0]
 
-    logits, options = logits_of(inputs.student), {"softcap": case.softcap}
+    logits, options = logits_of(inputs.student), {"softcap": case.softcap, "vocab": vocab_of(case)}
     with sl.use_backend(backend):
         if case.loss == "cross_entropy":
             return sl.cross_entropy(logits, *inputs.per_token, **options)
@@ -37,7 +38,7 @@ def ours(case, inputs, backend="triton", **layer_options):
 
 def ours_in_place(case, inputs):
     """Cross entropy of stored bf16 logits, which their gradient then replaces."""
-    options = {"softcap": case.softcap, "inplace_backward": True}
+    options = {"softcap": case.softcap, "vocab": vocab_of(case), "inplace_backward": True}
     with sl.use_backend("triton"):
         return sl.cross_entropy(_stored(inputs.student), *inputs.per_token, **options)
 

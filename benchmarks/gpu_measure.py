@@ -46,7 +46,11 @@ def _prepare_interpreter():
 
 @_row
 def measure(case, loss, as_graph=False):
-    """Forward plus backward of ``loss(case, inputs)``. A CUDA graph leaves out the host's time."""
+    """Forward plus backward of ``loss(case, inputs)``, and apart from that the host's time.
+
+    As called, a step takes the longer of the host's time and the device's. A CUDA graph, where
+    there is a GPU, takes the device's.
+    """
     inputs = case.inputs(DEVICE)
     leaves = inputs.leaves
     originals = [leaf.detach().clone() for leaf in leaves]
@@ -58,10 +62,12 @@ def measure(case, loss, as_graph=False):
     figures = _summary(*step())
     figures["intact"] = all(map(torch.equal, leaves, originals))
     del originals
-    if as_graph:
+    figures["host_ms"] = _host_milliseconds(step)
+    if as_graph and GPU:
         graph, result, figures["MiB"] = _capture(step)
         graph.replay()
-        return figures | _summary(*result) | {"ms": _milliseconds(graph.replay)}
+        figures |= _summary(*result) if figures["intact"] else {}  # else it read other inputs
+        return figures | {"ms": _milliseconds(graph.replay), "graph": True}
     return figures | {"MiB": _peak_mebibytes(step), "ms": _milliseconds(step)}
 
 
@@ -170,6 +176,19 @@ def _milliseconds(run):
         return statistics.median([once, burst(1), burst(1)])
     calls = min(50, math.ceil(BURST_MILLISECONDS / max(once, 1e-3)))
     return statistics.median(burst(calls) for _ in range(BURSTS))
+
+
+def _host_milliseconds(run):
+    """The median time to queue a call for an idle device, with any waits that the call makes."""
+    if not GPU:
+        return None
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        run()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times)
 
 
 def _peak_mebibytes(run):

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib
 import pkgutil
-import statistics
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,13 +15,11 @@ import gpu_losses
 import gpu_rows
 from gpu_machine import share
 from gpu_measure import measure, measure_floor
+from gpu_rows import DEFAULT, DEFAULT_AGAIN, best
 from gpu_worker import Worker
 
 # Against the default's result. Another order of summing may round a bf16 gradient the other way.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 2**-7
-# A gain under this, or under the gap between the default's two timings, is noise.
-LEAST_GAIN = 0.01
-DEFAULT, DEFAULT_AGAIN = "default", "default, again"
 
 
 class Candidate(NamedTuple):
@@ -91,7 +88,9 @@ def comparisons(toy):
     return [
         Comparison("Triton's matmul against the library's", fused, matmuls),
         Comparison("kernel sizes", stored, [*summing, *writing, *warps]),
-        Comparison("workspace and tiles", fused, [*workspaces, *tiles]),
+        Comparison(
+            "workspace and tiles", [*fused, *sized(gpu_cases.FUSED_SHARD)], [*workspaces, *tiles]
+        ),
     ]
 
 
@@ -102,25 +101,6 @@ def run(record, comparisons, workers, deadline):
         end = share(deadline, work[index] / sum(work[index:]))
         problems += _compare(record, comparison, workers, end)
     return problems
-
-
-def best(tables):
-    """The best candidate over these cases' rows, and its time as a multiple of the default's.
-
-    It must have run, with the right result, in every case where the default did.
-    """
-    tables = [rows for rows in tables if "ms" in rows[DEFAULT]]
-    if not tables:
-        return None
-    ratios = {
-        name: statistics.geometric_mean(rows[name]["ms"] / rows[DEFAULT]["ms"] for rows in tables)
-        for name in tables[0]
-        if all(rows[name].get("wrong") is False for rows in tables)
-    }
-    noise = max(LEAST_GAIN, abs(ratios.pop(DEFAULT_AGAIN, 1.0) - 1))
-    winners = [name for name, ratio in ratios.items() if ratio < 1 - noise]
-    winner = min(winners, key=ratios.get, default=DEFAULT)
-    return {"name": winner, "over_default": ratios.get(winner, 1.0), "noise": noise}
 
 
 def _compare(record, comparison, workers, deadline):
@@ -169,18 +149,15 @@ def _compare(record, comparison, workers, deadline):
     record.put("tuning", comparison.name, "best", value=choices)
     for title, choice in choices.items():
         if choice:
-            gain = f"{choice['over_default']:.3f} x default, noise {choice['noise']:.3f}"
-            record.say(f"best for {title}: {choice['name']} ({gain})")
+            record.say(f"best for {title}: {gpu_rows.gain(choice)}")
     return problems
 
 
 def _measure(case, candidate):
     for name, value in candidate.constants.items():
         _set_constant(name, value)
-    return measure(
-        case,
-        functools.partial(gpu_losses.ours, backend=candidate.backend, **candidate.layer_options),
-    )
+    loss = functools.partial(gpu_losses.ours, backend=candidate.backend, **candidate.layer_options)
+    return measure(case, loss, case.shard)  # as called, a shard's time would be Python's
 
 
 def _set_constant(name, value):

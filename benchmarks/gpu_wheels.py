@@ -1,5 +1,6 @@
 """The other libraries' wheels: fetched where there is a network, unpacked where there is none."""
 
+import importlib.util
 import pathlib
 import shutil
 import subprocess
@@ -47,7 +48,25 @@ def site_of(module, root):
     return root / module / "site-packages"
 
 
-def unpack(module, root, timeout):
+def lacking(peer):
+    return [x for x in peer.modules if not (fetched(x) or importlib.util.find_spec(x))]
+
+
+def install(peer, root, timeout):
+    """Returns the row to show if it cannot be had. Fetched wheels go before an installed copy."""
+    if modules := lacking(peer):
+        return {"missing": f"{modules[0]} is not installed"}
+    try:
+        for module in peer.modules:
+            _unpack(module, root, timeout)
+    except subprocess.TimeoutExpired:
+        return {"missing": "its wheels took too long to install"}
+    except subprocess.CalledProcessError as error:
+        return {"missing": f"pip refused the wheels: {error.stderr.strip()[-100:]}"}
+    return None
+
+
+def _unpack(module, root, timeout):
     """Install one library's fetched wheels, if any, at its `site_of`."""
     wheels, destination = fetched(module), site_of(module, root)
     if wheels and not destination.exists():

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -15,11 +16,15 @@ pytest.importorskip("triton")
 import faulty_peers
 import gpu_benchmark
 import gpu_cases
+import gpu_losses
 import gpu_machine
 import gpu_measure
+import gpu_routes
+import gpu_rows
 import gpu_tests
 import gpu_tuning
 import gpu_worker
+import stand_in_card
 from gpu_peers import Peer
 from gpu_record import Record
 
@@ -100,6 +105,42 @@ def test_a_faulty_peer_costs_one_row(record):
         assert fused[name]["over_floor"] == fused[name]["ms"] / floor
 
 
+def test_the_routes_are_compared_though_a_peer_cannot_be_timed(record):
+    peers = [
+        Peer("absent", ["no_such_library"], None, print),
+        Peer("eager", [], None, gpu_losses.eager),
+    ]
+    assert gpu_routes.run(record, [FUSED], math.inf, peers) == []
+    rows, verdict = (record.figures["routes"][FUSED.title][key] for key in ("rows", "verdict"))
+    assert rows.pop("absent") == {"missing": "no_such_library is not installed"}
+    assert list(rows) == [*(route.name for route in gpu_routes.OURS), "eager"]
+    assert all(row["wrong"] is False and row["over_floor"] > 0 for row in rows.values())
+    assert verdict["fastest precise"]["name"] in gpu_routes.PRECISE
+    assert rows[verdict["fastest"]["name"]]["ms"] <= rows["default"]["ms"]
+
+
+def test_the_routes_come_first_and_end_within_two_minutes():
+    script = runpy.run_path(gpu_machine.ROOT / "scripts/check-gpu")
+    (first, share), *_ = script["SHARES"].items()
+    assert first == "routes"
+    assert script["CARD_SECONDS"] * share / sum(script["SHARES"].values()) < 120
+    assert sorted(case.features for case in gpu_cases.ROUTES) == [1024, 2048, 4096]
+
+
+def test_routes_that_run_out_of_time_are_problems(record):
+    problems = gpu_routes.run(record, [FUSED], time.monotonic(), [])
+    assert problems == [f"{FUSED.title}, {route.name}: out of time" for route in gpu_routes.OURS]
+
+
+@pytest.mark.usefixtures("record")
+def test_a_class_shard_is_tuned_in_a_graph_with_its_messages():
+    with gpu_worker.Worker() as worker:
+        row = worker.call(math.inf, stand_in_card.tune, STORED._replace(tokens=1))
+    assert (row["ms"], row["graph"]) == (stand_in_card.REPLAY_MILLISECONDS, True)
+    assert row["host_ms"] > 0
+    assert row["captured"] == ["all_gather"]
+
+
 @pytest.mark.usefixtures("record")
 def test_a_hang_costs_one_call():
     with gpu_worker.Worker() as worker:
@@ -131,7 +172,7 @@ def test_the_best_candidate_is_right_and_gains_more_than_the_noise(again, winner
     times = {"default": 10.0, "default, again": again, "faster": 9.0, "slower": 11.0}
     rows = {name: {"ms": ms, "wrong": False} for name, ms in times.items()}
     rows |= {"fastest": {"ms": 1.0, "wrong": True}, "absent": {"missing": "out of time"}}
-    assert gpu_tuning.best([rows])["name"] == winner
+    assert gpu_rows.best([rows])["name"] == winner
 
 
 def test_tuning_compares_the_two_matmuls():
