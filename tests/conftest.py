@@ -68,7 +68,7 @@ def pytest_addoption(parser):
         "--stress",
         type=int,
         metavar="CASES",
-        help="run this many random calls in tests/stress, in place of the quick set",
+        help="run this many random calls or training runs, in place of the quick set",
     )
     parser.addoption("--stress-seed", type=int, default=0, help="draws other random calls")
 
@@ -97,6 +97,10 @@ def pytest_terminal_summary(terminalreporter):
     counts = [count for test in passed for key, count in test.user_properties if key == "cases"]
     if counts:
         terminalreporter.write_line(f"stress: {sum(counts)} distinct random calls passed")
+    runs = [each for test in passed for key, each in test.user_properties if key == "steps"]
+    if runs:
+        count, raised = map(sum, zip(*runs, strict=True))
+        terminalreporter.write_line(f"stress: of {count} random runs, {raised} raised")
 
 
 def _is_on_triton(item):

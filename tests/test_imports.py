@@ -7,11 +7,13 @@ import sys
 
 import pytest
 
-OPTIONAL = ("spmd_types", "torchtitan", "transformers", "accelerate", "peft", "triton")
+OPTIONAL = ("spmd_types", "torchtitan", "transformers", "accelerate", "lightning", "peft", "triton")
 # The files that can run nothing without one of these packages.
 NEEDS = {
     "tests/benchmarks/test_check_gpu.py": {"triton"},
     "tests/benchmarks/test_gpu_counts.py": {"triton"},
+    "tests/integrations/test_accelerate.py": {"accelerate"},
+    "tests/integrations/test_lightning.py": {"lightning"},
     "tests/integrations/test_torchtitan.py": {"torchtitan", "spmd_types"},
     "tests/integrations/test_trainer.py": {"transformers", "accelerate"},
     "tests/integrations/test_transformers.py": {"transformers"},

@@ -10,23 +10,28 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed import pipelining
 from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint
 
+from shardloss import _frames
 from shardloss import _private as private
 from tests.support import fsdp1
+from tests.support.launching import a_trainer, an_accelerator
 from tests.support.placing import distribute
 from tests.support.ranks import mesh
 from tests.support.traffic import Traffic
 
 HOME = pathlib.Path(private.__file__)
-OTHERS = [ast.parse(path.read_text()) for path in HOME.parent.rglob("*.py") if path != HOME]
+HOMES = (HOME, HOME.with_name("_frames.py"))
+OTHERS = [ast.parse(path.read_text()) for path in HOME.parent.rglob("*.py") if path not in HOMES]
 
 
 def test_no_other_module_uses_a_private_name():
@@ -75,6 +80,78 @@ def test_version_counter(ranks):
         assert (read(), memory.expired()) == (before + 1, True)
 
     ranks.run(run)
+
+
+def test_a_backward_pass_and_its_end():
+    def hook(_):
+        seen.append(private.backward_id())
+        private.after_backward(lambda: seen.append("ours"))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: seen.append("DDP's"))
+
+    leaf, seen = torch.ones((), requires_grad=True), []
+    leaf.register_hook(hook)
+    for _ in range(2):
+        leaf.backward()
+    assert seen[0] != seen[3]
+    assert seen[1:3] == ["DDP's", "ours"]
+
+
+def test_what_the_nodes_of_means_hold():
+    x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, -100, 1])
+    losses = [x.mean(), F.mse_loss(x, x), F.cross_entropy(x, y), F.nll_loss(x, y, reduction="sum")]
+    assert [private.count_of_mean(loss.grad_fn) for loss in losses] == [6, 6, 2, None]
+    assert [private.has_reduction(loss.grad_fn) for loss in losses] == [False, True, True, True]
+    assert [private.gives_a_scalar(each.grad_fn) for each in (x * 2, x.sum())] == [False, True]
+    assert private.saved_divisor((x.sum() / 7).grad_fn) == 7
+
+
+def test_the_hooks_and_divisors_of_wrappers(ranks):
+    def run():
+        for wrap in (torch.nn.parallel.DistributedDataParallel, fsdp1.wrap):
+            model = wrap(torch.nn.Linear(2, 2))
+            assert private.communication_hooks(model) == []
+            model.register_comm_hook(None, default_hooks.allreduce_hook)
+            assert private.communication_hooks(model) == [default_hooks.allreduce_hook]
+        model = fully_shard(torch.nn.Linear(1, 1), mesh=mesh(4, 1)["axis1"])
+        model.set_gradient_divide_factor(4)
+        model.set_force_sum_reduction_for_comms(True)
+        private.undo_double_division(model, 4)
+        model(torch.ones(1)).sum().backward()
+        assert model.bias.grad.to_local() == 0.25
+
+    ranks.run(run)
+
+
+def test_the_state_of_accelerate():
+    accelerate = pytest.importorskip("accelerate")
+    with an_accelerator() as accelerator:
+        model, loader = torch.nn.Linear(1, 1), mock.Mock()
+        assert not private.is_prepared_by_accelerate(model)
+        assert private.is_prepared_by_accelerate(accelerator.prepare(model))
+        state = accelerate.state.GradientState()
+        private.add_accelerate_loader(state, loader)
+        assert state.active_dataloader is loader
+        private.remove_accelerate_loader(state, loader)
+        assert not state.in_dataloader
+
+
+def test_the_trainer_of_lightning():
+    module = pytest.importorskip("lightning.pytorch").LightningModule()
+    assert private.lightning_trainer(module) is None
+    module.trainer = trainer = a_trainer()
+    assert private.lightning_trainer(module) is trainer
+
+
+def test_where_deepspeed_keeps_gradients():
+    def kept(**held):
+        read = private.zero_gradients(
+            types.SimpleNamespace(optimizer=types.SimpleNamespace(**held))
+        )
+        return read and read()
+
+    assert (kept(), kept(averaged_gradients={0: [1, 2], 1: None})) == (None, [1, 2])
+    bf16 = pytest.importorskip("deepspeed.runtime.bf16_optimizer").BF16_Optimizer
+    assert "fp32_groups_gradients_flat" in bf16.__init__.__code__.co_names
 
 
 def test_assert_on_device():
@@ -243,7 +320,7 @@ def test_a_pipelines_state(ranks):
 
         def note(*_):
             seen.append(
-                private.pipeline_is_inferring_shapes() or private.pipeline_progress(schedule)
+                _frames.pipeline_is_inferring_shapes() or private.pipeline_progress(schedule)
             )
 
         layer.register_forward_hook(note)
@@ -345,12 +422,12 @@ def test_the_names_of_deepspeed(monkeypatch):
 
 
 def test_the_schedules_of_megatron():
-    assert private.megatron_micro_batches() is None
+    assert _frames.megatron_micro_batches() is None
     schedules = pytest.importorskip("megatron.core.pipeline_parallel.schedules")
     config, seen = types.SimpleNamespace(timers=None), []
 
     def loss_func(output):
-        return output, private.megatron_micro_batches()
+        return output, _frames.megatron_micro_batches()
 
     arguments = (None, torch.ones(()), loss_func, config, None, False, 7, seen, 1, True)
     schedules.forward_step_calc_loss(*arguments)

@@ -14,7 +14,7 @@ import pytest
 PAGE = (pathlib.Path(__file__).parent.parent / "docs/api.md").read_text()
 BLOCKS = "".join(re.findall(r"```api\n(.*?)```", PAGE, re.DOTALL))
 PINNED = dict(re.findall(r"([\w.]+)(\(.*\))", BLOCKS.replace("\n    ", " ")))
-FRAMEWORKS = ("transformers", "torchtitan", "trl", "verl", "megatron")
+FRAMEWORKS = ("transformers", "torchtitan", "trl", "verl", "megatron", "accelerate", "lightning")
 MODULES = ["", "compat.", "testing.", *(f"integrations.{name}." for name in FRAMEWORKS)]
 
 

@@ -14,6 +14,7 @@ from shardloss.losses.distillation import TopK, distillation_loss
 from shardloss.losses.linear_cross_entropy import linear_cross_entropy
 from shardloss.losses.modules import CrossEntropyLoss, NLLLoss
 from shardloss.losses.nll_loss import nll_loss
+from shardloss.losses.reduce_tokens import reduce_tokens
 from shardloss.losses.shift import shift_labels
 from shardloss.losses.token_loss import token_loss
 from shardloss.losses.token_stats import TokenStats, token_stats
@@ -40,6 +41,7 @@ __all__ = [
     "nll_loss",
     "patch",
     "reduce_sequences",
+    "reduce_tokens",
     "shift_labels",
     "token_loss",
     "token_stats",

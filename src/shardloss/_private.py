@@ -1,8 +1,9 @@
-"""Every private name of another package that shardloss uses. tests/test_private.py pins each one.
+"""The private names of other packages that shardloss uses. tests/test_private.py pins each one.
 
 Imports are local, since most of these modules take longer to load than all of shardloss.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -73,6 +74,47 @@ def is_batched(gradient: Tensor | None) -> bool:
 def in_backward() -> bool:
     """Whether autograd is running, as it is when a checkpointed forward runs again."""
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_id() -> int:
+    """Each backward pass has its own."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it as the running backward ends: after DDP and FSDP, which may queue theirs later."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def output_sizes(node: Any) -> list[int]:
+    return [math.prod(output.shape) for output in node._input_metadata]
+
+
+def gives_a_scalar(node: Any) -> bool:
+    return 1 in output_sizes(node)
+
+
+def has_reduction(node: Any) -> bool:
+    """Whether this is the node of a native loss, such as `mse_loss`."""
+    return hasattr(type(node), "_saved_reduction")
+
+
+def count_of_mean(node: Any) -> Tensor | int | None:
+    """What the node of `Tensor.mean` or of a native loss divides by. None if it is no mean."""
+    if node.name().startswith("MeanBackward"):
+        return math.prod(node._saved_self_sym_sizes)  # type: ignore[no-any-return]
+    if not has_reduction(node) or node._saved_reduction != torch.nn._reduction.get_enum("mean"):
+        return None
+    if node.name().startswith("NllLoss"):
+        return node._saved_total_weight  # type: ignore[no-any-return]
+    shape = node._saved_self.shape
+    by_row = node.name().startswith(("MultiMargin", "MultilabelMargin"))
+    return math.prod(shape[:-1] if by_row else shape)
+
+
+def saved_divisor(node: Any) -> Tensor | float:
+    return node._saved_other  # type: ignore[no-any-return]
 
 
 def next_node_number() -> int:
@@ -258,12 +300,16 @@ WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
     """The mesh and the gradient divisor of each FSDP2 parameter group that `module` owns."""
+    return [(group.mesh_info.mesh, _fsdp_divisor(group)) for group in _fsdp_groups(module)]
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
     if not hasattr(module, "_get_fsdp_state"):
         return []
-    state = module._get_fsdp_state()  # type: ignore[operator]
+    state = module._get_fsdp_state()
     # torch 2.11 has one group a module.
     groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
-    return [(group.mesh_info.mesh, _fsdp_divisor(group)) for group in groups if group is not None]
+    return [group for group in groups if group is not None]
 
 
 def _fsdp_divisor(group: Any) -> float:
@@ -277,6 +323,19 @@ def _fsdp_divisor(group: Any) -> float:
     dtype = policy.reduce_dtype or policy.param_dtype or group.fsdp_params[0].sharded_param.dtype
     around = group.force_sum_reduction_for_comms or dtype not in (torch.float32, torch.bfloat16)
     return factor**2 if around else factor  # type: ignore[no-any-return]
+
+
+def undo_double_division(module: Any, divisor: float) -> None:
+    """Have FSDP2 divide by `divisor` once, where it was told to and would do so twice."""
+    for group in _fsdp_groups(module):
+        if group.gradient_divide_factor == divisor != _fsdp_divisor(group):
+            group.gradient_divide_factor = math.sqrt(divisor)
+
+
+def communication_hooks(wrapper: Any) -> list[Callable[..., Any]]:
+    """The Python hooks that DDP or FSDP1 calls in place of its own reduction."""
+    hooks = [hook for hook, _ in vars(wrapper).get("_comm_hooks", ())]
+    return [hook for hook in (*hooks, vars(wrapper).get("_comm_hook")) if hook is not None]
 
 
 def fsdp1_replicas(module: Any) -> list[dist.ProcessGroup]:
@@ -294,16 +353,6 @@ def flattened_group(mesh: Any) -> dist.ProcessGroup:
 # Pipelines
 
 
-def _frame_of(module: str, *functions: str) -> Any:
-    """The innermost running call of one of these functions, or None."""
-    frame = sys._getframe(1) if module in sys.modules else None
-    while frame and not (
-        frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module
-    ):
-        frame = frame.f_back
-    return frame
-
-
 def pipeline_stages(schedule: Any) -> Any:
     """This rank's stages, or None if that is no schedule."""
     return [schedule._stage] if hasattr(schedule, "_stage") else getattr(schedule, "_stages", None)
@@ -318,23 +367,10 @@ def pipeline_progress(schedule: Any) -> int:
     return len(schedule._internal_losses)
 
 
-def pipeline_is_inferring_shapes() -> bool:
-    """Whether a schedule is trying a stage and its loss out, on activations that mean nothing."""
-    functions = ("_prepare_forward_infra", "_prepare_backward_infra")
-    return _frame_of("torch.distributed.pipelining.stage", *functions) is not None
-
-
 # Megatron
 
 MEGATRON_MATMUL = "_forward_impl"  # of a ColumnParallelLinear
 MEGATRON_POSTPROCESS = "_postprocess"  # of a GPTModel: its output layer and its loss
-
-
-def megatron_micro_batches() -> int | None:
-    """How many the step has, if one of Megatron's schedules is running this code."""
-    functions = ("forward_step", "forward_step_calc_loss")
-    frame = _frame_of("megatron.core.pipeline_parallel.schedules", *functions)
-    return None if frame is None else int(frame.f_locals["num_microbatches"])
 
 
 def has_output_hooks(module: torch.nn.Module) -> bool:
@@ -345,6 +381,16 @@ def has_output_hooks(module: torch.nn.Module) -> bool:
 
 ZERO_MARKS = ("ds_id", "_hp_mapping")  # on a parameter: of stage 3, and of the others
 ZERO_OUTPUTS, ZERO_INPUTS = "pre_bwd_fn", "post_bwd_fn"  # on a module: what stage 3 wraps them in
+
+
+def zero_gradients(engine: Any) -> Callable[[], list[Tensor]] | None:
+    """Reads the reduced gradients that the engine's optimizer keeps, or None if parameters do."""
+    optimizer = engine.optimizer
+    if hasattr(optimizer, "fp32_groups_gradients_flat"):
+        return lambda: list(optimizer.fp32_groups_gradients_flat)
+    if hasattr(optimizer, "averaged_gradients"):
+        return lambda: [x for group in optimizer.averaged_gradients.values() for x in group or ()]
+    return None
 
 
 def linear_before_zero() -> Any:
@@ -523,7 +569,7 @@ def spmd_is_strict() -> bool:
     return bool(_state.is_strict())
 
 
-# torchtitan, accelerate and TRL
+# torchtitan, accelerate, Lightning and TRL
 
 # The name under which `trl.trainer.utils` calls its fused output layer.
 TRL_KERNEL = "_ChunkedLogProbFunction"
@@ -537,6 +583,26 @@ def torchtitan_matmul_method(head: Any) -> str | None:
         return None
     plain = type(head)._linear is module.Linear._linear and "_linear" not in vars(head)
     return "_linear" if plain and head.num_linears == 1 else None
+
+
+def is_prepared_by_accelerate(value: object) -> bool:
+    return bool(vars(value).get("_is_accelerate_prepared")) if hasattr(value, "__dict__") else False
+
+
+def add_accelerate_loader(state: Any, loader: object) -> None:
+    """Make it the one that a `GradientState` asks whether the data has ended."""
+    state._add_dataloader(loader)
+
+
+def remove_accelerate_loader(state: Any, loader: object) -> None:
+    state._remove_dataloader(loader)
+
+
+def lightning_trainer(module: torch.nn.Module) -> Any:
+    """The trainer that a LightningModule is attached to, and otherwise None."""
+    packages = [sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning")]
+    kinds = tuple(package.LightningModule for package in packages if package is not None)
+    return vars(module).get("_trainer") if isinstance(module, kinds) else None
 
 
 def let_accelerate_prepare_again(model: torch.nn.Module) -> None:

@@ -1,13 +1,9 @@
 """What the frameworks' tests share."""
 
 import contextlib
-import pathlib
-import re
 from unittest import mock
 
 import torch
-
-MANUAL = pathlib.Path(__file__).parents[2] / "docs/frameworks.md"
 
 
 @contextlib.contextmanager
@@ -50,9 +46,3 @@ def gradients(outputs, leaves):
 
 def in_float64(*tensors):
     return [x if x is None else x.detach().double().requires_grad_() for x in tensors]
-
-
-def manual_block(framework):
-    blocks = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    (block,) = (x for x in blocks if f"integrations.{framework}" in x)
-    return block

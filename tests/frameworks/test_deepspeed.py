@@ -15,7 +15,9 @@ import transformers
 import shardloss as sl
 from shardloss.integrations.transformers import Trainer, fuse_loss
 from tests.fusion.test_fuse_head_sharded import capped, entropy, mine, problem
-from tests.integrations.test_trainer import ROWS, TASKS, launched, rows
+from tests.integrations.test_trainer import ROWS, TASKS, rows
+from tests.support import training
+from tests.support.launching import launched
 from tests.support.models import CLASSES
 from tests.support.pretrained import tiny
 from tests.support.ranks import Pool
@@ -44,6 +46,12 @@ def settings(stage, accumulation=2, **others):
         "zero_allow_untested_optimizer": True,
         "zero_optimization": zero,
     }
+
+
+def as_several_ranks():
+    """Without an accelerator, accelerate would take each rank for the only one."""
+    backend = ("gloo", accelerate.DistributedType.MULTI_CPU)
+    return mock.patch.object(accelerate.PartialState, "_prepare_backend", return_value=backend)
 
 
 def weights(model):
@@ -87,10 +95,11 @@ def test_the_manuals_lines(ranks, stage, reduction):
     ranks.run(run)
 
 
-def test_a_deferred_mean_without_zero(ranks):
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_a_deferred_mean(ranks, stage):
     def run():
         model, batches, loss, gradients = data_parallel_step()
-        with one_step(model, gradients, 0) as engine:
+        with one_step(model, gradients, stage) as engine:
             mean = sl.DeferredMean(model=engine)
             for x, y in batches:
                 engine.backward(sl.cross_entropy(engine(x), y, class_dim=-1, normalizer=mean))
@@ -102,15 +111,63 @@ def test_a_deferred_mean_without_zero(ranks):
     ranks.run(run)
 
 
+@pytest.mark.parametrize("mean", ["global", "deferred"])
+@pytest.mark.parametrize(
+    ("stage", "fp16"), [(0, False), (1, False), (2, False), (3, False), (2, True)]
+)
+def test_accelerate(ranks, stage, fp16, mean):
+    def run():
+        config = settings(stage, 4) | {"gradient_clipping": training.CLIP}
+        config |= {"train_micro_batch_size_per_gpu": 1, "fp16": {"enabled": fp16}}
+        config["fp16"] |= {"initial_scale_power": 12}
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+
+        @contextlib.contextmanager
+        def an_accelerator(*_, **options):
+            precision = "fp16" if fp16 else "no"
+            with launched(), as_several_ranks():
+                yield accelerate.Accelerator(
+                    mixed_precision=precision, deepspeed_plugin=plugin, **options
+                )
+
+        run = training.Run("accelerate", mean, window=4, batches=6, clip=True, fp16=fp16)
+        model, *data = training.make(run)
+        if fp16:  # so that both start from the same weights
+            model.half().float()
+        with mock.patch.object(training, "an_accelerator", an_accelerator):
+            parameters, losses = training.accelerated(run, model, *data)
+        before, after, exact_losses = training.exact_steps(run)
+        found = dict(zip(parameters, weights(model), strict=True))
+        training.assert_trained(before, after, found, 2**-5 if fp16 else 2e-5)  # fp16 weights
+        for loss, exact in zip(losses, exact_losses, strict=True):
+            assert_near(loss, exact, 2**-8 if fp16 else 2e-5)
+
+    ranks.run(run)
+
+
+def test_a_backward_that_does_not_divide(ranks):
+    def run():
+        model, batches, _, gradients = data_parallel_step()
+        with one_step(model, gradients, 2) as engine:
+            mean = sl.GlobalMean([y for _, y in batches], model=engine)
+            for x, y in batches:
+                loss = sl.cross_entropy(engine(x), y, class_dim=-1, normalizer=mean)
+                engine.backward(loss, scale_wrt_gas=False)
+                engine.step()
+
+    ranks.run(run)
+
+
 @ZERO
-def test_a_deferred_mean_refuses_zero(ranks, stage):
+def test_a_deferred_mean_refuses_gradients_that_are_out_of_reach(ranks, stage):
     def run():
         model, batches, _, gradients = data_parallel_step()
         with one_step(model, gradients, stage) as engine:
-            with pytest.raises(ValueError, match=r"use GlobalMean\(targets, model=engine\)"):
+            offload = mock.patch.object(engine, "zero_offload_optimizer")
+            with offload, pytest.raises(ValueError, match=r"use GlobalMean\(targets, model=engine"):
                 sl.DeferredMean(model=engine)
             mean = sl.DeferredMean(group=dist.group.WORLD, grad_reduction="mean")
-            with pytest.raises(ValueError, match="ZeRO keeps gradients in its optimizer"):
+            with pytest.raises(ValueError, match="pass model=engine"):
                 mean.scale_gradients(engine.parameters())
             follow_manual("DeepSpeed", batches, engine=engine)
 
@@ -184,10 +241,7 @@ def test_the_trainer(ranks, stage, task):
         reference.double()
         (loss := reference(tokens)).backward()
         data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-        # Without an accelerator, accelerate would take each rank for the only one.
-        backend = {"return_value": ("gloo", accelerate.DistributedType.MULTI_CPU)}
-        several = mock.patch.object(accelerate.PartialState, "_prepare_backend", **backend)
-        with launched(), several, tempfile.TemporaryDirectory() as folder:
+        with launched(), as_several_ranks(), tempfile.TemporaryDirectory() as folder:
             arguments = transformers.TrainingArguments(
                 folder,
                 deepspeed=settings(stage, 3),

@@ -16,10 +16,9 @@ from megatron.core.transformer import TransformerConfig
 import shardloss as sl
 from shardloss.integrations.megatron import fuse_loss
 from tests.frameworks import megatron_on_cpu
-from tests.frameworks.common import manual_block
 from tests.support.ranks import Pool
 from tests.support.reference import assert_near
-from tests.support.steps import follow_manual
+from tests.support.steps import follow_manual, manual_block
 from tests.support.traffic import Traffic
 
 PADDED, CLASSES, FEATURES, LENGTH = 64, 29, 8, 6  # the second shard is all padding

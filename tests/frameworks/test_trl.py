@@ -22,12 +22,12 @@ from tests.frameworks.common import (
     error_of,
     gradients,
     in_float64,
-    manual_block,
     patched,
     snapshot,
     step_error,
 )
 from tests.support.ranks import Pool
+from tests.support.steps import manual_block
 
 CLASSES, FEATURES, TOKENS = 300, 16, 11
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")

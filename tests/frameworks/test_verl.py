@@ -24,16 +24,15 @@ from verl.workers import config as configs
 from shardloss.integrations import verl as adapter
 from tests.frameworks import megatron_on_cpu, verl_on_cpu
 from tests.frameworks.common import (
-    MANUAL,
     error_of,
     gradients,
     in_float64,
-    manual_block,
     patched,
     snapshot,
     step_error,
 )
 from tests.support.ranks import mesh
+from tests.support.steps import MANUAL, manual_block
 
 CLASSES, FEATURES, TEMPERATURE = 96, 128, 0.7  # verl's kernel needs a multiple of 128 features
 VARIABLE = "VERL_USE_EXTERNAL_MODULES"
@@ -422,7 +421,7 @@ def test_only_processes_started_after_the_patch_get_it():
 
 
 def test_the_variable_as_the_manual_sets_it(monkeypatch):
-    (block,) = re.findall(r"```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    (block,) = re.findall(r"```sh\n(.*?)```", MANUAL.with_stem("frameworks").read_text(), re.DOTALL)
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
         config = hydra.compose("ppo_trainer", block.replace("\\", "").split())
     assert config.actor_rollout_ref.model.use_fused_kernels

@@ -1,6 +1,5 @@
 import contextlib
 import copy
-import os
 import tempfile
 import warnings
 from unittest import mock
@@ -13,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from tests.support.devices import also_on_triton, current_device, sized
+from tests.support.launching import launched, taking_the_cpu_for_a_gpu
 from tests.support.models import assert_gradients, expected
 from tests.support.reference import assert_near, whole
 from tests.support.traffic import Largest
@@ -98,28 +98,6 @@ class Gradients(transformers.TrainerCallback):
         for copied, parameter in zip(self.model, model.parameters(), strict=True):
             if parameter.grad is not None:
                 copied.grad = whole(parameter.grad).to("cpu", copy=True)
-
-
-@contextlib.contextmanager
-def launched():
-    """What torchrun would set if each rank had a machine of its own. So all take the first GPU."""
-    launch = {}
-    if dist.is_initialized():
-        launch = {"WORLD_SIZE": dist.get_world_size(), "RANK": dist.get_rank(), "LOCAL_RANK": 0}
-        launch |= {"LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
-    with mock.patch.dict(os.environ, {key: str(value) for key, value in launch.items()}):
-        accelerate.state.AcceleratorState._reset_state(True)
-        yield
-    accelerate.state.AcceleratorState._reset_state(True)
-
-
-@contextlib.contextmanager
-def taking_the_cpu_for_a_gpu():
-    """accelerate shards no model on a CPU, and FSDP2's default mesh is on the accelerator."""
-    accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
-    accelerate.PartialState().device = torch.device("cpu")  # FSDP1 takes no index
-    with mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")):
-        yield
 
 
 def train(

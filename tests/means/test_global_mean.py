@@ -123,8 +123,10 @@ def test_gradients_equal_one_process(ranks, wrapper, split, no_sync, deferred):
             if deferred:
                 mean.scale_gradients()
             assert_near(mean.value(), loss)
-        assert counting.kinds == ([] if deferred else ["all_reduce"])
-        assert closing.kinds == ["all_reduce"]
+        # A second one shows that tensor-parallel ranks hold the same tokens.
+        counted = ["all_reduce"] * (2 if "tp" in wrapper else 1)
+        expected = ([], counted) if deferred else (counted, ["all_reduce"])
+        assert (counting.kinds, closing.kinds) == expected
         for parameter, gradient in zip(model.parameters(), gradients, strict=True):
             assert_near(parameter.grad, gradient)
 
@@ -288,7 +290,7 @@ def test_bad_arguments(ranks):
         mixed[0].set_gradient_divide_factor(1)
         for options, message in [
             ({"model": mixed}, r"mixed gradient divisors, \[1.0, 4.0\]"),
-            ({"model": nn.Linear(1, 1)}, "no DDP or FSDP2 wrapper"),
+            ({"model": nn.Linear(1, 1), "group": world}, "group needs grad_reduction"),
             ({"model": mixed, "grad_reduction": "sum"}, "model already says"),
             ({"group": world}, "group needs grad_reduction"),
             ({"grad_reduction": "mean"}, "there is no group"),

@@ -216,13 +216,25 @@ def test_what_cannot_be_known_raises(ranks):
         pipeline = Pipeline("GPipe", "fsdp")
         tokens, labels = pipeline.draw()
         with pytest.raises(ValueError, match="group= with grad_reduction="):
-            sl.GlobalMean(labels, schedule=Pipeline("GPipe").schedule)  # data ranks, or copies?
+            sl.GlobalMean(labels, schedule=Pipeline("GPipe").schedule)  # which has no wrapper
         with pytest.raises(TypeError, match=r"schedule of torch\.distributed\.pipelining"):
             sl.DeferredMean(schedule="1F1B")
         pipeline.mean = sl.DeferredMean(model=pipeline.parts)
         pipeline.run(tokens, labels)
-        if pipeline.indices == [0]:
-            with pytest.raises(ValueError, match="in a pipeline give it schedule="):
-                pipeline.mean.scale_gradients()
+        with pytest.raises(ValueError, match="schedule= for a pipeline"):
+            pipeline.mean.scale_gradients()
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("wrap", [None, "fsdp"])
+def test_a_global_mean_that_was_not_given_its_schedule(ranks, wrap, compiled):
+    def run():
+        pipeline = Pipeline("1F1B", wrap)
+        if compiled:
+            pipeline.loss_of = torch.compile(pipeline.loss_of, backend="aot_eager", fullgraph=True)
+        pipeline.arguments = {"model": pipeline.parts} if wrap else {}
+        pipeline.check_step(deferred=False)
 
     ranks.run(run)

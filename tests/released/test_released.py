@@ -3,6 +3,7 @@
 import copy
 import json
 import pathlib
+import pickle
 import pkgutil
 import subprocess
 import sys
@@ -15,20 +16,21 @@ import shardloss as sl
 from tests.released.write import TARGET, TOKENS, parameters
 from tests.support.reference import assert_near
 
-RELEASE = pathlib.Path(__file__).with_name("ef56150")
-SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
+RELEASES = [pathlib.Path(__file__).with_name(name) for name in ("ef56150", "78ab49b")]
+SIGNATURES = {x.name: json.loads((x / "signatures.json").read_text()) for x in RELEASES}
 
 
-def load(name):
-    return torch.load(RELEASE / f"{name}.pt", weights_only=False)
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def load(request):
+    return lambda name: torch.load(request.param / f"{name}.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_has_only_gained_optional_arguments(name):
+@pytest.mark.parametrize(("release", "name"), [(x, y) for x in SIGNATURES for y in SIGNATURES[x]])
+def test_a_signature_has_only_gained_optional_arguments(release, name):
     for package in ("transformers", "torchtitan"):
         if package in name:
             pytest.importorskip(package)
-    released, now = SIGNATURES[name], parameters(pkgutil.resolve_name(f"shardloss.{name}"))
+    released, now = SIGNATURES[release][name], parameters(pkgutil.resolve_name(f"shardloss.{name}"))
     assert [each for each in now if each in released] == released
     positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
     assert [each for each in now if each[1] != "KEYWORD_ONLY"][: len(positional)] == positional
@@ -36,14 +38,24 @@ def test_a_signature_has_only_gained_optional_arguments(name):
 
 
 @pytest.mark.parametrize("name", ["CrossEntropyLoss", "NLLLoss", "GlobalMean", "DeferredMean"])
-def test_a_loss_module_gives_what_it_gave(name):
+def test_a_loss_module_gives_what_it_gave(load, name):
     module, logits, (expected_loss, expected_gradient) = load(name)
     loss = module(logits.requires_grad_(), TARGET)
     assert_near(loss, expected_loss.double())
     assert_near(*torch.autograd.grad(loss, logits), expected_gradient.double())
 
 
-def test_arguments_and_results():
+@pytest.mark.parametrize("name", ["GlobalMean", "DeferredMean"])
+def test_a_stored_mean_finishes_its_step_and_can_be_stored_again(load, name):
+    module, logits, (loss, _) = load(name)
+    module(logits.requires_grad_(), TARGET).backward()
+    mean = pickle.loads(pickle.dumps(module)).normalizer
+    if name == "DeferredMean":
+        mean.scale_gradients([logits])
+    assert_near(mean.value(), loss.double() / (3 if name == "DeferredMean" else 1))
+
+
+def test_arguments_and_results(load):
     vocab, layer, top, stats = load("arguments")
     assert vocab == sl.Vocab(5)
     assert (type(layer), type(top), type(stats)) == (sl.LinearLogits, sl.TopK, sl.TokenStats)
@@ -64,12 +76,12 @@ def check_fused(model, run):
         model(TOKENS, loss_fn=lambda logits: logits.logsumexp(-1).sum())
 
 
-def test_a_model_after_fuse_head():
+def test_a_model_after_fuse_head(load):
     model = load("fuse_head")
     check_fused(model, lambda: model(TOKENS, loss_fn=lambda x: F.cross_entropy(x, TARGET)))
 
 
-def test_a_model_after_fuse_loss():
+def test_a_model_after_fuse_loss(load):
     pytest.importorskip("transformers")
     model = load("fuse_loss")
     check_fused(model, lambda: model(TOKENS, labels=TARGET))
@@ -77,4 +89,4 @@ def test_a_model_after_fuse_loss():
 
 def test_a_pickle_opens_before_shardloss_is_imported():
     program = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
-    subprocess.run([sys.executable, "-c", program, RELEASE / "fuse_head.pt"], check=True)
+    subprocess.run([sys.executable, "-c", program, RELEASES[0] / "fuse_head.pt"], check=True)

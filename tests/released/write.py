@@ -16,7 +16,7 @@ from torch import nn
 
 import shardloss as sl
 
-INTEGRATIONS = ("transformers", "torchtitan", "trl", "verl", "megatron")
+INTEGRATIONS = ("transformers", "torchtitan", "trl", "verl", "megatron", "accelerate", "lightning")
 MODULES = ["", "compat.", "testing.", *[f"integrations.{name}." for name in INTEGRATIONS]]
 TOKENS, TARGET = torch.tensor([0, 1, 2, 3]), torch.tensor([4, -100, 0, 2])
 

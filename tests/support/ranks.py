@@ -33,6 +33,7 @@ _SHARED_IMPORTS = (
     "numba",
     "transformers.trainer",
     "peft",
+    "lightning.pytorch",
     "torchtitan.components.loss",
 )
 _lone_meshes = itertools.count()

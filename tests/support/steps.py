@@ -20,6 +20,15 @@ def manual_row(framework):
     return ["\n".join(re.findall(r"`(.*?)`", cell)) for cell in row.split("|")]
 
 
+def manual_block(framework):
+    """The code that the page on frameworks gives for this one."""
+    blocks = re.findall(
+        r"```py\n(.*?)```", MANUAL.with_name("frameworks.md").read_text(), re.DOTALL
+    )
+    (block,) = (x for x in blocks if f"integrations.{framework}" in x)
+    return block
+
+
 def follow_manual(framework, batches, **names):
     """Runs that row on ``(x, y)`` batches, and returns the names that it has left."""
     (loss_of,) = re.findall(r"def loss_of[^`]*", MANUAL.read_text())
@@ -43,3 +52,12 @@ def data_parallel_step(**options):
     answer = expected(model, tokens, labels, divisor=20)
     mine = [x.chunk(4)[dist.get_rank()].chunk(2) for x in (tokens, labels)]
     return model, list(zip(*mine, strict=True)), *answer
+
+
+def manual_function(page, name):
+    """A function that an example on this page defines."""
+    (source,) = re.findall(
+        rf"^def {name}\(.*\n(?:    .*\n)+", MANUAL.with_stem(page).read_text(), re.MULTILINE
+    )
+    exec(source, names := {"torch": torch, "F": torch.nn.functional, "sl": sl})
+    return names[name]

@@ -79,7 +79,7 @@ def write_message(
         header[:RECORD_SIZE] = record
     for slot, tensor in enumerate(alike.tensors):
         if tensor is not None:
-            header[RECORD_SIZE + 3 + slot].fill_(_digest(tensor) if slot else _checksum(tensor))
+            header[RECORD_SIZE + 3 + slot].fill_(_digest(tensor) if slot else checksum(tensor))
     return torch.cat([header, *(x.flatten().double() for x in values), header.new_zeros(spare)])
 
 
@@ -89,7 +89,8 @@ def _scrambled(like: Tensor, ids: Tensor | None) -> Tensor:
     return (x >> 29).bitwise_xor_(x).mul_(x)
 
 
-def _checksum(targets: Tensor) -> Tensor:
+def checksum(targets: Tensor) -> Tensor:
+    """As `Alike` describes it."""
     return (_scrambled(targets, targets).sum() >> 11) + target_count(targets)
 
 

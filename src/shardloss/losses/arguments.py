@@ -37,6 +37,7 @@ class Call(NamedTuple):
     beta: float = 0.0
     support: Any = None  # as in `token_stats`, like the next
     skip_ignored: bool = False
+    kind: str = "cross entropy"  # by which a `DeferredMean` tells the terms of a step apart
     top: int = 0  # the k of `top_k`
     read_targets: Callable[..., "Tokens"] | None = None  # in place of `class_indices`
     read_stats: Callable[..., Stats] | None = None  # in place of the softmax

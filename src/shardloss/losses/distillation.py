@@ -113,6 +113,7 @@ def distillation_loss(
         raise ValueError("temperature requires grad, but gets none here; pass temperature.detach()")
     loss = functools.partial(
         per_token,
+        kind="distillation",
         class_dim=-1,
         reduction=reduction,
         token_weight=token_weight,

@@ -9,22 +9,19 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss._checks import wants_gradient
-from shardloss._derivatives import allow_first_order_only
-from shardloss.kernels import backends, ops
+from shardloss.kernels import backends
 from shardloss.kernels.contract import SoftTargets
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import NO_LAYER
 from shardloss.losses import agreement, arguments, mixing, support
 from shardloss.losses.arguments import Call, Tokens, only_scored
+from shardloss.losses.reduction import Term, reduce, token_losses
 from shardloss.losses.token_function import TokenFunction, visible
 from shardloss.losses.typecheck import typechecked
-from shardloss.means.step_mean import Counting, StepMean
 from shardloss.sharding import versions
 from shardloss.sharding.layout import Layout
 from shardloss.softmax import gradient, statistics
 from shardloss.softmax.statistics import DIFFERENTIABLE, Request, Stats
-
-_Term = tuple[Tensor, Tensor | None, float]
 
 
 class LazyLogits(Tensor):
@@ -101,26 +98,26 @@ def _run(call: Call) -> Any:
         stats = gradient.with_temperature_gradient(stats, scale)  # type: ignore[arg-type]
 
     # 3. Apply the per-token maths. A token's loss is the sum of values * weights * factor.
-    terms: list[_Term] = []
+    terms: list[Term] = []
     if linear_maths:
         for name, factor in call.maths.items():  # type: ignore[union-attr]
-            terms.append((getattr(stats, name), getattr(weights, name), factor))
+            terms.append(Term(getattr(stats, name), getattr(weights, name), factor))
     elif function is None:
         return visible(stats, tokens.targets, tokens.scored).map(layout.token_result)
     elif call.check_maths:
         called_once = zero_with_gradients is None
-        terms.append((mixing.checked_losses(function, stats, layout, called_once), None, 1.0))
+        terms.append(Term(mixing.checked_losses(function, stats, layout, called_once)))
     else:
-        terms.append((function.losses(stats), None, 1.0))
+        terms.append(Term(function.losses(stats)))
 
     # 4. Reduce, and place the result. That raises any fault, now that all ranks know of it.
     if call.reduction == "none":
-        losses = _losses(terms)
+        losses = token_losses(terms)
         return layout.token_result(only_scored(losses, tokens.scored) if linear_maths else losses)
     if student.weight is not None and zero_with_gradients is None and not terms[0][0].requires_grad:
         # A function that uses no statistic gives a layer zero gradients, under any schedule.
         zero_with_gradients = stats.logprob.flatten()[:0].sum() if function else None  # type: ignore[union-attr]
-    return _reduce(call, layout, tokens, terms, zero_with_gradients)
+    return reduce(call, layout, tokens, terms, student.hidden, zero_with_gradients)
 
 
 def _request(
@@ -159,70 +156,3 @@ def _request(
 def _factors(maths: Any, weights: Stats) -> Stats:
     """Each token's factor for each statistic, which is also that statistic's gradient."""
     return Stats(**{name: getattr(weights, name) * factor for name, factor in maths.items()})
-
-
-def _losses(terms: list[_Term]) -> Tensor:
-    parts = [x if weights is None else x * (weights * factor) for x, weights, factor in terms]
-    return sum(parts[1:], parts[0])
-
-
-def _reduce(
-    call: Call, layout: Layout, tokens: Tokens, terms: list[_Term], zero: Tensor | None
-) -> Tensor:
-    """`zero` carries gradients that belong to the sum."""
-    if tokens.weight.requires_grad or _private.is_transforming():  # a compiler fuses this itself
-        total, divided = _losses(terms).sum(), False
-    else:
-        alone = call.normalizer is None and not layout.token_axes and zero is None
-        divided, parts = alone and call.reduction == "mean", []
-        settings = (tokens.share if divided else None, layout.backend)
-        for values, weights, factor in terms:
-            scored = None if weights is None else tokens.scored  # a function has selected already
-            parts.append(_WeightedSum.apply(values, scored, weights, factor, *settings))
-        total = sum(parts[1:], parts[0])
-    if zero is not None:  # then the statistics are constants
-        allow_first_order_only(total)
-        total = total + zero
-    if call.reduction == "sum":
-        return layout.partial_result(total)
-    return layout.replicated_result(total) if divided else _mean(call, layout, tokens, total)
-
-
-class _WeightedSum(torch.autograd.Function):
-    """`ops.weighted_sum`, with a gradient for its values alone."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, scored: Tensor | None, *rest: Any) -> Any:
-        result, slopes = ops.weighted_sum(values, *rest)
-        ctx.save_for_backward(slopes, scored)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        slopes, scored = ctx.saved_tensors
-        gradient = slopes * upstream
-        # An ignored token's slope is zero, which an infinite loss scale must not turn into NaN.
-        return gradient if scored is None else gradient.where(scored, slopes), *[None] * 5
-
-
-def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor) -> Tensor:
-    """Numerator and denominator are summed apart, and meet once."""
-    normalizer = call.normalizer
-    if normalizer is None or isinstance(normalizer, StepMean):
-        total, count = layout.sum_over(layout.token_axes, [total, tokens.share.sum()])
-        if normalizer is not None:
-            one_index = tokens.targets.dim() == len(layout.token_shape)
-            ignored = call.ignore_index if one_index else None
-            counting = Counting(ignored, tokens.class_weight, call.token_weight is not None)
-            return normalizer._finish(layout, counting, total, count)
-    else:
-        (total,) = layout.sum_over(layout.token_axes, [total])
-        if not isinstance(normalizer, Tensor):
-            return layout.replicated_result(total / normalizer)
-        count = layout.whole("normalizer", normalizer).reshape(())
-        # A blocking copy would wait for the device. With none, the caller could change it.
-        count = count.to(total, non_blocking=count.is_cpu, copy=True)
-    # As in torch, a mean over nothing is NaN and its gradient is zero.
-    some = count.bool()
-    count = count.where(some, count.detach()) if count.requires_grad else count
-    return layout.replicated_result(total.where(some, total.detach()) / count)

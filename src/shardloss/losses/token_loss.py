@@ -57,6 +57,7 @@ def token_loss(
         *extras,
         **reading(entropy, argmax),
         check_maths=True,
+        kind="token_loss",
         ignore_index=ignore_index,
         reduction=reduction,
         token_weight=token_weight,

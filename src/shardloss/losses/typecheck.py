@@ -1,7 +1,7 @@
 """Describes a `Call` to the spmd_types rule."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from shardloss.linear.logits import LinearLogits
 from shardloss.losses.arguments import Call
 from shardloss.sharding import spmd
 from shardloss.sharding.collectives import process_group
+
+if TYPE_CHECKING:
+    from shardloss.sharding.spmd_rule import Verdict
 
 
 def _described(call: Call, ndim: int) -> Iterator[Any]:
@@ -55,14 +58,16 @@ def _rule(arguments: dict[str, Any]) -> Callable[[Any], None]:
         return lambda result: None  # bad input gets its own error; a DTensor has placements
     group = getattr(call.vocab, "group", None)
     verdict = judge(list(_described(call, first.dim())), group and process_group("group", group))
-    if call.reduction == "mean" and call.normalizer is None:
-        verdict.refuse_local_mean()
-        return verdict.give_mean
-    if call.reduction != "none":
-        return verdict.give_sum
     if call.maths is None:
         return lambda stats: stats.map(verdict.give_per_token)  # type: ignore[no-any-return]
-    return verdict.give_per_token
+    return result_rule(verdict, call.reduction, call.normalizer)
+
+
+def result_rule(verdict: "Verdict", reduction: str, normalizer: object) -> Callable[[Tensor], None]:
+    if reduction == "mean" and normalizer is None:
+        verdict.refuse_local_mean()
+        return verdict.give_mean
+    return verdict.give_per_token if reduction == "none" else verdict.give_sum
 
 
 @spmd.checked(_rule)

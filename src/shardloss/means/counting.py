@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_indices, check_tensor, is_dtensor
-from shardloss.means.step_mean import Counting
+from shardloss.kernels.torch_tokens import checksum
+from shardloss.means.step_mean import CHECKSUMS, Counting
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axis
 from shardloss.sharding.faults import Faults
@@ -21,6 +22,7 @@ class MicroBatches(NamedTuple):
     token_shapes: list[tuple[int, ...]]
     counts: Tensor  # float64: each one's share of the mean's denominator
     axes: tuple[Axis, ...]  # over which DTensor targets were counted
+    checksum: Tensor | None = None  # of all their tokens, if it was asked for
 
 
 def count_micro_batches(
@@ -30,6 +32,7 @@ def count_micro_batches(
     class_dim: int | None,
     faults: Faults,
     idle_device: torch.device,
+    hashed: bool,
 ) -> MicroBatches:
     """Mismatches that may be this rank's alone go to `faults`."""
     if targets is None and token_weight is None:
@@ -41,17 +44,21 @@ def count_micro_batches(
         message = f"token_weight has {len(weights)} micro-batches, but targets has {len(labels)}"
         faults.raise_later(ValueError(message), labels[0].device)
         weights = []
-    shapes, counts, axes = [], [], set()
+    shapes, counts, axes, tokens = [], [], set(), []
     for i in range(len(labels or weights)):
         label, weight = labels[i] if labels else None, weights[i] if weights else None
-        shape, shares, split = _shares(label, weight, counting, class_dim, faults)
+        shape, shares, split, ids = _shares(label, weight, counting, class_dim, faults)
         shapes.append(shape)
         counts.append(shares.sum())
         axes.add(split)
+        tokens.append(ids)
     if len(axes) > 1:
         raise ValueError("the micro-batches in targets are sharded differently; place them alike")
     given, split = [tuple(label.shape) for label in labels], axes.pop()
-    return MicroBatches(given, shapes, collectives.all_reduce(torch.stack(counts), split), split)
+    if hashed:
+        counts.append(checksum(torch.cat([x.flatten().long() for x in tokens])) % CHECKSUMS)
+    sums = collectives.all_reduce(torch.stack(counts), split)
+    return MicroBatches(given, shapes, sums[: len(shapes)], split, sums[-1] if hashed else None)
 
 
 def _as_list(name: str, batches: _Batches) -> list[Tensor]:
@@ -63,8 +70,8 @@ def _as_list(name: str, batches: _Batches) -> list[Tensor]:
 
 def _shares(
     target: Any, weight: Any, counting: Counting, class_dim: int | None, faults: Faults
-) -> tuple[tuple[int, ...], Tensor, tuple[Axis, ...]]:
-    """The tokens' shape, each local token's share, and the axes that hold the other tokens."""
+) -> tuple[tuple[int, ...], Tensor, tuple[Axis, ...], Tensor]:
+    """The tokens' shape, each local token's share, the axes that hold the others, and their ids."""
     if weight is not None and weight.requires_grad:
         raise ValueError("token_weight requires grad, but a GlobalMean's count is a constant")
     if target is not None and target.is_floating_point():  # each token counts as one
@@ -103,4 +110,4 @@ def _shares(
             classes = target.clamp(0, len(counting.class_weight) - 1)
             shares = shares * counting.class_weight.to(device).take(classes)
         shares = shares.where(target != counting.ignore_index, 0)
-    return shape, shares, axes
+    return shape, shares, axes, weight.bool() if target is None else target

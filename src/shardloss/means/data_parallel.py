@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardloss import _private
-from shardloss._checks import check_choice, is_dtensor
+from shardloss._checks import check_choice
 from shardloss.means.wrappers import Reduction, reductions_in
 from shardloss.sharding.collectives import Axes, axes_of_group, process_group
 
@@ -20,6 +20,7 @@ class DataRanks(NamedTuple):
     divisor: float
     loss_divisor: Callable[[], float] | None = None  # as in `Reduction`
     stages: dist.ProcessGroup | None = None
+    settled: bool = False  # as in `Reduction`
 
 
 def modules_of(model: Model, schedule: Any) -> list[nn.Module]:
@@ -34,48 +35,88 @@ def modules_of(model: Model, schedule: Any) -> list[nn.Module]:
     for module in modules:
         if not isinstance(module, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(module).__name__}")
-    return [*modules, *(stage.submod for stage in stages)]  # type: ignore[list-item]
+    return [*map(_as_trained, modules), *(stage.submod for stage in stages)]  # type: ignore[arg-type]
+
+
+def _as_trained(module: nn.Module) -> nn.Module:
+    """Lightning keeps a module's wrapper to itself."""
+    trainer = _private.lightning_trainer(module)
+    return module if trainer is None or trainer.strategy.model is None else trainer.strategy.model
 
 
 def read_data_ranks(
-    model: Model, group: Any, grad_reduction: str | None, schedule: Any
+    model: Model, group: Any, grad_reduction: str | None, schedule: Any, local: bool
 ) -> DataRanks:
+    """What the arguments and the wrappers say. Whether ranks are left over is not seen here."""
     if grad_reduction is not None:
         check_choice("grad_reduction", grad_reduction, ("mean", "sum"))
-        if model is not None:
-            raise ValueError(
-                f"grad_reduction is {grad_reduction!r}, but model already says how gradients are "
-                "reduced; pass model= alone, or group= with grad_reduction="
-            )
-        if group is None:
-            raise ValueError(
-                f"grad_reduction is {grad_reduction!r}, but there is no group; pass one"
-            )
-    modules, stages = modules_of(model, schedule), None
-    if schedule is not None:
-        stages = _private.pipeline_stages(schedule)[0].group or dist.group.WORLD
+    modules = modules_of(model, schedule)
     chosen = None if group is None else process_group("group", group)
-    reductions = reductions_in(modules) if grad_reduction is None else []
+    reductions = reductions_in(modules)
     if schedule is not None:
-        _check_reduced(schedule, reductions_in(modules))
-    if reductions:
-        found = _of_wrappers(reductions, chosen)
-        return found if stages is None else found._replace(stages=stages)
-    if chosen is None or (model is not None and grad_reduction is None):
-        if modules and not _spans_the_world(modules, stages):
-            raise ValueError(
-                f"model ({type(modules[0]).__name__}) has no DDP or FSDP2 wrapper to read, nor one "
-                "of FSDP1, DeepSpeed or Megatron; pass the wrapped model, schedule= for a "
-                "pipeline, or group= with grad_reduction="
-            )
-        return DataRanks(() if chosen is None else axes_of_group(chosen), 1.0, stages=stages)
+        _check_reduced(schedule, reductions)
+    hook = next((each.unread_hook for each in reductions if each.unread_hook), None)
+    if grad_reduction is not None and model is not None and reductions and not hook:
+        raise ValueError(
+            f"grad_reduction is {grad_reduction!r}, but model already says how gradients are "
+            "reduced; pass model= alone, or group= with grad_reduction="
+        )
+    if hook and grad_reduction is None:
+        raise ValueError(
+            f"the communication hook {hook} reduces the model's gradients; pass "
+            'grad_reduction="mean" if it averages them, or "sum" if it adds them'
+        )
+    if reductions and (hook or grad_reduction is None):
+        found = _of_wrappers(modules, chosen, grad_reduction)
+    else:
+        found = _of_group(chosen, grad_reduction)
+    if local and chosen is None:  # whatever the wrapper then reduces are copies
+        found = found._replace(axes=(), divisor=found.divisor / _size_of_widest(reductions))
+    if schedule is None:
+        return found
+    stages = _private.pipeline_stages(schedule)[0].group or dist.group.WORLD
+    return found._replace(stages=stages, settled=False)
+
+
+def _of_group(group: dist.ProcessGroup | None, grad_reduction: str | None) -> DataRanks:
+    if group is None and grad_reduction is not None:
+        raise ValueError(f"grad_reduction is {grad_reduction!r}, but there is no group; pass one")
+    if group is None or (group.size() == 1 and grad_reduction is None):
+        return DataRanks((), 1.0, settled=True)
     if grad_reduction is None:
         raise ValueError(
             'group needs grad_reduction: "mean" if gradients are averaged over its ranks, as DDP '
             'and FSDP do, or "sum" if they are added'
         )
-    divisor = float(chosen.size() if grad_reduction == "mean" else 1)
-    return DataRanks(axes_of_group(chosen), divisor, stages=stages)
+    return DataRanks(axes_of_group(group), float(group.size() if grad_reduction == "mean" else 1))
+
+
+def _of_wrappers(
+    modules: list[nn.Module], chosen: dist.ProcessGroup | None, grad_reduction: str | None
+) -> DataRanks:
+    reductions = reductions_in(modules)
+    least = min(each.divisor for each in reductions)
+    if not all(math.isclose(each.divisor, least) for each in reductions):
+        divisors = sorted({float(each.divisor) for each in reductions})
+        for module in (each for root in modules for each in root.modules()):
+            _private.undo_double_division(module, least)
+        if not all(math.isclose(each.divisor, least) for each in reductions_in(modules)):
+            raise ValueError(
+                f"model has mixed gradient divisors, {divisors}, so no one scale of the loss is "
+                "right; call set_gradient_divide_factor with the same value on each of its FSDP "
+                "modules"
+            )
+    # Experts are reduced over a smaller mesh than the one that splits the batch.
+    widest = max(reductions, key=lambda each: _size(each.groups))
+    groups = [chosen] if chosen is not None else _process_groups(widest.groups)
+    axes = tuple(axis for group in groups for axis in axes_of_group(group))
+    divisor = 1.0 if grad_reduction == "sum" else float(widest.divisor)
+    settled = all(each.settled for each in reductions)
+    return DataRanks(axes, divisor, widest.loss_divisor, widest.stages, settled)
+
+
+def _size_of_widest(reductions: list[Reduction]) -> int:
+    return max((_size(each.groups) for each in reductions), default=1)
 
 
 def _check_reduced(schedule: Any, reductions: list[Reduction]) -> None:
@@ -89,20 +130,6 @@ def _check_reduced(schedule: Any, reductions: list[Reduction]) -> None:
             )
 
 
-def _of_wrappers(reductions: list[Reduction], chosen: dist.ProcessGroup | None) -> DataRanks:
-    divisors = sorted({float(each.divisor) for each in reductions})
-    if len(divisors) > 1:
-        raise ValueError(
-            f"model has mixed gradient divisors, {divisors}, so no one scale of the loss is right; "
-            "call set_gradient_divide_factor with the same value on each of its FSDP modules"
-        )
-    # Experts are reduced over a smaller mesh than the one that splits the batch.
-    widest = max(reductions, key=lambda each: _size(each.groups))
-    groups = [chosen] if chosen is not None else _process_groups(widest.groups)
-    axes = tuple(axis for group in groups for axis in axes_of_group(group))
-    return DataRanks(axes, divisors[0], widest.loss_divisor, widest.stages)
-
-
 def _size(groups: Sequence[Any]) -> int:
     return math.prod([int(group.size()) for group in groups])
 
@@ -114,11 +141,3 @@ def _process_groups(groups: Sequence[Any]) -> list[Any]:
     if _size(groups) == dist.get_world_size():
         return [dist.group.WORLD]
     return list(groups) if len(groups) > 1 else [_private.flattened_group(first)]
-
-
-def _spans_the_world(modules: list[nn.Module], stages: dist.ProcessGroup | None) -> bool:
-    """Whether all ranks hold one copy, in stages or tensor-parallel, so none is a data rank."""
-    if not dist.is_initialized():
-        return True
-    sizes = {p.device_mesh.size() for m in modules for p in m.parameters() if is_dtensor(p)}  # type: ignore[attr-defined]
-    return dist.get_world_size() // (1 if stages is None else stages.size()) in {1, *sizes}

@@ -1,5 +1,6 @@
 """`GlobalMean`."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,32 +9,42 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import as_integer, check_floats
+from shardloss.means import graph, ledger
+from shardloss.means.accumulation import Window, window_for
 from shardloss.means.counting import count_micro_batches
-from shardloss.means.data_parallel import Model
-from shardloss.means.step_mean import Counting, StepMean, default_device, device_of
+from shardloss.means.data_parallel import Model, modules_of
+from shardloss.means.step_mean import (
+    Counting,
+    Scored,
+    StepMean,
+    close,
+    default_device,
+    device_of,
+    is_one_in,
+    size_of,
+    step_faults,
+)
+from shardloss.means.watch import Watch
 from shardloss.sharding import collectives, spmd
-from shardloss.sharding.faults import Faults
 from shardloss.sharding.layout import Layout, whole, without
-
-# Losses add up their counts in float32.
-_COUNT_TOLERANCE = 1e-5
 
 
 class GlobalMean(StepMean):
     """The mean over all micro-batches of a step, on all data ranks. Pass it as `normalizer`.
 
     Make one for each optimizer step, on every rank: it counts `targets` with one all-reduce. Each
-    loss is then ``k * local_sum / total``, where ``k`` is what the framework divides it by.
-    So the accumulated gradients equal those of one process on the whole batch. Do not divide the
-    loss again. A step with no scored target gives zero.
+    loss is then its sum over the step's total, times whatever the framework divides it by. So the
+    accumulated gradients equal those of one process on the whole batch. A step with no scored
+    target gives zero. Ranks that the arguments leave out must hold the same tokens, or it raises.
 
     Args:
         targets: This rank's targets for the step: a tensor, or one for each micro-batch. None
             counts `token_weight` alone, for losses without targets.
         weight, token_weight, ignore_index: As the loss gets them; `token_weight` is laid out like
             `targets`.
-        model: From which to read the group and ``k``: a model under DDP, FSDP or Megatron's DDP, a
-            DeepSpeed engine, or a list of this rank's parts.
+        model: From which to read the data ranks: a model under DDP, FSDP or Megatron's DDP, one
+            that accelerate has prepared, a LightningModule, a DeepSpeed engine, or a list of this
+            rank's parts.
         group: The data ranks, as a process group or 1-D mesh. Without `model`, it needs
             `grad_reduction`.
         grad_reduction: ``"mean"`` if gradients are averaged over `group`, ``"sum"`` if added.
@@ -41,6 +52,8 @@ class GlobalMean(StepMean):
         device: Where the losses will be: by default the model's device, or else the targets'.
         schedule: One of `torch.distributed.pipelining`. Every stage then makes this mean, and its
             stages stand for `model`.
+        local: This process holds the whole batch, whatever other ranks there are, so nothing is
+            sent. With `group`, no rank outside it counts.
 
     >>> batches = [torch.tensor([0]), torch.tensor([0, 0, -100, 0])]
     >>> mean = shardloss.GlobalMean(batches)
@@ -49,6 +62,9 @@ class GlobalMean(StepMean):
     >>> mean.value()
     tensor(2.)
     """
+
+    _window: Window | None = None
+    _tokens_scored = 0
 
     @spmd.unchecked
     def __init__(
@@ -64,6 +80,7 @@ class GlobalMean(StepMean):
         class_dim: int | None = None,
         device: torch.device | str | None = None,
         schedule: Any = None,
+        local: bool = False,
     ) -> None:
         ignore_index = as_integer("ignore_index", ignore_index)
         class_dim = None if class_dim is None else as_integer("class_dim", class_dim)
@@ -71,22 +88,29 @@ class GlobalMean(StepMean):
             check_floats("weight", weight)
             weight = whole(weight.detach())
         self._counting = Counting(ignore_index, weight, token_weight is not None)
-        faults = Faults()
-        settings = (self._counting, class_dim, faults, default_device(model, schedule))
+        faults, hashed = step_faults(), not local and bool(collectives.world_beyond(()))
+        settings = (self._counting, class_dim, faults, default_device(model, schedule), hashed)
         self._batches = batches = count_micro_batches(targets, token_weight, *settings)
         sizes, counts = [math.prod(shape) for shape in batches.token_shapes], batches.counts
         wanted = device or device_of(model, schedule) or counts.device
-        super().__init__(model, group, grad_reduction, schedule, wanted)
+        super().__init__(model, group, grad_reduction, schedule, wanted, local)
         device, from_host = self._sums.device, counts.is_cpu
         self._check_apart("targets", batches.axes, ())
-        counted = counts if self._is_last_stage else counts[:0]
-        message = torch.cat([faults.to_send(counts.device), counted.sum().view(1)])
-        message = collectives.all_reduce(message.to(device, non_blocking=from_host), self._all_axes)
-        faults.record = message[:-1]
-        self._total = faults.settle(message[-1])
+        own = counts.sum().view(1)
+        checksum = own if batches.checksum is None else batches.checksum
+        if not self._is_last_stage:
+            own, checksum = torch.zeros_like(own), torch.zeros_like(checksum)
+        self._total = faults.settle(self._totals(own, faults, checksum, slice(1))[0])
+        self._own = own[0].to(device, non_blocking=from_host)
         self._largest = torch.full((), max(sizes), device=device)
         largest = [count for size, count in zip(sizes, counts, strict=True) if size == max(sizes)]
         self._largest_counts = torch.stack(largest).to(device, non_blocking=from_host)
+        self._start_watching(model)
+        if not isinstance(token_weight if targets is None else targets, Tensor):
+            self._window = window_for(modules_of(model, schedule), len(sizes))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_own": state["_batches"].counts.sum().to(state["_total"]), **state})
 
     @spmd.unchecked
     def value(self) -> Tensor:
@@ -94,16 +118,43 @@ class GlobalMean(StepMean):
 
         If several losses shared this object, it is their sum.
         """
-        total, seen = collectives.all_reduce(self._sums.clone(), self._all_axes)
-        rounds = torch.where(self._total == 0, 1, seen / self._total).round().clamp(min=1)
-        faults = Faults()
-        faults.check("step_count", ~_close(seen, rounds * self._total), seen, self._total)
-        return faults.settle(torch.where(self._total == 0, 0, total / self._total).to(self._dtype))
+        axes = self._world or self._all_axes
+        sums = collectives.all_reduce(self._sums.clone(), axes)
+        row = ledger.of_the_step(sums) * (size_of(self._all_axes) / size_of(axes))
+        _check_complete(row[ledger.COUNTS].sum(), self._total)
+        self._watch.over = True
+        return torch.where(self._total == 0, 0, row[ledger.TOTAL] / self._total).to(self._dtype)
 
     def _factor(self) -> Tensor:
         return torch.where(self._total == 0, 0, self._divisor / self._total)
 
-    def _check_counting(self, layout: Layout, counting: Counting, count: Tensor) -> None:
+    def _new_watch(self, parameters: list[torch.nn.Parameter]) -> Watch:
+        at_step = functools.partial(_end_step, self._sums, self._own)
+        return Watch(self, parameters, at_step, self._settled, scales=False)
+
+    def _checksum(self, layout: Layout, scored: Scored) -> None:
+        return None
+
+    def _starts_anew(self, scored: Scored) -> bool:
+        """Until all tokens are scored, a loop may just be moving gradients to its own buffers."""
+        shapes = self._batches.token_shapes
+        done = self._watch.passes >= len(shapes) and self._tokens_scored >= sum(
+            map(math.prod, shapes)
+        )
+        return scored.total.requires_grad and done and self._watch.cleared()
+
+    def _note_loss(self, layout: Layout, scored: Scored) -> None:
+        self._tokens_scored += math.prod(layout.token_shape)
+
+    def _note_use(self, use: graph.Use, share: Tensor | None) -> None:
+        if share is not None:
+            faults = step_faults()
+            faults.check("divided", is_one_in(len(self._batches.token_shapes), share), share)
+            faults.settle(share)
+
+    def _check_counting(self, layout: Layout, scored: Scored) -> None:
+        counting, count = scored.counting, scored.denominator
+        layout.faults.check("none_counted", (self._own.to(count.device) == 0) & (count != 0), count)
         mine = self._counting
         if counting.ignore_index is not None:
             if counting.ignore_index != mine.ignore_index:
@@ -120,11 +171,11 @@ class GlobalMean(StepMean):
                         f"weight has shape {tuple(counting.class_weight.shape)}, but the "
                         f"GlobalMean's has {tuple(theirs.shape)}; pass the same to both"
                     )
-                differs = ~_close(counting.class_weight, theirs)
+                differs = ~close(counting.class_weight, theirs)
                 layout.faults.check("class_weight", differs, counting.class_weight, theirs)
         # A call as large as the largest micro-batch is no part of one, so it must be one of them.
         whole = self._largest.to(count.device) == math.prod(layout.token_shape)
-        known = _close(count.double(), self._largest_counts.to(count.device)).any()
+        known = close(count.double(), self._largest_counts.to(count.device)).any()
         layout.faults.check("count", whole & ~known, count)
         if not torch.compiler.is_compiling():  # there, each new shape would cause a recompile
             self._check_shape(layout.token_shape, counting.ignore_index is not None)
@@ -151,8 +202,19 @@ class GlobalMean(StepMean):
                 )
 
 
-def _close(a: Tensor, b: Tensor) -> Tensor:
-    return torch.isclose(a, b, rtol=_COUNT_TOLERANCE, atol=0)
+def _check_complete(seen: Tensor, counted: Tensor) -> None:
+    """Each term of a step scores all that was counted, so the losses have seen a multiple of it."""
+    rounds = torch.where(counted == 0, 1, seen / counted).round().clamp(min=1)
+    faults = step_faults()
+    faults.check("step_count", ~close(seen, rounds * counted), seen, counted)
+    faults.settle(seen)
+
+
+def _end_step(sums: Tensor, counted: Tensor, watch: Watch) -> None:
+    """With no loss yet, the mean may have been made ahead, for the next step."""
+    seen = sums[ledger.TRAINED, ledger.COUNTS].sum()
+    watch.over = watch.passes > 0
+    _check_complete(seen, counted.where(seen != 0, 0))
 
 
 def _check_both(name: str, in_loss: bool, in_mean: bool) -> None:

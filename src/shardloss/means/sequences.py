@@ -95,7 +95,7 @@ def _open(values: Any, group: Any, grad_reduction: str | None) -> tuple[Tensor, 
         from shardloss.sharding.mesh_layout import read_logits
 
         return (*read_logits(values, values.dim() - 1, None), 1.0)
-    axes, divisor, *_ = read_data_ranks(None, group, grad_reduction, None)
+    axes, divisor, *_ = read_data_ranks(None, group, grad_reduction, None, False)
     positions = ClassShard(0, values.shape[-1], values.shape[-1], axes)
     return values, Layout(values.shape, values.dim() - 1, values, positions), divisor
 

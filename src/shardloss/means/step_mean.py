@@ -1,116 +1,254 @@
 """What `GlobalMean` and `DeferredMean` share: a mean over all of an optimizer step."""
 
 import abc
+import functools
+import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss import _private
+from shardloss import _frames, _private
 from shardloss._checks import is_dtensor
-from shardloss._ops import define
+from shardloss.kernels.token_contract import RECORD_SIZE
+from shardloss.means import graph, ledger, loops
 from shardloss.means.data_parallel import Model, modules_of, read_data_ranks
+from shardloss.means.watch import Watch
+from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axes, Axis, axes_of_group, usable_device
+from shardloss.sharding.faults import Faults
 from shardloss.sharding.layout import Layout
+
+COUNT_TOLERANCE = 1e-5  # losses add up their counts in float32
+CHECKSUMS = 2**30  # so few that float64 adds those of all ranks exactly
+_MARK = "shardloss mean"  # in the metadata of a loss's node
+
+_clock = itertools.count()
+# For each loop that is in the middle of a step, the time of its latest backward.
+_in_mid_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 class Counting(NamedTuple):
-    """The arguments by which a loss decided what each token counts for."""
+    """The arguments by which a loss decided what each token counts for. Pickles name this class."""
 
     ignore_index: int | None  # None without class indices
     class_weight: Tensor | None
     token_weighted: bool
 
 
-def _record(sums: Tensor, total: Tensor, count: Tensor) -> None:
-    # A checkpoint runs the loss again in backward, and a pipeline once before its first step.
-    if not (_private.in_backward() or _private.pipeline_is_inferring_shapes()):
-        sums += torch.stack([total, count])
+class Scored(NamedTuple):
+    """What one loss gives its mean."""
 
-
-_record_op = define("record_loss_", _record, lambda *_: None, results=0)
+    total: Tensor  # of its tokens' losses
+    denominator: Tensor  # of its own mean
+    counting: Counting
+    kind: str  # one of `ledger.KINDS`
+    targets: Tensor  # integers that tell this rank's tokens from others
+    source: Tensor  # its logits, hidden states or values
 
 
 class StepMean(abc.ABC):
     """A `normalizer` that adds up the losses it is given."""
 
-    # Pickles of the first release lack these.
+    # What pickles of earlier releases lack.
     _stage_axes: Axes = ()
+    _world: Axes = ()  # if there are ranks besides, which must hold copies of the same tokens
     _is_last_stage = True
     _schedule: Any = None
     _scored_before = 0  # micro-batches of the schedule's step, at the last loss
     _read_loss_divisor: Callable[[], float] | None = None
     _loss_divisor = 1.0
+    _settled = False  # as in `Watch`
+    # No pickle has these.
+    _watch: Watch
+    _use: tuple[int, graph.Use] | None = None  # by the backward pass with this id
 
     def __init__(
-        self, model: Model, group: Any, grad_reduction: str | None, schedule: Any, device: Any
+        self,
+        model: Model,
+        group: Any,
+        grad_reduction: str | None,
+        schedule: Any,
+        device: torch.device | str,
+        local: bool,
     ) -> None:
-        ranks = read_data_ranks(model, group, grad_reduction, schedule)
-        self._axes, self._divisor, self._read_loss_divisor, stages = ranks
-        self._schedule = schedule
-        if stages is not None:
+        ranks = read_data_ranks(model, group, grad_reduction, schedule, local)
+        self._axes, self._divisor, self._settled = ranks.axes, ranks.divisor, ranks.settled
+        self._read_loss_divisor, self._schedule = ranks.loss_divisor, schedule
+        if (stages := ranks.stages) is not None:
             self._stage_axes = axes_of_group(stages)
             self._is_last_stage = (
                 stages.rank() == stages.size() - 1
                 if schedule is None
                 else any(stage.is_last for stage in _private.pipeline_stages(schedule))
             )
-        device = usable_device(self._all_axes, torch.device(device))
-        self._sums = torch.zeros(2, dtype=torch.float64, device=device)  # of losses, and of counts
+        self._world = () if local else collectives.world_beyond(self._all_axes)
+        self._sums = ledger.empty(usable_device((*self._all_axes, *self._world), device))
         self._dtype = torch.float32
+
+    def _start_watching(self, model: Model) -> None:
+        """The last step of making a mean, or of loading one."""
+        parameters = [x for part in modules_of(model, self._schedule) for x in part.parameters()]
+        self._made_at, self._watch = next(_clock), self._new_watch(parameters)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {k: x for k, x in vars(self).items() if k not in ("_watch", "_use", "_window")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _sums=ledger.upgraded(state["_sums"]))
+        self._start_watching(None)
 
     @property
     def _all_axes(self) -> Axes:
         return (*self._axes, *self._stage_axes)
 
-    def _finish(self, layout: Layout, counting: Counting, total: Tensor, count: Tensor) -> Tensor:
+    def _finish(self, layout: Layout, scored: Scored) -> Tensor:
         """The loss to return, for a call's sum of losses and its own denominator."""
+        eager = not torch.compiler.is_compiling()
+        again = eager and _private.in_backward()  # as a checkpoint runs it
+        if not again and (self._watch.over or (eager and self._starts_anew(scored))):
+            raise RuntimeError(
+                f"this {type(self).__name__} has finished its step; make a new one for each "
+                "optimizer step, and call value() only after the last loss"
+            )
         self._check_apart("input", layout.token_axes, layout.classes.axes)
-        self._check_counting(layout, counting, count.detach())
+        self._check_counting(layout, scored)
+        total, factor, expected = scored.total, self._factor(), self._divided_later()
+        factor = factor if expected == 1 else factor * expected
+        loss = total * factor.to(total, non_blocking=factor.is_cpu)
+        if loss.requires_grad and not eager:
+            loss = loops.corrected_in_graph(loss, expected)
         # Raise before recording, so that bad input changes nothing.
-        factor = self._factor()
-        if self._schedule is not None or self._read_loss_divisor is not None:
-            factor = factor * self._divided_later()
-        loss = layout.replicated_result(total * factor.to(total, non_blocking=factor.is_cpu))
-        _record_op(self._sums, *(x.detach().to(self._sums.device) for x in (total, count)))
+        result = layout.replicated_result(loss)
+        unseen_stages = bool(self._world) and self._schedule is None
+        sums = [x.detach().to(self._sums.device) for x in (total, scored.denominator)]
+        kind, checksum = ledger.KINDS.index(scored.kind), self._checksum(layout, scored)
+        ledger.record(self._sums, *sums, checksum, kind, loss.requires_grad, unseen_stages)
         if self._dtype != total.dtype:
             self._dtype = total.dtype
-        return loss
+        if eager and loss.grad_fn is not None and not _frames.pipeline_is_inferring_shapes():
+            self._follow(loss, expected)
+            if not again:
+                self._note_loss(layout, scored)
+        return result
+
+    def _follow(self, loss: Tensor, expected: float) -> None:
+        node: Any = loss.grad_fn
+        if not self._watch.knows_parameters and not self._watch.passes:
+            self._watch.add_parameter(graph.first_parameter(node))
+        node.metadata[_MARK] = self._made_at
+        loss.register_hook(functools.partial(self._in_backward, expected))
+
+    def _in_backward(self, expected: float, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        running = loops.running_loops()
+        for loop in running:
+            self._check_whole_step(loop)
+        if not _private.is_batched(gradient):
+            if self._use is None or self._use[0] != _private.backward_id():  # once for all losses
+                use = graph.use_of(_frames.backward_roots(), self._is_own)
+                self._use = _private.backward_id(), use
+            use, own_divisions = self._use[1], [x.divisor for x in running if x.in_graph]
+            # Megatron's own division is not in sight.
+            divided = use.divisions > len(own_divisions) and self._read_loss_divisor is None
+            self._note_use(use, gradient.detach() * math.prod(own_divisions) if divided else None)
+        self._watch.note_backward()
+        factor = loops.correction(running, expected)
+        return None if factor == 1 else gradient * factor
+
+    def _is_own(self, node: torch.autograd.graph.Node) -> bool:
+        return node.metadata.get(_MARK) == self._made_at  # type: ignore[attr-defined, no-any-return]
+
+    def _check_whole_step(self, loop: loops.Loop) -> None:
+        if loop.ends_step is None:
+            return
+        if _in_mid_step.pop(loop.owner, math.inf) < self._made_at:
+            raise RuntimeError(
+                f"this {type(self).__name__} was made in the middle of an optimizer step, so the "
+                "step would be a sum of its micro-batches' means; make one mean for all of them, "
+                "before the first"
+            )
+        if not loop.ends_step:
+            _in_mid_step[loop.owner] = next(_clock)
 
     def _divided_later(self) -> float:
-        """What a schedule or an engine will divide this loss, or its gradients, by."""
+        """What a schedule or an engine is expected to divide this loss, or its gradients, by."""
+        eager = not torch.compiler.is_compiling()
         # A checkpoint's second run is outside the framework's call, and must get the same.
         if self._read_loss_divisor is not None and not _private.in_backward():
             self._loss_divisor = self._read_loss_divisor()
+        if eager and torch.is_grad_enabled() and not _private.in_backward():
+            self._check_one_run(_frames.running_schedule())
         if self._schedule is None or not self._schedule.scale_grads:
             return self._loss_divisor
-        return self._loss_divisor * self._micro_batches()
+        return self._loss_divisor * _private.pipeline_micro_batches(self._schedule)
 
-    def _micro_batches(self) -> int:
-        count = _private.pipeline_micro_batches(self._schedule)
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            scored = _private.pipeline_progress(self._schedule)
-            if scored < self._scored_before and not _private.in_backward():
+    def _check_one_run(self, schedule: Any) -> None:
+        if schedule is not None and schedule.scale_grads:
+            scored = _private.pipeline_progress(schedule)
+            if scored < self._scored_before:
                 raise RuntimeError(
                     "with scale_grads=True, each schedule.step() divides the earlier steps' "
                     "gradients again; to accumulate over several, build it with scale_grads=False"
                 )
             self._scored_before = scored
-        return count
+
+    def _totals(self, values: Tensor, faults: Faults, checksum: Tensor, counts: slice) -> Tensor:
+        """`values` summed over the step's ranks, once all others are seen to hold copies of them.
+
+        Copies have the same `checksum`, and the same `counts` among their values.
+        """
+        parts = [faults.to_send(values.device), values, *[checksum.view(1)] * bool(self._world)]
+        message = torch.cat(parts).to(self._sums.device, non_blocking=values.is_cpu)
+        message = collectives.all_reduce(message, self._all_axes)
+        if not self._world:
+            faults.record = message[:RECORD_SIZE]
+            return message[RECORD_SIZE:]
+        message[-1] %= CHECKSUMS
+        everyone, ranks = collectives.all_reduce(message, self._world), self._world[0].ranks
+        faults.record = message[:RECORD_SIZE]
+        faults.receive(everyone[:RECORD_SIZE])
+        own, mean = message[RECORD_SIZE:-1], everyone[RECORD_SIZE:-1] / ranks
+        differs = ~close(own[counts], mean[counts]).all() | (everyone[-1] != message[-1] * ranks)
+        faults.check("left_over", differs, self._sums.new_full((), size_of(self._all_axes)), ranks)
+        return mean
 
     @abc.abstractmethod
     def _factor(self) -> Tensor: ...
 
     @abc.abstractmethod
-    def _check_counting(self, layout: Layout, counting: Counting, count: Tensor) -> None: ...
+    def _new_watch(self, parameters: list[torch.nn.Parameter]) -> Watch: ...
+
+    @abc.abstractmethod
+    def _check_counting(self, layout: Layout, scored: Scored) -> None: ...
+
+    @abc.abstractmethod
+    def _checksum(self, layout: Layout, scored: Scored) -> Tensor | None:
+        """Of a loss's tokens, if they have not been compared with other ranks' ahead."""
+
+    # The rest see eager code alone.
+
+    @abc.abstractmethod
+    def _starts_anew(self, scored: Scored) -> bool:
+        """Whether this loss belongs to a later step, though no optimizer has said so."""
+
+    @abc.abstractmethod
+    def _note_loss(self, layout: Layout, scored: Scored) -> None:
+        """For a loss with a gradient."""
+
+    @abc.abstractmethod
+    def _note_use(self, use: graph.Use, share: Tensor | None) -> None:
+        """In backward. `share` is the loss's gradient, if the caller has divided the loss."""
 
     def _check_apart(
         self, name: str, token_axes: Sequence[Axis], class_axes: Sequence[Axis]
     ) -> None:
         # Copies of a count cancel against a divisor that includes them too.
-        averaged = self._axes and self._divisor == math.prod([data.ranks for data in self._axes])
+        averaged = self._axes and self._divisor == size_of(self._axes)
         for data in self._axes:
             for axis in (*token_axes, *(() if averaged else class_axes)):
                 if len(set(axis.members) & set(data.members)) > 1:
@@ -119,6 +257,30 @@ class StepMean(abc.ABC):
                         f"split over {axis.members}, so tokens would count twice; give it only the "
                         "ranks that call the loss on other tokens, or no group"
                     )
+
+
+def is_a_step_means_loss(node: torch.autograd.graph.Node) -> bool:
+    return _MARK in node.metadata  # type: ignore[operator]
+
+
+def step_faults() -> Faults:
+    return Faults(
+        assertion="shardloss: a step's mean left out ranks with other tokens (pass model=, group= "
+        "or local=True), counted other targets than were scored, or its gradients were divided, "
+        "added to, clipped early or not scaled; run the step on the CPU for the details"
+    )
+
+
+def size_of(axes: Axes) -> int:
+    return math.prod([axis.ranks for axis in axes])
+
+
+def close(a: Tensor, b: Tensor) -> Tensor:
+    return torch.isclose(a, b, rtol=COUNT_TOLERANCE, atol=0)
+
+
+def is_one_in(parts: int, share: Tensor) -> Tensor:
+    return close(share * parts, torch.ones_like(share)) & (parts > 1)
 
 
 def device_of(model: Model, schedule: Any) -> torch.device | None:

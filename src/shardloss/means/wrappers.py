@@ -1,13 +1,16 @@
 """What each data-parallel wrapper does to gradients. No framework is imported to find out."""
 
+import functools
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardloss import _private
+from shardloss import _frames, _private
 
 
 class Reduction(NamedTuple):
@@ -22,24 +25,48 @@ class Reduction(NamedTuple):
     # Puts back the parameters that hold the gradients, where gathered ones may stand in for them.
     reshard: Callable[[], None] = lambda: None
     broken_by: str | None = None  # an action of torch's pipelines that makes it miss gradients
+    unread_hook: str | None = None  # a hook that takes over the reduction, and so the divisor
+    settled: bool = False  # whether each parameter has its reduced gradient as backward returns
+    kept_gradients: Callable[[], list[Tensor]] | None = None  # if the parameters never have them
+    reachable: bool = True  # whether they can still be scaled after the last backward
+    # Takes a function to call once, if the wrapper runs the optimizer itself, just before it does.
+    before_step: Callable[[Callable[[], None]], None] = lambda function: None
 
 
 def _ddp(module: Any) -> list[Reduction]:
     # A separate backward for the weights writes their gradients unseen by its hooks.
     group = module.process_group
-    return [Reduction([group], group.size(), broken_by="BACKWARD_WEIGHT")]
+    broken_by, hook = "BACKWARD_WEIGHT", _unread_hook(module)
+    return [Reduction([group], group.size(), broken_by=broken_by, unread_hook=hook, settled=True)]
+
+
+def _unread_hook(wrapper: nn.Module) -> str | None:
+    for hook in _private.communication_hooks(wrapper):
+        # torch's wrappers for half precision leave the reduction to the hook that they hold.
+        while _is_averaging(hook) and (inner := inspect.getclosurevars(hook).nonlocals.get("hook")):
+            hook = inner
+        if not _is_averaging(hook):
+            return getattr(hook, "__qualname__", repr(hook))
+    return None
+
+
+def _is_averaging(hook: object) -> bool:
+    """torch's own hooks are, but for two: one does nothing, and one averages over a subgroup."""
+    package, _, name = getattr(hook, "__module__", "").rpartition(".")
+    own = package.startswith("torch.distributed.algorithms.") and inspect.isfunction(hook)
+    return own and name not in ("debugging_hooks", "post_localSGD_hook")
 
 
 def _fsdp1(module: Any) -> list[Reduction]:
     groups = [module.process_group, *_private.fsdp1_replicas(module)]
     divisor = groups[0].size() * (groups[1].size() if groups[1:] else 1)
     # It needs a forward before each backward, and schedules run their forwards ahead.
-    return [Reduction(groups, divisor, broken_by="FORWARD")]
+    return [Reduction(groups, divisor, broken_by="FORWARD", unread_hook=_unread_hook(module))]
 
 
 def _fsdp2(module: Any) -> list[Reduction]:
     found = _private.fsdp_reductions(module)
-    return [Reduction([mesh], divisor, reshard=module.reshard) for mesh, divisor in found]
+    return [Reduction([mesh], x, reshard=module.reshard, settled=True) for mesh, x in found]
 
 
 def _deepspeed(engine: Any) -> list[Reduction]:
@@ -50,7 +77,31 @@ def _deepspeed(engine: Any) -> list[Reduction]:
         )
     group = engine.seq_data_parallel_group
     divisor = group.size() / engine.sequence_parallel_size if engine.gradient_average else 1
-    return [Reduction([group], divisor, engine.gradient_accumulation_steps)]
+    kept = _private.zero_gradients(engine)
+    # These have used the gradients, or their norm, by the end of backward.
+    offload = engine.zero_offload_optimizer()
+    early = (offload and offload.device != "none") or engine.optimizer_name() == "muon"
+    return [
+        Reduction(
+            [group],
+            divisor,
+            engine.gradient_accumulation_steps,
+            kept_gradients=kept,
+            reachable=kept is None or not early,
+            before_step=functools.partial(_before_deepspeeds_step, engine),
+        )
+    ]
+
+
+def _before_deepspeeds_step(engine: Any, function: Callable[[], None]) -> None:
+    def step(*args: object, **kwargs: object) -> object:
+        if engine.is_gradient_accumulation_boundary():
+            del engine.step
+            if (alive := reference()) is not None:
+                alive()
+        return type(engine).step(engine, *args, **kwargs)
+
+    reference, engine.step = weakref.WeakMethod(function), step
 
 
 def _megatron(module: Any) -> list[Reduction]:
@@ -58,7 +109,7 @@ def _megatron(module: Any) -> list[Reduction]:
     sequence_shards = group.size() / module.dp_group.size()
 
     def loss_divisor() -> float:
-        micro_batches = _private.megatron_micro_batches()
+        micro_batches = _frames.megatron_micro_batches()
         return 1 if micro_batches is None else micro_batches / sequence_shards
 
     divisor = 1 if module.config.calculate_per_token_loss else group.size()
@@ -101,11 +152,13 @@ def reductions_in(modules: Sequence[nn.Module]) -> list[Reduction]:
     ]
 
 
-def gradients_of(parameter: Tensor) -> list[Tensor]:
-    """Wherever they are kept. Megatron moves them to `main_grad`."""
-    if any(hasattr(parameter, name) for name in _private.ZERO_MARKS):
-        raise ValueError(
-            "DeepSpeed's ZeRO keeps gradients in its optimizer, where a DeferredMean cannot scale "
-            "them; use GlobalMean(targets, model=engine)"
-        )
-    return [x for x in (parameter.grad, getattr(parameter, "main_grad", None)) if x is not None]
+def uses_fp16(modules: Sequence[nn.Module]) -> bool:
+    """Whether a framework trains these in fp16, and so under a loss scale."""
+    for module in modules:
+        if _private.is_prepared_by_accelerate(module):
+            if sys.modules["accelerate.state"].AcceleratorState().mixed_precision == "fp16":
+                return True
+        elif _loaded().get(type(module)) is _deepspeed and module.fp16_enabled():  # type: ignore[operator]
+            return True
+    trainers = [_private.lightning_trainer(x) for module in modules for x in module.modules()]
+    return any(getattr(x.precision_plugin, "scaler", None) is not None for x in trainers if x)

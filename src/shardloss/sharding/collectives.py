@@ -1,5 +1,6 @@
 """The collectives. Each is issued once for each axis, whatever the data."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,12 @@ def axes_of_group(group: dist.ProcessGroup) -> Axes:
     return (Axis(group.group_name, group.size(), tuple(dist.get_process_group_ranks(group))),)
 
 
+def world_beyond(axes: Sequence[Axis]) -> Axes:
+    """The axis of all ranks, if there are more than these axes span."""
+    world = axes_of_group(dist.group.WORLD) if dist.is_available() and dist.group.WORLD else ()
+    return world if world and world[0].ranks > math.prod([axis.ranks for axis in axes]) else ()
+
+
 def process_group(name: str, group: Any) -> dist.ProcessGroup:
     """The group behind a user's ProcessGroup or 1-D DeviceMesh."""
     if isinstance(group, DeviceMesh):
@@ -67,12 +74,14 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
     return rows
 
 
-def usable_device(axes: Sequence[Axis], device: torch.device) -> torch.device:
-    """`device`, or the accelerator if that is the CPU and the group, like NCCL's, refuses it."""
-    if device.type == "cpu" and axes and _private.backend_of(axes[0].group_name, "cpu") is None:
-        accelerator = torch.accelerator.current_accelerator()
-        if accelerator is not None and _private.backend_of(axes[0].group_name, accelerator.type):
-            return accelerator
+def usable_device(axes: Sequence[Axis], device: torch.device | str) -> torch.device:
+    """`device`, or the accelerator if that is the CPU and a group, like NCCL's, refuses it."""
+    device = torch.device(device)
+    for axis in axes if device.type == "cpu" else ():
+        if _private.backend_of(axis.group_name, "cpu") is None:
+            accelerator = torch.accelerator.current_accelerator()
+            if accelerator is not None and _private.backend_of(axis.group_name, accelerator.type):
+                return accelerator
     return device
 
 

@@ -34,7 +34,25 @@ _MESSAGES = {
     "count": "this loss's tokens count for {seen}, which matches no micro-batch of its GlobalMean; "
     "give both the same targets, shifted alike, and the same weight and token_weight",
     "step_count": "the losses counted {seen} in all, but the GlobalMean {expected}; give both the "
-    "same targets, weight and token_weight, and call value() after the step's last loss",
+    "same targets, weight and token_weight, and let value() and the optimizer follow the last loss",
+    "none_counted": "this loss's tokens count for {seen}, but its GlobalMean counted none on this "
+    "rank; give it the step's targets as a list, since a generator serves only once",
+    "left_over": "the step's mean spans {seen} of the {expected} ranks, and the others hold other "
+    "tokens; pass the wrapped model as model=, schedule= for a pipeline, group= with "
+    "grad_reduction=, or local=True if no other rank counts",
+    "divided": "the loss was divided by the number of micro-batches, which its mean has allowed "
+    "for; remove that division, and to weigh a term, multiply it",
+    "other_terms": "a DeferredMean scales every gradient, but its loss was added to another term, "
+    "or two of its losses scored the same tokens; use GlobalMean, or add the terms for each token "
+    "and call reduce_tokens once",
+    "two_means": "two DeferredMeans share these gradients, and each would scale the other's; make "
+    "one for all of the step's micro-batches, or use a GlobalMean for each term",
+    "changed": "gradients were clipped or added to before the DeferredMean scaled them; call "
+    "scale_gradients() right after the last backward, or use GlobalMean",
+    "unequal_terms": "one kind of loss gave this DeferredMean a count of {seen} and another "
+    "{expected}, so no one scale suits both; use a GlobalMean for each",
+    "unscaled": "the optimizer got the gradients of a DeferredMean's plain sums; call its "
+    "scale_gradients() after the last backward, and before clipping and the optimizer",
     "uncounted": "there are gradients, but this DeferredMean counted no token, so it would zero "
     "them; pass it to the loss as normalizer=, and in a pipeline give it schedule=",
     "class_weight": "weight holds {seen} where the GlobalMean's holds {expected}; "
@@ -67,15 +85,9 @@ _MESSAGES |= {kind: f"{kind} {_DIFFERS}" for kind in ALIKE if kind not in _MESSA
 KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS))
 
 
-def _raise_any(record: Tensor, gives_zero: bool) -> Tensor:
+def _raise_any(record: Tensor, gives_zero: bool, assertion: str) -> Tensor:
     if not record.is_cpu:
-        _private.assert_on_device(
-            record[0] == 0,
-            # torch allows 254 characters.
-            "shardloss: bad input on some rank: a target, class id or temperature, vocab shards "
-            "that do not tile or that differ in options, a fn that mixes tokens, or a step's mean "
-            "that counted other targets; run the step on the CPU for the details",
-        )
+        _private.assert_on_device(record[0] == 0, assertion)
     elif (fields := record.tolist())[0]:
         count, kind, *values = fields
         if count > 1:  # summed, so the details are lost
@@ -89,7 +101,7 @@ _note = define(
     "note_fault", note, lambda _, kind, bad, *rest: bad.new_empty(RECORD_SIZE, dtype=torch.float64)
 )
 _raise = define(
-    "raise_fault", _raise_any, lambda record, zero: record.new_empty(() if zero else 0).float()
+    "raise_fault", _raise_any, lambda record, zero, _: record.new_empty(() if zero else 0).float()
 )
 
 
@@ -99,6 +111,12 @@ class Faults:
 
     record: Tensor | None = None
     alike: Alike = Alike()  # noqa: RUF009
+    # What an assert on the device says. torch allows 254 characters.
+    assertion: str = (
+        "shardloss: bad input on some rank: a target, class id or temperature, vocab shards that "
+        "do not tile or that differ in options, a fn that mixes tokens, or a step's mean that "
+        "counted other targets; run the step on the CPU for the details"
+    )
     _own_error: Exception | None = None
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
@@ -140,6 +158,6 @@ class Faults:
         if self.record is None:
             return result
         traced = _private.is_traced(result)
-        zero = _raise(self.record, traced)
+        zero = _raise(self.record, traced, self.assertion)
         # A compiler would drop the check if nothing used its output.
         return result + zero.to(result.dtype) if traced else result

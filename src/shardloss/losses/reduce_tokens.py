@@ -1,0 +1,89 @@
+"""The exact reduction, for values of the caller's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from shardloss._checks import check_floats, is_dtensor
+from shardloss._derivatives import refuse_transforms
+from shardloss.losses import arguments
+from shardloss.losses import reduction as reducing
+from shardloss.losses.arguments import Call, Normalizer, Tokens, only_scored
+from shardloss.losses.typecheck import result_rule
+from shardloss.sharding import spmd
+from shardloss.sharding.layout import Layout, plain_layout
+
+
+def _rule(given: dict[str, Any]) -> Callable[[Any], None]:
+    from shardloss.sharding.spmd_rule import Argument, judge
+
+    if not isinstance(given["values"], Tensor) or is_dtensor(given["values"]):
+        return lambda result: None
+    dims = tuple(range(given["values"].dim()))
+    tensors = {name: given[name] for name in ("values", "token_weight")}
+    described = [Argument(name, x, dims, True) for name, x in tensors.items() if x is not None]
+    return result_rule(judge(described, None), given["reduction"], given["normalizer"])
+
+
+@spmd.checked(_rule)
+def reduce_tokens(
+    values: Tensor,
+    *,
+    token_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: Normalizer = None,
+) -> Tensor:
+    """Reduces a value for each token, sequence or pair, as the losses reduce theirs.
+
+    The mean is ``sum(values * token_weight) / sum(token_weight)``, over all shards of a DTensor.
+    For plain tensors on several ranks, or for micro-batches, pass a step's mean as `normalizer`.
+
+    Args:
+        values: Of any shape; every element counts as one token.
+        token_weight: Shaped like `values`. Where it is zero, a value may be NaN.
+        reduction, normalizer: As in `cross_entropy`. A `GlobalMean` counts these values as
+            ``GlobalMean(None, token_weight=masks)``.
+
+    Returns:
+        In float32 for half-precision values, and otherwise in their dtype.
+
+    >>> errors, mask = torch.tensor([1.0, 3.0, torch.nan]), torch.tensor([1, 1, 0])
+    >>> shardloss.reduce_tokens(errors, token_weight=mask)
+    tensor(2.)
+    """
+    check_floats("values", values)
+    refuse_transforms([values, token_weight])
+    call = Call(
+        values,
+        None,
+        {},
+        read_targets=_no_targets,
+        kind="reduce_tokens",
+        token_weight=token_weight,
+        reduction=reduction,
+        normalizer=arguments.checked_normalizer(reduction, normalizer),
+    )
+    local, layout = _open(values)
+    tokens = arguments.read_tokens(call, layout)
+    terms = [reducing.Term(only_scored(local.to(layout.dtype), tokens.scored), tokens.weight)]
+    if reduction == "none":
+        return layout.token_result(reducing.token_losses(terms))
+    return reducing.reduce(call, layout, tokens, terms, local)
+
+
+def _open(values: Any) -> tuple[Tensor, Layout]:
+    """This rank's values, in the layout of logits with a single class."""
+    shape, ndim = (*values.shape, 1), values.dim()
+    if not is_dtensor(values):
+        return values, plain_layout(shape, ndim, values, None)
+    from shardloss.sharding import dtensors
+    from shardloss.sharding.mesh_layout import MeshLayout, usable
+
+    mesh, placements = values.device_mesh, tuple(usable(x, ndim, ndim) for x in values.placements)
+    local = dtensors.local_part("values", values, mesh, placements)
+    return local, MeshLayout(mesh, placements, shape, (*local.shape, 1), ndim, local, None)
+
+
+def _no_targets(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
+    return Tokens(arguments.no_targets(layout), scored)

@@ -1,0 +1,153 @@
+"""Follows a step's gradients from their first backward to the optimizer, with no host sync."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer, optimizer
+
+from shardloss import _private
+from shardloss._checks import is_dtensor
+
+_WITNESSES = 4
+_watches: list["Watch"] = []
+
+
+class _Seen(NamedTuple):
+    """One parameter's gradient, as a backward left it."""
+
+    parameter: weakref.ref[Tensor]
+    version: int
+    size: Tensor | None  # of its largest element
+
+
+class Watch:
+    """It holds neither its mean nor the model, so it can outlive them.
+
+    `at_step` is called when an optimizer takes a step on any of the parameters.
+    """
+
+    def __init__(
+        self,
+        mean: object,
+        parameters: Iterable[Tensor],
+        at_step: Callable[["Watch"], None],
+        settled: bool,
+        scales: bool,
+    ) -> None:
+        """`settled` says that the parameters hold their gradients as soon as backward returns.
+
+        `scales` says that those are wrong until the mean has scaled them.
+        """
+        self.over = False
+        self.passes = 0  # of backward
+        self.shared = False  # whether another mean's unscaled gradients lie in the same parameters
+        self._mean, self._at_step = weakref.ref(mean), at_step
+        self._settled, self._scales = settled, scales
+        self._parameters = {id(x): weakref.ref(x) for x in parameters if x.requires_grad}
+        self._seen: list[_Seen] = []
+        self._changed: Tensor | None = None
+        self._task = -1
+        _listen_to_optimizers()
+        _watches[:] = [*(x for x in _watches if x._matters()), self]
+
+    @property
+    def knows_parameters(self) -> bool:
+        return bool(self._parameters)
+
+    def add_parameter(self, parameter: Tensor | None) -> None:
+        if parameter is not None:
+            self._parameters[id(parameter)] = weakref.ref(parameter)
+
+    def note_backward(self) -> None:
+        """Call it from a hook. Several losses may share one pass."""
+        if self._task == (task := _private.backward_id()):
+            return
+        self._task, self.passes = task, self.passes + 1
+        if self._scales:
+            self._changed = self.changed()
+        for other in _watches:
+            if other is self or not other._scales or other.over or not other._holds(self._alive()):
+                continue
+            if not other._is_unscaled():
+                other.over = self.passes == 1 and bool(other._seen)
+            elif self._scales:
+                self.shared = other.shared = True
+        if self._settled:
+            _private.after_backward(self._look)
+
+    def cleared(self) -> bool:
+        """Whether gradients that backward left have been dropped, as by `zero_grad`."""
+        return any(getattr(seen.parameter(), "grad", None) is None for seen in self._seen)
+
+    def changed(self) -> Tensor | None:
+        """Whether anything but backward, or the removal of a loss scale, has written to them."""
+        found = self._changed
+        for seen in self._seen:
+            now = _size(getattr(seen.parameter(), "grad", None))
+            if now is not None and seen.size is not None:
+                ratio = (now / seen.size).nan_to_num(1, 1, 1)  # an overflow is the loss scale's
+                differs = torch.frexp(ratio).mantissa != 0.5
+                found = differs if found is None else found | differs.to(found.device)
+        return found
+
+    def _look(self) -> None:
+        having = [x for x in self._alive() if x.grad is not None]
+        self._seen = [
+            _Seen(
+                weakref.ref(x),
+                _private.version_of(x.grad),  # type: ignore[arg-type]
+                _size(x.grad) if self._scales else None,
+            )
+            for x in sorted(having, key=Tensor.numel)[:_WITNESSES]
+        ]
+
+    def _alive(self) -> list[Tensor]:
+        return [x for reference in self._parameters.values() if (x := reference()) is not None]
+
+    def _holds(self, parameters: Iterable[Tensor]) -> bool:
+        known = self._parameters
+        return any(id(x) in known and known[id(x)]() is x for x in parameters)
+
+    def _is_unscaled(self) -> bool:
+        """A step whose gradients were cleared, or zeroed in place, has been given up."""
+        if self.over or not (self._scales and self.passes) or self.cleared():
+            return False
+        if not self._seen:  # there is no way to tell, but for the mean's being kept
+            return self._mean() is not None
+        return all(_private.version_of(x.parameter().grad) == x.version for x in self._seen)  # type: ignore[arg-type, union-attr]
+
+    def _matters(self) -> bool:
+        return not self.over and (
+            self._mean() is not None or (self._is_unscaled() and not self.shared)
+        )
+
+
+def _size(gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or gradient.is_sparse:
+        return None
+    local = _private.local_tensor(gradient) if is_dtensor(gradient) else gradient
+    return torch.linalg.vector_norm(local.detach(), torch.inf).double() if local.numel() else None
+
+
+@functools.cache
+def _listen_to_optimizers() -> None:
+    optimizer.register_optimizer_step_pre_hook(functools.partial(_at_step, True))
+    optimizer.register_optimizer_step_post_hook(functools.partial(_at_step, False))
+
+
+def _at_step(
+    before: bool, stepping: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
+    """Before the step; or after it, if it has a closure, since backward then runs inside it."""
+    if torch.compiler.is_compiling() or not _watches or _private.in_backward():
+        return
+    if before == any(map(callable, (*args[1:], kwargs.get("closure")))):
+        return
+    parameters = [x for group in stepping.param_groups for x in group["params"]]
+    for watch in list(_watches):
+        if not watch.over and watch._holds(parameters):
+            watch._at_step(watch)

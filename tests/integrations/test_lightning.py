@@ -1,0 +1,187 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+import shardloss as sl
+from tests.support.launching import a_trainer
+from tests.support.reference import assert_near
+from tests.support.traffic import Traffic
+from tests.support.training import Run, assert_trained, check_run, make
+
+pl = pytest.importorskip("lightning.pytorch")
+
+from shardloss.integrations.lightning import ExactMean  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|LeafSpec|logger).*")
+MEANS = pytest.mark.parametrize("mean", ["callback", "global", "deferred"])
+
+
+@MEANS
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("window", [1, 4])
+def test_one_process(mean, window, fp16):
+    check_run(Run("lightning", mean, None, 1, window, 9, clip=True, fp16=fp16))
+
+
+@MEANS
+@pytest.mark.parametrize(("wrapper", "fp16"), [("ddp", False), ("ddp", True), ("fsdp", False)])
+def test_several_ranks(ranks, mean, wrapper, fp16):
+    run = Run("lightning", mean, wrapper, 4, 4, 6, ("distillation",), clip=True, fp16=fp16)
+    ranks.run(check_run, run)
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_the_callback_with_further_terms(ranks, window):
+    run = Run("lightning", "callback", "ddp", 4, window, 4, ("distillation", "value", "penalty"))
+    ranks.run(check_run, run)
+
+
+@pytest.mark.parametrize("mean", ["global", "deferred"])
+def test_a_mean_for_each_batch_raises(mean):
+    with pytest.raises(RuntimeError, match="in the middle of an optimizer step"):
+        check_run(Run("lightning", mean, None, 1, slip="mean a batch"))
+
+
+def test_a_deferred_mean_that_is_never_scaled_raises():
+    with pytest.raises(ValueError, match=r"call its scale_gradients\(\)"):
+        check_run(Run("lightning", "deferred", None, 1, slip="no scaling"))
+
+
+class Module(pl.LightningModule):
+    def __init__(self, model, loss_of):
+        super().__init__()
+        self.model, self.loss_of = model, loss_of
+
+    def training_step(self, batch):
+        return self.loss_of(self.model, *batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def fit(loss_of, exact_loss_of=None, callback=None, adapt=lambda module: module):
+    """One step of batches with 1, 3 and 2 rows, which must move as one on all six does."""
+    model, tokens, labels = make(Run("lightning", "callback", ranks=1, batches=6))
+    tokens, labels = tokens[:, 0], labels[:, 0]
+    before, exact = copy.deepcopy(model).double(), copy.deepcopy(model).double()
+    (loss := (exact_loss_of or loss_of)(exact, tokens, labels)).backward()
+    torch.optim.SGD(exact.parameters(), lr=1).step()
+    trainer = a_trainer(accumulate_grad_batches=3, callbacks=[callback or ExactMean()])
+    batches = list(zip(tokens.split([1, 3, 2]), labels.split([1, 3, 2]), strict=True))
+    trainer.fit(adapt(Module(model, loss_of)), DataLoader(batches, batch_size=None))
+    assert_trained(before, exact, dict(model.named_parameters()))
+    assert_near(trainer.callback_metrics["step_loss"], loss, 1e-5)
+
+
+def stock(model, x, y, **options):
+    return F.cross_entropy(model(x).mT, y, **options)
+
+
+def weights(model):
+    return torch.arange(1.0, 8).to(model[0].weight)
+
+
+def fused(model, x, y):
+    sl.fuse_head(model, "1.1", strict=True)
+    return model(x, loss_fn=lambda z: F.cross_entropy(z.flatten(0, 1), y.flatten()))
+
+
+def decay(model):
+    return model[0].weight.square().mean()
+
+
+LOSSES = {
+    "class weights": lambda m, x, y: stock(m, x, y, weight=weights(m), label_smoothing=0.1),
+    "a term first": lambda m, x, y: decay(m) + 0.5 * stock(m, x, y),
+    "stacked terms": lambda m, x, y: torch.stack([decay(m), stock(m, x, y)]).mean(),
+    "halved": lambda m, x, y: (stock(m, x, y) + decay(m)).float() / 2,
+    "a sum over a count": lambda m, x, y: (
+        decay(m) * 0 + stock(m, x, y, reduction="sum") / (y >= 0).sum()
+    ),
+    "a mask": lambda m, x, y: (m(x)[..., 0].square() * (y >= 0)).sum() / (y >= 0).sum(),
+    "selected": lambda m, x, y: m(x)[y >= 0].abs().mean(),
+    "mse": lambda m, x, y: F.mse_loss(m(x)[..., 0], x.to(m[0].weight)) + decay(m),
+    "margin": lambda m, x, y: F.multi_margin_loss(m(x)[:, 0], x[:, 1]),
+    "probabilities": lambda m, x, y: F.cross_entropy(m(x)[:, 0], weights(m).expand(len(x), -1)),
+    "ours": lambda m, x, y: decay(m) + sl.cross_entropy(m(x).mT, y, weights(m), z_loss=0.1),
+    "reduce_tokens": lambda m, x, y: sl.reduce_tokens(m(x)[..., 0], token_weight=y >= 0),
+    "a fused head": fused,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_callback_reads_what_a_mean_divides_by(name):
+    fit(LOSSES[name])
+
+
+def test_a_last_batch_that_is_skipped():
+    fit(
+        lambda m, x, y: stock(m, x, y) if len(x) != 2 else None,
+        lambda m, x, y: stock(m, x[:4], y[:4]),
+    )
+
+
+def test_a_compiled_step_needs_its_count():
+    def compiled(module):
+        return torch.compile(module, backend="aot_eager")
+
+    with pytest.raises(ValueError, match=r"pass ExactMean\(count=\.\.\.\)"):
+        fit(stock, adapt=compiled)
+    fit(stock, callback=ExactMean(count=lambda batch: (batch[1] != -100).sum()), adapt=compiled)
+
+
+def test_what_the_callback_refuses():
+    with pytest.raises(ValueError, match="finds no mean"):
+        fit(lambda m, x, y: stock(m, x, y, reduction="sum"))
+    with pytest.raises(ValueError, match="would be weighed twice"):
+        fit(lambda m, x, y: sl.cross_entropy(m(x).mT, y, normalizer=sl.GlobalMean(y)), stock)
+    module = Module(torch.nn.Linear(1, 1), stock)
+    module.automatic_optimization = False
+    with pytest.raises(ValueError, match="manual optimization"):
+        a_trainer(callbacks=[ExactMean()]).fit(module, DataLoader([0]))
+
+
+def test_the_callback_serves_both_of_lightnings_packages():
+    assert isinstance(ExactMean(), pytest.importorskip("pytorch_lightning").Callback)
+
+
+def test_the_callback_sends_one_small_message_a_step(ranks):
+    def run():
+        def messages(batches):
+            with Traffic() as traffic:
+                check_run(Run("lightning", "callback", batches=batches))
+            return sum(sent == ("all_reduce", 2) for sent in traffic.sent)
+
+        assert messages(6) - messages(2) <= 2
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_fabric(ranks, deferred):
+    def run():
+        from lightning.fabric import Fabric
+
+        model, tokens, labels = make(Run("plain", "global"))
+        exact = copy.deepcopy(model).double()
+        stock(exact, tokens.flatten(0, 1), labels.flatten(0, 1)).backward()
+        environment = a_trainer().strategy.cluster_environment
+        fabric = Fabric(accelerator="cpu", strategy="ddp", num_nodes=4, plugins=[environment])
+        fabric.launch()
+        model, rank = fabric.setup(model), slice(dist.get_rank(), dist.get_rank() + 1)
+        batches = list(zip(tokens[:, rank], labels[:, rank], strict=True))
+        mean = sl.DeferredMean(model=model) if deferred else None
+        mean = mean or sl.GlobalMean([y for _, y in batches], model=model)
+        for i, (x, y) in enumerate(batches):
+            with fabric.no_backward_sync(model, enabled=i < 2):
+                fabric.backward(sl.cross_entropy(model(x).mT, y, normalizer=mean))
+        if deferred:
+            mean.scale_gradients()
+        for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+            assert_near(ours.grad, theirs.grad)
+
+    ranks.run(run)
