@@ -102,6 +102,7 @@ def test_what_the_nodes_of_means_hold():
     assert [private.count_of_mean(loss.grad_fn) for loss in losses] == [6, 6, 2, None]
     assert [private.has_reduction(loss.grad_fn) for loss in losses] == [False, True, True, True]
     assert [private.gives_a_scalar(each.grad_fn) for each in (x * 2, x.sum())] == [False, True]
+    assert private.output_sizes(x.split(2)[0].grad_fn) == [4, 2]
     assert private.saved_divisor((x.sum() / 7).grad_fn) == 7
 
 

@@ -269,3 +269,32 @@ def test_the_trainer(ranks, stage, task):
         trainer.model_wrapped.destroy()
 
     ranks.run(run)
+
+
+def test_the_pipeline_engine():
+    def run():
+        import deepspeed
+
+        run = training.Run("plain", "global", ranks=2, window=2, batches=4)
+        model, tokens, labels = training.make(run)
+        deepspeed.init_distributed("gloo")
+        loss_of = lambda z, y: sl.cross_entropy(z, y, class_dim=-1, normalizer=mean)  # noqa: E731
+        module = deepspeed.PipelineModule(list(model), 2, None, loss_of, partition_method="uniform")
+        optimizer = torch.optim.SGD(module.parameters(), lr=1)
+        engine, *_ = deepspeed.initialize(None, module, optimizer, config=settings(0))
+        with pytest.raises(ValueError, match="GlobalMean on its last stage"):
+            sl.GlobalMean(labels, model=engine)
+        rank, group = engine.grid.get_data_parallel_rank(), engine.grid.get_data_parallel_group()
+        for window in run.windows():
+            batches = [(tokens[i, rank][None], labels[i, rank][None]) for i in window]
+            if engine.is_last_stage():
+                options = {"group": group, "grad_reduction": "mean", "local": True}
+                mean = sl.GlobalMean([y for _, y in batches], **options)
+            engine.train_batch(iter(batches))
+        stage = model[engine.stage_id].named_parameters(prefix=str(engine.stage_id))
+        training.assert_trained(*training.exact_steps(run)[:2], dict(stage))
+
+    pool = Pool()  # DeepSpeed keeps a pipeline's groups for every later engine
+    pool.run(lambda: os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank())))
+    with contextlib.closing(pool):
+        pool.run(run)

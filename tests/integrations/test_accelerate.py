@@ -47,6 +47,7 @@ def test_one_process_needs_no_model(mean):
     [
         ("mean a batch", "in the middle of an optimizer step"),
         ("divides", "remove that division"),
+        ("multiplies", "remove the factor"),
         ("no model", "pass the wrapped model as model="),
     ],
 )

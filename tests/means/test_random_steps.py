@@ -1,4 +1,4 @@
-"""Random training runs, right and wrong. Each is exact, or raises one of our errors on every rank."""
+"""Random training runs, right and wrong. Each is exact, or raises our error on every rank."""
 
 import pathlib
 import random
@@ -26,9 +26,12 @@ def draw(loop, seed):
         terms = [x for x in terms if x != "penalty"]
     slips = [x for x in SLIPS if can_slip(x, loop, mean)]
     slip = chance.choice(slips) if slips and chance.random() < 0.35 else None
+    terms = [x for x in terms if slip != "multiplies" or x not in ("second mean", "penalty")]
     fp16 = loop in ("accelerate", "lightning") and wrapper != "fsdp" and chance.random() < 0.25
+    batches = min(batches, (2 if fp16 else 3) * window)  # each step magnifies the rounding
     clip = slip == "clips first" or (loop != "pipeline" and chance.random() < 0.5)
-    return Run(loop, mean, wrapper, ranks, window, batches, tuple(terms), clip, fp16, slip, seed)
+    run = Run(loop, mean, wrapper, ranks, window, batches, tuple(terms), clip, fp16, slip, seed)
+    return run._replace(loss_scale=2.0**10)  # one that has settled, since an overflow skips a step
 
 
 def can_slip(slip, loop, mean):
@@ -40,6 +43,7 @@ def can_slip(slip, loop, mean):
         "mean a batch": loop in ("accelerate", "lightning")
         or (loop, mean) == ("plain", "deferred"),
         "divides": loop != "pipeline" or mean == "deferred",
+        "multiplies": loop in ("accelerate", "lightning"),
         "reuses": loop != "pipeline",
     }.get(slip, True)
 

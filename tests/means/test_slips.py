@@ -401,10 +401,10 @@ def term_apart(model, mean):
 def test_a_deferred_mean_refuses_what_one_scale_cannot_serve(model, slip, message):
     mean = sl.DeferredMean(model=model)
     slip(model, mean)
-    before = model[1].bias.grad.clone()
+    before = model[0].weight.grad.clone()
     with pytest.raises(ValueError, match=message):
         mean.scale_gradients()
-    assert torch.equal(model[1].bias.grad, before)
+    assert torch.equal(model[0].weight.grad, before)
 
 
 @pytest.mark.parametrize("how", ["dropped", "compiled"])

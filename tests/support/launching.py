@@ -41,7 +41,7 @@ def taking_the_cpu_for_a_gpu():
 
 
 @contextlib.contextmanager
-def an_accelerator(wrapper="ddp", fp16=False, **options):
+def an_accelerator(wrapper="ddp", fp16=False, loss_scale=2.0**16, **options):
     import accelerate
 
     with launched(), contextlib.ExitStack() as stack:
@@ -53,11 +53,11 @@ def an_accelerator(wrapper="ddp", fp16=False, **options):
         accelerator = accelerate.Accelerator(**options)
         if fp16:  # which it sets up only for a GPU
             accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
-            accelerator.scaler = torch.amp.GradScaler("cpu")
+            accelerator.scaler = torch.amp.GradScaler("cpu", loss_scale)
         yield accelerator
 
 
-def a_trainer(wrapper="ddp", fp16=False, **options):
+def a_trainer(wrapper="ddp", fp16=False, loss_scale=2.0**16, **options):
     from lightning import pytorch as pl
     from lightning.pytorch.plugins import MixedPrecision, environments
 
@@ -66,7 +66,8 @@ def a_trainer(wrapper="ddp", fp16=False, **options):
         world_size, global_rank = staticmethod(dist.get_world_size), staticmethod(dist.get_rank)
         node_rank, local_rank = global_rank, staticmethod(lambda: 0)
 
-    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))] if fp16 else []
+    scaler = torch.amp.GradScaler("cpu", loss_scale)
+    plugins = [MixedPrecision("16-mixed", "cpu", scaler)] if fp16 else []
     if dist.is_initialized():
         plugins.append(Started())
         sharded = pl.strategies.ModelParallelStrategy(dist.get_world_size(), 1)

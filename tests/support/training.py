@@ -33,6 +33,7 @@ class Run(NamedTuple):
     fp16: bool = False
     slip: str | None = None  # one of `SLIPS`
     seed: int = 0
+    loss_scale: float = 2.0**16
 
     def windows(self):
         return [
@@ -45,6 +46,7 @@ SLIPS = (
     "no model",
     "no schedule",
     "divides",
+    "multiplies",
     "reuses",
     "mean a batch",
     "clips first",
@@ -137,6 +139,8 @@ class Steps:
         if "metric" in terms:
             with torch.no_grad():
                 sl.cross_entropy(z * 2, y, class_dim=-1, **options)
+        if self.run.slip == "multiplies":
+            return loss * divided_by
         return loss / len(self.window) if self.run.slip == "divides" else loss
 
     def end(self, parameters, clip):
@@ -148,7 +152,7 @@ class Steps:
                 mean.scale_gradients(None if self.given else parameters)
         if self.run.slip != "no scaling":
             self.losses.append(self.means[0].value())
-        if self.run.clip:
+        if self.run.clip and self.run.slip != "clips first":
             clip()
 
 
@@ -198,7 +202,7 @@ def pipeline(run, model, tokens, labels):
 
 def accelerated(run, model, tokens, labels):
     options = {"gradient_accumulation_steps": run.window}
-    with an_accelerator(run.wrapper, run.fp16, **options) as accelerator:
+    with an_accelerator(run.wrapper, run.fp16, run.loss_scale, **options) as accelerator:
         rows = list(zip(tokens.flatten(0, 1), labels.flatten(0, 1), strict=True))
         loader, head = torch.utils.data.DataLoader(rows), model[1][1]
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -252,7 +256,9 @@ def lightning(run, model, tokens, labels):
     steps, options = Steps(run, labels[:, rank], model=module), {}
     if run.mean == "callback":
         options = {"callbacks": [ExactMean()], "gradient_clip_val": CLIP * run.clip}
-    trainer = a_trainer(run.wrapper, run.fp16, accumulate_grad_batches=run.window, **options)
+    trainer = a_trainer(
+        run.wrapper, run.fp16, run.loss_scale, accumulate_grad_batches=run.window, **options
+    )
     rows = list(zip(tokens[:, rank], labels[:, rank], strict=True))
     trainer.fit(module, torch.utils.data.DataLoader(rows))
     return dict(model.named_parameters()), steps.losses

@@ -24,6 +24,7 @@ class Use(NamedTuple):
 
     other_terms: bool  # whether anything else with a gradient was added to them
     divisions: int  # of all of them together
+    multiplications: int
 
 
 def use_of(roots: Sequence[Node], is_loss: Callable[[Node], bool]) -> Use:
@@ -43,7 +44,8 @@ def use_of(roots: Sequence[Node], is_loss: Callable[[Node], bool]) -> Use:
     terms = [x for node in between if node.name().startswith(_SUMS) for x in inputs_of(node)]
     others = bool(losses) and not above.issuperset([*roots, *terms])
     common = _with_ancestors(losses[:1], parents) & _with_ancestors(losses[-1:], parents) & between
-    return Use(others, sum(x.name().startswith("DivBackward") for x in common))
+    names = [node.name()[:11] for node in common]
+    return Use(others, names.count("DivBackward"), names.count("MulBackward"))
 
 
 def _with_ancestors(nodes: list[Node], parents: dict[Node, list[Node]]) -> set[Node]:

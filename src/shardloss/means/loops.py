@@ -19,6 +19,7 @@ class Loop(NamedTuple):
     divisor: float
     ends_step: bool | None = None  # whether the optimizer follows this backward, if that is known
     in_graph: bool = False  # whether it has divided the loss itself, and not the gradients
+    scaler: torch.amp.GradScaler | None = None
 
 
 def running_loops() -> list[Loop]:
@@ -27,14 +28,18 @@ def running_loops() -> list[Loop]:
     if (accelerator := _frames.accelerator_in_backward()) is not None:
         divides = accelerator.distributed_type.name not in ("DEEPSPEED", "MEGATRON_LM")
         steps = accelerator.gradient_accumulation_steps if divides else 1
-        loops.append(Loop(accelerator, steps, accelerator.sync_gradients, divides))
+        loops.append(
+            Loop(accelerator, steps, accelerator.sync_gradients, divides, accelerator.scaler)
+        )
     if (found := _frames.lightning_in_backward()) is not None:
         trainer, ends_step = found
-        loops.append(Loop(trainer, trainer.accumulate_grad_batches, ends_step, True))
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        loops.append(Loop(trainer, trainer.accumulate_grad_batches, ends_step, True, scaler))
     if (found := _frames.deepspeed_in_backward()) is not None:
         engine, divides = found
         steps = engine.gradient_accumulation_steps() if divides else 1
-        loops.append(Loop(engine, steps, engine.is_gradient_accumulation_boundary(), divides))
+        ends = None if engine.pipeline_parallelism else engine.is_gradient_accumulation_boundary()
+        loops.append(Loop(engine, steps, ends, divides))
     if (schedule := _frames.schedule_in_backward()) is not None:
         steps = _private.pipeline_micro_batches(schedule) if schedule.scale_grads else 1
         loops.append(Loop(schedule, steps))
@@ -44,6 +49,14 @@ def running_loops() -> list[Loop]:
 def correction(loops: list[Loop], expected: float) -> float:
     """For a loss that has the `expected` divisor as a factor. With no loop seen, that holds."""
     return math.prod(loop.divisor for loop in loops) / expected if loops else 1.0
+
+
+def callers_share(loops: list[Loop], gradient: Tensor) -> Tensor:
+    """A loss's gradient, without what the loops themselves have done to that loss."""
+    share = gradient.detach() * math.prod(loop.divisor for loop in loops if loop.in_graph)
+    for scaler in [loop.scaler for loop in loops if loop.scaler is not None]:
+        share = share / scaler.scale(torch.ones_like(share))
+    return share
 
 
 def corrected_in_graph(loss: Tensor, expected: float) -> Tensor:

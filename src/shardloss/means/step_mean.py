@@ -148,17 +148,24 @@ class StepMean(abc.ABC):
         running = loops.running_loops()
         for loop in running:
             self._check_whole_step(loop)
-        if not _private.is_batched(gradient):
-            if self._use is None or self._use[0] != _private.backward_id():  # once for all losses
-                use = graph.use_of(_frames.backward_roots(), self._is_own)
-                self._use = _private.backward_id(), use
-            use, own_divisions = self._use[1], [x.divisor for x in running if x.in_graph]
-            # Megatron's own division is not in sight.
-            divided = use.divisions > len(own_divisions) and self._read_loss_divisor is None
-            self._note_use(use, gradient.detach() * math.prod(own_divisions) if divided else None)
-        self._watch.note_backward()
         factor = loops.correction(running, expected)
+        if not _private.is_batched(gradient):
+            self._check_use(running, gradient, factor)
+        self._watch.note_backward()
         return None if factor == 1 else gradient * factor
+
+    def _check_use(self, running: list[loops.Loop], gradient: Tensor, correction: float) -> None:
+        """A caller who allows for the micro-batches too would have them count twice."""
+        if self._use is None or self._use[0] != _private.backward_id():  # once for all its losses
+            self._use = _private.backward_id(), graph.use_of(_frames.backward_roots(), self._is_own)
+        use, scalers = self._use[1], sum(loop.scaler is not None for loop in running)
+        if correction > 1 and use.multiplications > scalers and not use.other_terms:
+            faults, share = step_faults(), loops.callers_share(running, gradient)
+            faults.check("multiplied", close(share, torch.full_like(share, correction)), share)
+            faults.settle(share)
+        divided = use.divisions > sum(loop.in_graph for loop in running)
+        divided = divided and self._read_loss_divisor is None  # Megatron's own is not in sight
+        self._note_use(use, loops.callers_share(running, gradient) if divided else None)
 
     def _is_own(self, node: torch.autograd.graph.Node) -> bool:
         return node.metadata.get(_MARK) == self._made_at  # type: ignore[attr-defined, no-any-return]
@@ -266,7 +273,7 @@ def is_a_step_means_loss(node: torch.autograd.graph.Node) -> bool:
 def step_faults() -> Faults:
     return Faults(
         assertion="shardloss: a step's mean left out ranks with other tokens (pass model=, group= "
-        "or local=True), counted other targets than were scored, or its gradients were divided, "
+        "or local=True), counted other targets than were scored, or its gradients were rescaled, "
         "added to, clipped early or not scaled; run the step on the CPU for the details"
     )
 

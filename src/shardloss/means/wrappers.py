@@ -72,8 +72,9 @@ def _fsdp2(module: Any) -> list[Reduction]:
 def _deepspeed(engine: Any) -> list[Reduction]:
     if engine.pipeline_parallelism:
         raise ValueError(
-            "model is DeepSpeed's pipeline engine, whose stages cannot be read; pass group= with "
-            "grad_reduction=, and multiply the loss by gradient_accumulation_steps()"
+            "model is DeepSpeed's pipeline engine, whose stages cannot be read; make a "
+            'GlobalMean on its last stage, with its data group=, grad_reduction="mean" and '
+            "local=True"
         )
     group = engine.seq_data_parallel_group
     divisor = group.size() / engine.sequence_parallel_size if engine.gradient_average else 1

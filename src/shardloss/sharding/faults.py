@@ -42,6 +42,8 @@ _MESSAGES = {
     "grad_reduction=, or local=True if no other rank counts",
     "divided": "the loss was divided by the number of micro-batches, which its mean has allowed "
     "for; remove that division, and to weigh a term, multiply it",
+    "multiplied": "the loss was multiplied by {seen} to undo the loop's division by as many "
+    "micro-batches, but its mean does that; remove the factor",
     "other_terms": "a DeferredMean scales every gradient, but its loss was added to another term, "
     "or two of its losses scored the same tokens; use GlobalMean, or add the terms for each token "
     "and call reduce_tokens once",
