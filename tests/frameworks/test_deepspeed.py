@@ -124,8 +124,12 @@ def test_accelerate(ranks, stage, fp16, mean):
 
         @contextlib.contextmanager
         def an_accelerator(*_, **options):
+            from deepspeed.accelerator import get_accelerator
+
             precision = "fp16" if fp16 else "no"
-            with launched(), as_several_ranks():
+            # torch computes in fp16 on any CPU, but DeepSpeed asks for instructions for it.
+            any_cpu = mock.patch.object(get_accelerator(), "is_fp16_supported", return_value=True)
+            with launched(), as_several_ranks(), any_cpu:
                 yield accelerate.Accelerator(
                     mixed_precision=precision, deepspeed_plugin=plugin, **options
                 )
