@@ -224,6 +224,7 @@ class _Calls(TorchDispatchMode):
 def test_every_op_passes_opcheck(ranks):
     def run():
         from shardloss import _private
+        from shardloss.means import loops
         from shardloss.patching import ctc
 
         args = _post_training_inputs()
@@ -236,6 +237,7 @@ def test_every_op_passes_opcheck(ranks):
             sl.top_k(args[2], 3)
             kept = sl.token_stats(sl.LinearLogits(*args[:2]), args[3], support=args[3][:, None] % 9)
             kept.logprob.sum().backward()
+            loops.corrected_in_graph(torch.ones((), requires_grad=True), 2.0).backward()
             lengths = torch.tensor([5, 4]), torch.tensor([2, 1])
             ctc._losses_and_gradient(
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False

@@ -101,9 +101,8 @@ def test_what_the_nodes_of_means_hold():
     losses = [x.mean(), F.mse_loss(x, x), F.cross_entropy(x, y), F.nll_loss(x, y, reduction="sum")]
     assert [private.count_of_mean(loss.grad_fn) for loss in losses] == [6, 6, 2, None]
     assert [private.has_reduction(loss.grad_fn) for loss in losses] == [False, True, True, True]
-    assert [private.gives_a_scalar(each.grad_fn) for each in (x * 2, x.sum())] == [False, True]
-    assert private.output_sizes(x.split(2)[0].grad_fn) == [4, 2]
-    assert private.saved_divisor((x.sum() / 7).grad_fn) == 7
+    assert [*map(tuple, private.output_shapes(x.split(2)[0].grad_fn))] == [(2, 2), (1, 2)]
+    assert [private.saved_operand(each.grad_fn) for each in (x / 7, 0 * x)] == [7, 0]
 
 
 def test_the_hooks_and_divisors_of_wrappers(ranks):

@@ -5,7 +5,7 @@ Imports are local, since most of these modules take longer to load than all of s
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
@@ -87,12 +87,8 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
-def output_sizes(node: Any) -> list[int]:
-    return [math.prod(output.shape) for output in node._input_metadata]
-
-
-def gives_a_scalar(node: Any) -> bool:
-    return 1 in output_sizes(node)
+def output_shapes(node: Any) -> list[Sequence[int]]:
+    return [output.shape for output in node._input_metadata]
 
 
 def has_reduction(node: Any) -> bool:
@@ -113,7 +109,8 @@ def count_of_mean(node: Any) -> Tensor | int | None:
     return math.prod(shape[:-1] if by_row else shape)
 
 
-def saved_divisor(node: Any) -> Tensor | float:
+def saved_operand(node: Any) -> Tensor | float:
+    """The second of a product or a quotient."""
     return node._saved_other  # type: ignore[no-any-return]
 
 

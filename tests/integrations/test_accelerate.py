@@ -181,6 +181,80 @@ def test_shifted_labels_and_masks(ranks, masks):
     ranks.run(run)
 
 
+def train_on(batches, accelerator, model, optimizer, between=lambda: None):
+    for batch, mean in with_global_mean(batches, model):
+        with accelerator.accumulate(model):
+            z = model(batch["input_ids"]).mT
+            accelerator.backward(sl.cross_entropy(z, batch["labels"], normalizer=mean))
+            optimizer.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            between()
+
+
+def test_a_run_that_resumes_in_mid_epoch(ranks):
+    def run():
+        model, data, check, steps = epochs(35, 32)
+        with prepared(model, data, steps) as names:
+            loader, skip = names.pop("loader"), names["accelerator"].skip_first_batches
+            with pytest.raises(ZeroDivisionError):
+                train_on(loader, **names, between=lambda: 1 / 0)
+            train_on(skip(loader, 4), **names)
+            train_on(loader, **names)
+        check()
+
+    ranks.run(run)
+
+
+def test_an_evaluation_between_steps_gathers_every_row_and_moves_no_step(ranks):
+    def run():
+        def evaluate():
+            rows = 0
+            for batch, mean in with_global_mean(held_out, names["model"]):
+                with torch.no_grad():
+                    z = names["model"](batch["input_ids"]).mT
+                    sl.cross_entropy(z, batch["labels"], normalizer=mean)
+                rows += len(names["accelerator"].gather_for_metrics(batch["labels"]))
+            assert rows == 21
+            kept.append(mean := sl.GlobalMean([batch["labels"]] * 2, model=names["model"]))
+            sl.cross_entropy(z, batch["labels"], normalizer=mean)
+
+        (model, data, check, steps), kept = epochs(80, 32), []
+        with prepared(model, data, steps) as names:
+            loader = names.pop("loader")
+            held_out = names["accelerator"].prepare(DataLoader(data[:21], batch_size=2))
+            for _ in range(2):
+                train_on(loader, **names, between=evaluate)
+        check()
+
+    ranks.run(run)
+
+
+def test_labels_that_are_the_inputs_too(ranks):
+    def run():
+        def collate(rows):
+            return (tokens := torch.stack(rows)), tokens
+
+        with an_accelerator() as accelerator:
+            loader = DataLoader(torch.ones(3, 2).long(), batch_size=2, collate_fn=collate)
+            model, loader = accelerator.prepare(nn.Linear(1, 1), loader)
+            (((x, y), _),) = with_global_mean(loader, model, 1)
+            assert (x == 1).all()
+            assert accelerator.reduce((y == 1).sum()) == 6
+
+    ranks.run(run)
+
+
+def test_distillation_may_be_weighed_by_as_much_as_there_are_micro_batches():
+    exact = (logits := torch.randn(4, 3, requires_grad=True)).detach().double().requires_grad_()
+    teacher = torch.randn(4, 3)
+    F.kl_div(exact.log_softmax(1), teacher.double().softmax(1), reduction="sum").backward()
+    with an_accelerator(gradient_accumulation_steps=4) as accelerator:
+        mean = sl.GlobalMean(None, token_weight=torch.ones(4))
+        accelerator.backward(sl.distillation_loss(logits, teacher, normalizer=mean) * 4)
+    assert_near(logits.grad, exact.grad)
+
+
 def test_bad_arguments():
     model, loader = nn.Linear(1, CLASSES), DataLoader([(torch.ones(1), 0)])
     with an_accelerator() as accelerator:
@@ -190,3 +264,8 @@ def test_bad_arguments():
         with pytest.raises(ValueError, match="has no 'labels'; pass the key or index"):
             next(with_global_mean(loader, model))
         assert isinstance(next(with_global_mean(loader, model, 1))[1], sl.GlobalMean)
+        with pytest.raises(ValueError, match="cannot be the inputs too"):
+            next(with_global_mean(loader, model, "input_ids"))
+        accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
+        with pytest.raises(ValueError, match="leave sync_with_dataloader=True"):
+            next(with_global_mean(loader, model, 1))

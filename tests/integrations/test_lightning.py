@@ -110,6 +110,15 @@ LOSSES = {
     "ours": lambda m, x, y: decay(m) + sl.cross_entropy(m(x).mT, y, weights(m), z_loss=0.1),
     "reduce_tokens": lambda m, x, y: sl.reduce_tokens(m(x)[..., 0], token_weight=y >= 0),
     "a fused head": fused,
+    "the mean of a scalar": lambda m, x, y: stock(m, x, y).mean().sum(),
+    "two divisions": lambda m, x, y: m(x).square().sum() / 2 / len(x),
+    "dim by dim": lambda m, x, y: m(x).square().mean(0).sum(-1).mean(),
+    "two means": lambda m, x, y: stock(m, x, y, reduction="none").mean() / (y >= 0).double().mean(),
+    "weights first": lambda m, x, y: decay(m) + m(x)[y >= 0].abs().mean(),
+    "a cross entropy by hand": lambda m, x, y: (
+        m[1](m[0].weight).mean() + stock(m, x, y, reduction="none").sum() / (y >= 0).sum()
+    ),
+    "stacked sums": lambda m, x, y: torch.stack([row.sum() for row in m(x)]).sum() / len(x),
 }
 
 
@@ -125,6 +134,23 @@ def test_a_last_batch_that_is_skipped():
     )
 
 
+def test_a_batch_that_is_zeroed():
+    fit(
+        lambda m, x, y: stock(m, x, y) if len(x) != 2 else m(x).sum() * 0,
+        lambda m, x, y: stock(m, x[:4], y[:4]),
+    )
+
+
+@pytest.mark.parametrize("average", [lambda x: sum(x) / len(x), lambda x: torch.stack(x).mean()])
+def test_an_average_of_means_needs_its_count(average):
+    def loss_of(model, x, y):
+        return average([F.cross_entropy(*row) for row in zip(model(x), y, strict=True)])
+
+    with pytest.raises(ValueError, match="an average of means"):
+        fit(loss_of)
+    fit(loss_of, callback=ExactMean(count=lambda batch: len(batch[0])))
+
+
 def test_a_compiled_step_needs_its_count():
     def compiled(module):
         return torch.compile(module, backend="aot_eager")
@@ -135,7 +161,7 @@ def test_a_compiled_step_needs_its_count():
 
 
 def test_what_the_callback_refuses():
-    with pytest.raises(ValueError, match="finds no mean"):
+    with pytest.raises(ValueError, match="as for a sum"):
         fit(lambda m, x, y: stock(m, x, y, reduction="sum"))
     with pytest.raises(ValueError, match="would be weighed twice"):
         fit(lambda m, x, y: sl.cross_entropy(m(x).mT, y, normalizer=sl.GlobalMean(y)), stock)

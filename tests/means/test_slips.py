@@ -312,6 +312,30 @@ def test_a_loop_may_move_each_gradient_to_a_buffer_of_its_own(model):
     assert_exact(model)
 
 
+@MEANS
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_step_may_be_given_up(model, kind, backward):
+    kept = sl.DeferredMean(model=model) if kind == "deferred" else sl.GlobalMean(TARGET.split(2))
+    loss = loss_of(model, kept, slice(2))
+    if backward:
+        loss.backward()
+    model.zero_grad()
+    step(kind, model, [(torch.arange(4), TARGET)], model=model)
+    torch.optim.SGD(model.parameters(), lr=0).step()
+    assert_exact(model)
+
+
+@pytest.mark.parametrize("metric", [False, True])
+def test_a_loss_without_a_gradient_is_a_micro_batch_if_one_is_missing(model, metric):
+    mean, logits = sl.GlobalMean(TARGET.split(2), model=model), model(torch.arange(4))
+    loss_of(model, mean, slice(2)).backward()
+    sl.cross_entropy(logits[2:].detach(), TARGET[2:], normalizer=mean)
+    if metric:
+        loss_of(model, mean, slice(2, 4)).backward()
+    torch.optim.SGD(model.parameters(), lr=0).step()
+    assert_near(mean.value(), F.cross_entropy(logits.double(), TARGET))
+
+
 def summed(model, mean):
     sum(loss_of(model, mean, rows) for rows in (slice(2), slice(2, 4))).backward()
 
@@ -322,10 +346,19 @@ def chunked(model, mean):
 
 
 def checkpointed(model, mean, reentrant):
-    def head(hidden):
-        return sl.cross_entropy(model[1](hidden), TARGET, normalizer=mean)
+    def head(hidden, y):
+        return sl.cross_entropy(model[1](hidden), y, normalizer=mean)
 
-    checkpoint(head, model[0](torch.arange(4)), use_reentrant=reentrant).backward()
+    for x, y in zip(torch.arange(4).chunk(2), TARGET.chunk(2), strict=True):
+        checkpoint(head, model[0](x), y, use_reentrant=reentrant).backward()
+
+
+def detached_head(model, mean):
+    for rows in (slice(2), slice(2, 4)):
+        hidden = model[0](torch.arange(4)[rows])
+        head = hidden.detach().requires_grad_()
+        sl.cross_entropy(model[1](head), TARGET[rows], normalizer=mean).backward()
+        hidden.backward(head.grad)
 
 
 def unscaled_first(model, mean):
@@ -346,6 +379,7 @@ RIGHT = {
     "chunked": chunked,
     "checkpointed": lambda *x: checkpointed(*x, False),
     "reentrant": lambda *x: checkpointed(*x, True),
+    "detached head": detached_head,
     "unscaled first": unscaled_first,
     "given up": lambda *x: after_a_step_that_was_given_up(*x, True),
     "given up and zeroed": lambda *x: after_a_step_that_was_given_up(*x, False),
@@ -369,7 +403,8 @@ def twice(model, mean):
 def two_heads(model, mean):
     hidden = model[0](torch.arange(4))
     heads = nn.Linear(2, 1)(hidden)[:, 0], hidden.sum(1)
-    sum(sl.reduce_tokens(values.square(), normalizer=mean) for values in heads).backward()
+    options = {"token_weight": TARGET >= 0, "normalizer": mean}
+    sum(sl.reduce_tokens(values.square(), **options) for values in heads).backward()
 
 
 def unequal(model, mean):
@@ -383,9 +418,9 @@ def apart(model, mean):
     loss_of(model, sl.DeferredMean(model=model)).backward()
 
 
-def term_apart(model, mean):
+def detached_metric(model, mean):
     loss_of(model, mean).backward()
-    model[1].bias.sum().mul(0.3).backward()
+    sl.cross_entropy(model(torch.arange(4)).detach(), TARGET, normalizer=mean)
 
 
 @pytest.mark.parametrize(
@@ -395,7 +430,7 @@ def term_apart(model, mean):
         (two_heads, "scored the same tokens"),
         (unequal, "a count of 3 and another 4"),
         (apart, "two DeferredMeans"),
-        (term_apart, "clipped or added to"),
+        (detached_metric, "has no gradient"),
     ],
 )
 def test_a_deferred_mean_refuses_what_one_scale_cannot_serve(model, slip, message):

@@ -230,4 +230,4 @@ def test_global_mean(meshes):
         mean.value()
         return loss
 
-    assert sent(step) == [[total(5), total(12)], []]
+    assert sent(step) == [[total(5), total(18)], []]

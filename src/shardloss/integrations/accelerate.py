@@ -1,11 +1,13 @@
 """A whole epoch of exact steps in accelerate's usual loop."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
+from accelerate import data_loader
 from accelerate.state import GradientState
+from accelerate.utils import honor_type
 from torch import Tensor, nn
 
 from shardloss import _private
@@ -41,16 +43,29 @@ def with_global_mean(
         shift: Whether the loss scores ``shift_labels(targets)``, as a causal language model does.
         weight, ignore_index, class_dim: As in `GlobalMean`.
     """
-    if not all(map(_private.is_prepared_by_accelerate, (loader, model))):
+    state = GradientState()
+    if not (
+        isinstance(loader, data_loader.DataLoaderStateMixin)
+        and _private.is_prepared_by_accelerate(model)
+    ):
         raise ValueError("loader and model must both be as accelerator.prepare() returned them")
-    state, batches = GradientState(), iter(loader)
+    if not state.sync_with_dataloader:
+        raise ValueError("a step cannot span two epochs; leave sync_with_dataloader=True")
+    if targets == "input_ids":
+        raise ValueError(
+            "the targets of repeated rows get ignored, so they cannot be the inputs too; give each "
+            'batch its "labels", which may be the same tensor'
+        )
+    batches = iter(loader)
     while window := _read_window(batches, loader, state.num_steps):
+        # Reading ahead has ended the loader early, and accelerate would act on that at once.
+        ended, loader.end_of_dataloader = loader.end_of_dataloader, False
+        if ended:
+            window[-1] = _without_repeats(window[-1], loader, targets, token_weight, ignore_index)
         labels, weights = (
             None if key is None else [_field(batch, key) for batch in window]
             for key in (targets, token_weight)
         )
-        if _has_ended(loader):
-            _mask_repeats(loader, labels and labels[-1], weights and weights[-1], ignore_index)
         if shift and labels is not None:
             labels = [shift_labels(x, ignore_index=ignore_index) for x in labels]
         mean = GlobalMean(
@@ -61,7 +76,9 @@ def with_global_mean(
             model=model,
             class_dim=class_dim,
         )
-        yield from zip(window, itertools.repeat(mean))
+        for left, batch in enumerate(window, 1 - len(window)):
+            loader.end_of_dataloader = ended and not left
+            yield batch, mean
 
 
 def _read_window(batches: Iterator[Any], loader: Any, size: int) -> list[Any]:
@@ -69,13 +86,9 @@ def _read_window(batches: Iterator[Any], loader: Any, size: int) -> list[Any]:
     window = []
     for batch in itertools.islice(batches, size):
         window.append(batch)
-        if _has_ended(loader):
+        if loader.end_of_dataloader:
             break
     return window
-
-
-def _has_ended(loader: Any) -> bool:
-    return bool(loader.end_of_dataloader)
 
 
 def _field(batch: Any, key: Key) -> Tensor:
@@ -90,30 +103,32 @@ def _field(batch: Any, key: Key) -> Tensor:
     return value
 
 
-def _mask_repeats(loader: Any, labels: Any, weights: Any, ignore_index: int) -> None:
-    rows = len(weights if labels is None else labels)
-    real = _real_rows(loader, rows)
-    if real is None:
-        return
-    if weights is not None:
-        weights[real:] = 0
-    elif labels.is_floating_point():
+def _without_repeats(
+    batch: Any, loader: Any, targets: Key | None, token_weight: Key | None, ignore_index: int
+) -> Any:
+    """It writes to copies, since a collator may give the labels as the inputs too."""
+    key, fill = (targets, ignore_index) if token_weight is None else (token_weight, 0)
+    if key is None or (real := _real_rows(loader, len(_field(batch, key)))) is None:
+        return batch
+    masked = _field(batch, key).clone()
+    if token_weight is None and masked.is_floating_point():
         raise ValueError(
             "accelerate repeats rows to fill the last batch, and probability targets cannot be "
             "ignored; give the batches a token_weight, or make the loader with drop_last=True"
         )
-    else:
-        labels[real:] = ignore_index
+    masked[real:] = fill
+    fields: Any = list(batch) if isinstance(batch, tuple) else copy.copy(batch)
+    fields[key] = masked
+    return honor_type(batch, iter(fields)) if isinstance(batch, tuple) else fields
 
 
 def _real_rows(loader: Any, rows: int) -> int | None:
     """How many of this rank's last rows are not repeats, or None if no rank has any."""
-    if isinstance(loader, DataLoaderDispatcher):
+    if isinstance(loader, data_loader.DataLoaderDispatcher):
         rank, ranks = loader.state.process_index, loader.state.num_processes
     else:
-        shards = [
-            x for x in (loader.batch_sampler, loader.sampler) if isinstance(x, BatchSamplerShard)
-        ]
+        samplers = map(_before_skipping, (loader.batch_sampler, loader.sampler))
+        shards = [x for x in samplers if isinstance(x, data_loader.BatchSamplerShard)]
         if not shards or not shards[0].even_batches:
             return None
         rank, ranks = shards[0].process_index, shards[0].num_processes
@@ -125,3 +140,8 @@ def _real_rows(loader: Any, rows: int) -> int | None:
     if not 0 < loader.remainder < rows * ranks:
         return None
     return max(0, min(rows, int(loader.remainder) - rank * rows))
+
+
+def _before_skipping(sampler: Any) -> Any:
+    skips = isinstance(sampler, data_loader.SkipBatchSampler)
+    return _before_skipping(sampler.batch_sampler) if skips else sampler

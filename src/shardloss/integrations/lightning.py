@@ -104,9 +104,9 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         count = observed.count_of(*inputs_of(node))
         if count is None:
             raise ValueError(
-                "ExactMean finds no mean in the loss that training_step returned, as for a sum or "
-                "a compiled training_step; pass ExactMean(count=...), a function that gives the "
-                "number of tokens that a batch's mean divides by"
+                "ExactMean cannot tell what training_step's loss is a mean over, as for a sum, an "
+                "average of means or a compiled step; pass ExactMean(count=...), a function that "
+                "gives the number of tokens or examples in a batch"
             )
         return count
 

@@ -117,7 +117,7 @@ def _run(call: Call) -> Any:
     if student.weight is not None and zero_with_gradients is None and not terms[0][0].requires_grad:
         # A function that uses no statistic gives a layer zero gradients, under any schedule.
         zero_with_gradients = stats.logprob.flatten()[:0].sum() if function else None  # type: ignore[union-attr]
-    return reduce(call, layout, tokens, terms, student.hidden, zero_with_gradients)
+    return reduce(call, layout, tokens, terms, zero_with_gradients)
 
 
 def _request(

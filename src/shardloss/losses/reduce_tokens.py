@@ -69,7 +69,7 @@ def reduce_tokens(
     terms = [reducing.Term(only_scored(local.to(layout.dtype), tokens.scored), tokens.weight)]
     if reduction == "none":
         return layout.token_result(reducing.token_losses(terms))
-    return reducing.reduce(call, layout, tokens, terms, local)
+    return reducing.reduce(call, layout, tokens, terms)
 
 
 def _open(values: Any) -> tuple[Tensor, Layout]:

@@ -32,10 +32,9 @@ def reduce(
     layout: Layout,
     tokens: Tokens,
     terms: list[Term],
-    source: Tensor,
     zero: Tensor | None = None,
 ) -> Tensor:
-    """Their mean or sum. `source` is as in `Scored`, and `zero` carries gradients of the sum."""
+    """Their mean or sum. `zero` carries gradients of the sum."""
     if tokens.weight.requires_grad or _private.is_transforming():  # a compiler fuses this itself
         total, divided = token_losses(terms).sum(), False
     else:
@@ -53,7 +52,7 @@ def reduce(
         return layout.partial_result(total)
     if divided:
         return layout.replicated_result(observed.mean_of(total, tokens.share))
-    return _mean(call, layout, tokens, total, source)
+    return _mean(call, layout, tokens, total)
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -73,13 +72,13 @@ class _WeightedSum(torch.autograd.Function):
         return gradient if scored is None else gradient.where(scored, slopes), *[None] * 5
 
 
-def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor, source: Tensor) -> Tensor:
+def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor) -> Tensor:
     """Numerator and denominator are summed apart, and meet once."""
     normalizer = call.normalizer
     if normalizer is None or isinstance(normalizer, StepMean):
         total, count = layout.sum_over(layout.token_axes, [total, tokens.share.sum()])
         if normalizer is not None:
-            return normalizer._finish(layout, _scored(call, layout, tokens, total, count, source))
+            return normalizer._finish(layout, _scored(call, layout, tokens, total, count))
     else:
         (total,) = layout.sum_over(layout.token_axes, [total])
         if not isinstance(normalizer, Tensor):
@@ -94,11 +93,10 @@ def _mean(call: Call, layout: Layout, tokens: Tokens, total: Tensor, source: Ten
     return layout.replicated_result(observed.mean_of(mean, count))
 
 
-def _scored(
-    call: Call, layout: Layout, tokens: Tokens, total: Tensor, count: Tensor, source: Tensor
-) -> Scored:
+def _scored(call: Call, layout: Layout, tokens: Tokens, total: Tensor, count: Tensor) -> Scored:
     one_index = tokens.targets.dim() == len(layout.token_shape)
     ignored = call.ignore_index if one_index else None
     counting = Counting(ignored, tokens.class_weight, call.token_weight is not None)
     targets = tokens.targets if one_index else tokens.share != 0
-    return Scored(total, count.detach(), counting, call.kind, targets, source)
+    given = call.token_weight if call.target is None else call.target
+    return Scored(total, count.detach(), counting, call.kind, targets, given)

@@ -19,20 +19,23 @@ class Window:
 
     def __init__(self, state: Any, micro_batches: int) -> None:
         self._state, self._left = state, micro_batches
-        self.remainder = state.remainder
+        self.remainder, self.begun = state.remainder, False
         _private.add_accelerate_loader(state, self)
 
     @property
     def end_of_dataloader(self) -> bool:
         if not _frames.accelerate_is_choosing_to_sync():
             return False
-        self._left -= 1
-        if not self._left:
+        if self._left == 1:
             self.close()
+        else:
+            self._left, self.begun = self._left - 1, True
         return not self._left
 
     def close(self) -> None:
-        _private.remove_accelerate_loader(self._state, self)
+        if self._left:
+            self._left = 0
+            _private.remove_accelerate_loader(self._state, self)
 
 
 def window_for(modules: Sequence[nn.Module], micro_batches: int) -> Window | None:

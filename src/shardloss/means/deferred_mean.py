@@ -1,7 +1,6 @@
 """`DeferredMean`."""
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,7 +29,6 @@ from shardloss.sharding.layout import Layout
 
 # A loss scale is chosen for a mean, and a sum would overflow fp16. This stands for the count.
 _USUAL_COUNT = 1024
-_SCORED_BY = "shardloss scored by"  # in the metadata of the nodes behind a loss
 # What one rank may see, and all must raise for. The first that is found is raised.
 _SLIPS = ("other_terms", "two_means", "changed", "divided")
 
@@ -52,6 +50,7 @@ class DeferredMean(StepMean):
 
     _provisional = 1  # what the losses are divided by until the count is known
     _has_other_terms = False
+    _given: tuple[tuple[Tensor, str], ...] = ()  # by the losses since the last backward
     _shares: tuple[Tensor, ...] = ()  # as in `_note_use`
     _scaled_for_the_caller = False
 
@@ -125,7 +124,10 @@ class DeferredMean(StepMean):
         totals = self._totals(values, faults, hashed, ledger.COUNTS)
         for kind, slip in zip(_SLIPS, totals[sums.numel() :], strict=True):
             faults.check(kind, slip > 0, slip)
-        row = ledger.of_the_step(totals[: sums.numel()].view_as(sums))
+        sums = totals[: sums.numel()].view_as(sums)
+        trained, _, constant = sums[:, ledger.COUNTS].sum(1)
+        faults.check("constant", (trained != 0) & (constant != 0), constant)
+        row = ledger.of_the_step(sums)
         # Losses of several kinds are terms of one step, each of which needs the same scale.
         counts = row[ledger.COUNTS]
         count = counts.amax()
@@ -167,16 +169,15 @@ class DeferredMean(StepMean):
 
     def _note_loss(self, layout: Layout, scored: Scored) -> None:
         """Counts tell losses of two kinds apart, but not a second one of the same kind."""
-        if scored.source.grad_fn is None:
-            return
-        mark = (self._made_at, scored.kind, math.prod(layout.token_shape))
-        for node in graph.activations_near(scored.source.grad_fn):
-            marks = node.metadata.setdefault(_SCORED_BY, set())  # type: ignore[attr-defined]
-            self._has_other_terms |= mark in marks
-            marks.add(mark)
+        if scored.given is not None:
+            self._has_other_terms |= any(
+                x is scored.given and k == scored.kind for x, k in self._given
+            )
+            self._given += ((scored.given, scored.kind),)
 
     def _note_use(self, use: graph.Use, share: Tensor | None) -> None:
         self._has_other_terms |= use.other_terms
+        self._given = ()
         if share is not None:
             self._shares += (share.double(),)
 

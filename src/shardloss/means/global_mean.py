@@ -120,9 +120,11 @@ class GlobalMean(StepMean):
         """
         axes = self._world or self._all_axes
         sums = collectives.all_reduce(self._sums.clone(), axes)
-        row = ledger.of_the_step(sums) * (size_of(self._all_axes) / size_of(axes))
+        row = _of_the_step(sums * (size_of(self._all_axes) / size_of(axes)), self._total)
         _check_complete(row[ledger.COUNTS].sum(), self._total)
         self._watch.over = True
+        if self._window is not None:
+            self._window.close()
         return torch.where(self._total == 0, 0, row[ledger.TOTAL] / self._total).to(self._dtype)
 
     def _factor(self) -> Tensor:
@@ -179,6 +181,8 @@ class GlobalMean(StepMean):
         layout.faults.check("count", whole & ~known, count)
         if not torch.compiler.is_compiling():  # there, each new shape would cause a recompile
             self._check_shape(layout.token_shape, counting.ignore_index is not None)
+            if self._window is not None and not self._window.begun:  # as in an evaluation
+                self._window.close()
 
     def _check_shape(self, shape: tuple[int, ...], one_index_a_token: bool) -> None:
         """Other shapes may be parts of what was counted, but these two are slips."""
@@ -202,19 +206,30 @@ class GlobalMean(StepMean):
                 )
 
 
-def _check_complete(seen: Tensor, counted: Tensor) -> None:
+def _is_complete(seen: Tensor, counted: Tensor) -> Tensor:
     """Each term of a step scores all that was counted, so the losses have seen a multiple of it."""
     rounds = torch.where(counted == 0, 1, seen / counted).round().clamp(min=1)
+    return close(seen, rounds * counted)
+
+
+def _check_complete(seen: Tensor, counted: Tensor) -> None:
     faults = step_faults()
-    faults.check("step_count", ~close(seen, rounds * counted), seen, counted)
+    faults.check("step_count", ~_is_complete(seen, counted), seen, counted)
     faults.settle(seen)
+
+
+def _of_the_step(sums: Tensor, counted: Tensor) -> Tensor:
+    """A loss with no gradient is a metric, unless its micro-batch is missing from the rest."""
+    row = ledger.of_the_step(sums)
+    complete = _is_complete(row[ledger.COUNTS].sum(), counted)
+    return row.where(complete | ~sums[ledger.TRAINED].any(), row + sums[ledger.CONSTANT])
 
 
 def _end_step(sums: Tensor, counted: Tensor, watch: Watch) -> None:
     """With no loss yet, the mean may have been made ahead, for the next step."""
-    seen = sums[ledger.TRAINED, ledger.COUNTS].sum()
+    seen = _of_the_step(sums, counted)[ledger.COUNTS].sum()
     watch.over = watch.passes > 0
-    _check_complete(seen, counted.where(seen != 0, 0))
+    _check_complete(seen, counted.where(sums[ledger.TRAINED, ledger.COUNTS].any(), seen))
 
 
 def _check_both(name: str, in_loss: bool, in_mean: bool) -> None:

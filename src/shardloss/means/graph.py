@@ -1,7 +1,7 @@
 """Reads the autograd graph around a loss, to see what has been done with it."""
 
-import collections
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -10,13 +10,14 @@ from torch.autograd.graph import Node
 from shardloss import _private
 
 _SUMS = ("AddBackward", "SubBackward", "StackBackward", "CatBackward")
-# Losses that meet only behind one of these may have scored different tokens.
-_PARTS = ("Slice", "Split", "Unbind", "Select", "Index", "Gather", "MaskedSelect")
-_NEARBY = 32  # nodes between a loss and the hidden states that it could share with another
 
 
 def inputs_of(node: Node) -> list[Node]:
     return [each for each, _ in node.next_functions if each is not None]
+
+
+def gives_a_scalar(node: Node) -> bool:
+    return any(math.prod(shape) == 1 for shape in _private.output_shapes(node))
 
 
 class Use(NamedTuple):
@@ -35,7 +36,7 @@ def use_of(roots: Sequence[Node], is_loss: Callable[[Node], bool]) -> Use:
         node = waiting.pop()
         if is_loss(node):
             losses.append(node)
-        elif _private.gives_a_scalar(node) or node.name().startswith(_SUMS[2:]):
+        elif gives_a_scalar(node) or node.name().startswith(_SUMS[2:]):
             for child in inputs_of(node):
                 waiting += [] if child in parents else [child]
                 parents.setdefault(child, []).append(node)
@@ -55,36 +56,6 @@ def _with_ancestors(nodes: list[Node], parents: dict[Node, list[Node]]) -> set[N
         found |= new
         waiting += new
     return found
-
-
-def activations_near(start: Node) -> Iterator[Node]:
-    """The nearest nodes that hold all of the same tokens. A weight's cast or transpose is none."""
-    waiting, seen = collections.deque([start]), {start}
-    for _ in range(_NEARBY):
-        if not waiting:
-            return
-        node = waiting.popleft()
-        if _takes_a_part(node):
-            continue
-        if not _is_a_weight(node):
-            yield node
-        waiting += [x for x in inputs_of(node) if x not in seen]
-        seen.update(waiting)
-
-
-def _takes_a_part(node: Node) -> bool:
-    """A value head's ``[..., 0]`` takes all there is."""
-    if not node.name().startswith(_PARTS):
-        return False
-    source, index = node.next_functions[0]
-    return _private.output_sizes(node)[0] != _private.output_sizes(source)[index]
-
-
-def _is_a_weight(node: Node) -> bool:
-    """Or a constant's cast: nothing but one leaf lies behind it, and no matmul or lookup."""
-    while len(node.next_functions) == 1 and "Embedding" not in node.name():
-        (node,) = inputs_of(node) or [node]
-    return not node.next_functions
 
 
 def first_parameter(start: Node) -> nn.Parameter | None:

@@ -1,7 +1,8 @@
 """What a step's losses have added up to. It is one float64 tensor, so compiled code can keep it.
 
-It has a row for the losses that train, and one for those with no gradient. A row holds their sum,
-a checksum of their tokens, and a count for each of `KINDS`.
+It has a row for the losses that train, one for those under `no_grad`, and one for those that have
+no gradient all the same. A row holds their sum, a checksum of their tokens, and a count for each
+of `KINDS`.
 """
 
 import torch
@@ -11,12 +12,12 @@ from shardloss import _frames, _private
 from shardloss._ops import define
 
 KINDS = ("cross entropy", "distillation", "token_loss", "reduce_tokens")
-TRAINED, UNTRAINED = 0, 1
+TRAINED, METRICS, CONSTANT = range(3)
 TOTAL, CHECKSUM, COUNTS = 0, 1, slice(2, 2 + len(KINDS))
 
 
 def empty(device: torch.device) -> Tensor:
-    return torch.zeros(2, COUNTS.stop, dtype=torch.float64, device=device)
+    return torch.zeros(3, COUNTS.stop, dtype=torch.float64, device=device)
 
 
 def upgraded(stored: Tensor) -> Tensor:
@@ -28,9 +29,13 @@ def upgraded(stored: Tensor) -> Tensor:
     return ledger
 
 
+def row_for(loss: Tensor) -> int:
+    return TRAINED if loss.requires_grad else CONSTANT if torch.is_grad_enabled() else METRICS
+
+
 def of_the_step(ledger: Tensor) -> Tensor:
-    """The row that counts. Beside losses that train, one with no gradient is only a metric."""
-    return torch.where(ledger[TRAINED, COUNTS].any(), ledger[TRAINED], ledger[UNTRAINED])
+    """The row that counts. Beside losses that train, the others are only metrics."""
+    return torch.where(ledger[TRAINED, COUNTS].any(), ledger[TRAINED], ledger.sum(0))
 
 
 def _record(
@@ -39,7 +44,7 @@ def _record(
     count: Tensor,
     checksum: Tensor | None,
     kind: int,
-    trains: bool,
+    index: int,
     unseen_stages: bool,
 ) -> None:
     """With `unseen_stages`, other stages of a pipeline pass for copies, so this stands for them."""
@@ -49,7 +54,7 @@ def _record(
     schedule = _frames.running_schedule() if unseen_stages else None
     stages = 1 if schedule is None else _private.pipeline_stages(schedule)[0].group_size
     # A reentrant checkpoint's first run has no graph.
-    row = ledger[TRAINED if trains or _private.in_function_forward() else UNTRAINED]
+    row = ledger[TRAINED if _private.in_function_forward() else index]
     row[TOTAL].add_(total, alpha=stages)
     row[COUNTS][kind].add_(count, alpha=stages)
     if checksum is not None:

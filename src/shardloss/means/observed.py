@@ -1,5 +1,7 @@
 """Finds what a micro-batch's loss is a mean over, from the graph that computed it."""
 
+import functools
+import operator
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,11 +11,12 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardloss import _private
-from shardloss.means.graph import inputs_of
+from shardloss.means.graph import gives_a_scalar, inputs_of
 from shardloss.means.step_mean import is_a_step_means_loss
 
 Count = Tensor | float
 _COUNT = "shardloss count"  # in the metadata of the node of one of our own means
+_STACKS = ("StackBackward", "CatBackward")
 
 
 class _Observing(threading.local):
@@ -27,7 +30,13 @@ observing = _Observing()
 
 class _Mean(NamedTuple):
     denominator: Count
-    of_classes: bool  # whether it is a cross entropy, or one of our own losses
+    rank: int  # the lowest is the loss's main term
+    name: str
+    over: Node | None  # what averages it with other terms, if anything
+
+
+_OF_CLASSES, _OF_TOKENS, _OF_WEIGHTS, _OF_NOTHING = range(4)
+_NEARBY = 8  # steps from a cross entropy for each token to its mean
 
 
 def mean_of(mean: Tensor, shares: Count) -> Tensor:
@@ -39,17 +48,22 @@ def mean_of(mean: Tensor, shares: Count) -> Tensor:
 
 
 def count_of(loss: Node) -> Count | None:
-    """That of its first cross entropy, or else of its first mean. Call it before backward."""
-    means = list(_means_in(loss))
-    return next((x.denominator for x in sorted(means, key=lambda x: not x.of_classes)), None)
+    """That of its first cross entropy, or else of its first mean. Call it before backward.
+
+    None if there is none, or if an average of like means may be one over a batch's examples.
+    """
+    means = sorted(_means_in(loss), key=lambda mean: mean.rank)
+    if not means or (means[0].over is not None and any(x[1:] == means[0][1:] for x in means[1:])):
+        return None
+    return means[0].denominator
 
 
 def _means_in(loss: Node) -> Iterator[_Mean]:
-    """From left to right. Each waiting node has the division that is nearest above it, if any."""
-    waiting: list[tuple[Node, Node | None]] = [(loss, None)]
+    """From left to right. Each waiting node has the divisors above it, and its `_Mean.over`."""
+    waiting: list[tuple[Node, tuple[Count, ...], Node | None]] = [(loss, (), None)]
     seen = set()
     while waiting:
-        node, division = waiting.pop()
+        node, divisors, over = waiting.pop()
         name, inputs = node.name(), inputs_of(node)
         if node in seen:
             continue
@@ -60,28 +74,67 @@ def _means_in(loss: Node) -> Iterator[_Mean]:
                 "twice; drop its normalizer=, or the callback"
             )
         if _COUNT in node.metadata:  # type: ignore[operator]
-            yield _Mean(node.metadata[_COUNT], True)  # type: ignore[index]
-        elif all(map(_private.gives_a_scalar, inputs)) and not _reduces(node):
-            divides = name.startswith("DivBackward") and inputs == [node.next_functions[0][0]]
-            waiting += [(x, node if divides else division) for x in reversed(inputs)]
-        elif name.startswith(("StackBackward", "CatBackward")):
-            waiting += [(x, None) for x in reversed(inputs)]
-        elif _reduces(node) and _is_stack_of_scalars(inputs[0]):
-            waiting.append((inputs[0], None))
-        elif (count := _private.count_of_mean(node)) is not None:
-            yield _Mean(count, name.startswith("NllLoss"))
-        elif division is not None and _reduces(node):
-            yield _Mean(_private.saved_divisor(division), name.startswith("NllLoss"))
-        elif not _reduces(node):  # a wrapper's, with further outputs
-            waiting += [(x, division) for x in reversed(inputs) if _private.gives_a_scalar(x)]
+            yield _Mean(node.metadata[_COUNT], _OF_CLASSES, name, over)  # type: ignore[index]
+        elif _is_zeroed(node):  # as for a batch with no labels
+            yield _Mean(0, _OF_NOTHING, name, None)
+        elif _reduces(node) and not _takes_scalars(node):
+            yield from _mean_at(node, divisors, over)
+        else:
+            if name.startswith("DivBackward") and _has_a_constant(node):
+                divisors, over = (*divisors, _private.saved_operand(node)), over or node
+            elif name.startswith("MeanBackward"):
+                over = over or node
+            # A wrapper's node has further outputs, and so inputs that are no part of the loss.
+            parts = [x for x in inputs if gives_a_scalar(x) or x.name().startswith(_STACKS)]
+            waiting += [(x, divisors, over) for x in reversed(parts)]
+
+
+def _mean_at(node: Node, divisors: tuple[Count, ...], over: Node | None) -> Iterator[_Mean]:
+    """A sum's count is all that it is divided by. So is that of `Tensor.mean`, dim by dim."""
+    count, name, rank = _private.count_of_mean(node), node.name(), _rank_of(node)
+    if count is not None and _private.has_reduction(node):
+        yield _Mean(count, rank, name, over)
+        return
+    while node.name().startswith(("MeanBackward", "SumBackward")):
+        if (each := _private.count_of_mean(node)) is not None:
+            divisors = (*divisors, each)
+        (node,) = inputs_of(node)
+    if divisors:
+        product = functools.reduce(operator.mul, divisors)
+        yield _Mean(product, rank, name, None if count is None else over)
+
+
+def _rank_of(node: Node) -> int:
+    nodes = [node]
+    for _ in range(_NEARBY):
+        if any(x.name().startswith("NllLoss") for x in nodes):
+            return _OF_CLASSES
+        nodes = list({x for each in nodes for x in inputs_of(each)})
+    while len(node.next_functions) == 1 and "Embedding" not in node.name():
+        (node,) = inputs_of(node) or [node]
+    return _OF_TOKENS if node.next_functions else _OF_WEIGHTS
 
 
 def _reduces(node: Node) -> bool:
-    name = node.name()
     reducers = ("SumBackward", "MeanBackward", "NansumBackward", "DotBackward", "_WeightedSum")
-    return name.startswith(reducers) or _private.has_reduction(node)
+    return node.name().startswith(reducers) or _private.has_reduction(node)
 
 
-def _is_stack_of_scalars(node: Node) -> bool:
-    stacks = node.name().startswith("StackBackward")
-    return stacks and all(map(_private.gives_a_scalar, inputs_of(node)))
+def _takes_scalars(node: Node) -> bool:
+    """As the mean of a loss does, or that of a stack of terms."""
+    source, index = node.next_functions[0]
+    if source is None or _private.has_reduction(node):
+        return False
+    stacks = source.name().startswith(_STACKS) and all(map(gives_a_scalar, inputs_of(source)))
+    return stacks or not _private.output_shapes(source)[index]
+
+
+def _has_a_constant(node: Node) -> bool:
+    return inputs_of(node) == [node.next_functions[0][0]]
+
+
+def _is_zeroed(node: Node) -> bool:
+    if not (node.name().startswith("MulBackward") and _has_a_constant(node)):
+        return False
+    factor = torch.as_tensor(_private.saved_operand(node))
+    return factor.is_cpu and not factor.any()

@@ -27,8 +27,8 @@ CHECKSUMS = 2**30  # so few that float64 adds those of all ranks exactly
 _MARK = "shardloss mean"  # in the metadata of a loss's node
 
 _clock = itertools.count()
-# For each loop that is in the middle of a step, the time of its latest backward.
-_in_mid_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+# For each loop that is in the middle of a step, the time and watch of its latest backward.
+_in_mid_step: weakref.WeakKeyDictionary[object, tuple[int, Watch]] = weakref.WeakKeyDictionary()
 
 
 class Counting(NamedTuple):
@@ -47,7 +47,7 @@ class Scored(NamedTuple):
     counting: Counting
     kind: str  # one of `ledger.KINDS`
     targets: Tensor  # integers that tell this rank's tokens from others
-    source: Tensor  # its logits, hidden states or values
+    given: Tensor | None  # the caller's own target, or else token_weight
 
 
 class StepMean(abc.ABC):
@@ -112,7 +112,7 @@ class StepMean(abc.ABC):
         if not again and (self._watch.over or (eager and self._starts_anew(scored))):
             raise RuntimeError(
                 f"this {type(self).__name__} has finished its step; make a new one for each "
-                "optimizer step, and call value() only after the last loss"
+                "optimizer step and each pass over its batch, and call value() after the last loss"
             )
         self._check_apart("input", layout.token_axes, layout.classes.axes)
         self._check_counting(layout, scored)
@@ -126,23 +126,23 @@ class StepMean(abc.ABC):
         unseen_stages = bool(self._world) and self._schedule is None
         sums = [x.detach().to(self._sums.device) for x in (total, scored.denominator)]
         kind, checksum = ledger.KINDS.index(scored.kind), self._checksum(layout, scored)
-        ledger.record(self._sums, *sums, checksum, kind, loss.requires_grad, unseen_stages)
+        ledger.record(self._sums, *sums, checksum, kind, ledger.row_for(loss), unseen_stages)
         if self._dtype != total.dtype:
             self._dtype = total.dtype
         if eager and loss.grad_fn is not None and not _frames.pipeline_is_inferring_shapes():
-            self._follow(loss, expected)
+            self._follow(loss, expected, scored.kind)
             if not again:
                 self._note_loss(layout, scored)
         return result
 
-    def _follow(self, loss: Tensor, expected: float) -> None:
+    def _follow(self, loss: Tensor, expected: float, kind: str) -> None:
         node: Any = loss.grad_fn
         if not self._watch.knows_parameters and not self._watch.passes:
             self._watch.add_parameter(graph.first_parameter(node))
         node.metadata[_MARK] = self._made_at
-        loss.register_hook(functools.partial(self._in_backward, expected))
+        loss.register_hook(functools.partial(self._in_backward, expected, kind))
 
-    def _in_backward(self, expected: float, gradient: Tensor | None) -> Tensor | None:
+    def _in_backward(self, expected: float, kind: str, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
         running = loops.running_loops()
@@ -150,7 +150,8 @@ class StepMean(abc.ABC):
             self._check_whole_step(loop)
         factor = loops.correction(running, expected)
         if not _private.is_batched(gradient):
-            self._check_use(running, gradient, factor)
+            # Distillation is often multiplied by its temperature's square, which may well be 4.
+            self._check_use(running, gradient, 1 if kind == "distillation" else factor)
         self._watch.note_backward()
         return None if factor == 1 else gradient * factor
 
@@ -173,14 +174,15 @@ class StepMean(abc.ABC):
     def _check_whole_step(self, loop: loops.Loop) -> None:
         if loop.ends_step is None:
             return
-        if _in_mid_step.pop(loop.owner, math.inf) < self._made_at:
+        time, watch = _in_mid_step.pop(loop.owner, (math.inf, self._watch))
+        if time < self._made_at and not watch.cleared():
             raise RuntimeError(
                 f"this {type(self).__name__} was made in the middle of an optimizer step, so the "
                 "step would be a sum of its micro-batches' means; make one mean for all of them, "
                 "before the first"
             )
         if not loop.ends_step:
-            _in_mid_step[loop.owner] = next(_clock)
+            _in_mid_step[loop.owner] = next(_clock), self._watch
 
     def _divided_later(self) -> float:
         """What a schedule or an engine is expected to divide this loss, or its gradients, by."""

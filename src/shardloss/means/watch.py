@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer, optimizer
+from torch.utils.hooks import RemovableHandle
 
 from shardloss import _private
 from shardloss._checks import is_dtensor
@@ -50,7 +51,10 @@ class Watch:
         self._parameters = {id(x): weakref.ref(x) for x in parameters if x.requires_grad}
         self._seen: list[_Seen] = []
         self._changed: Tensor | None = None
-        self._task = -1
+        self._task, self._given_up = -1, False
+        self._added_to: set[int] = set()  # parameters that a backward has reached since `_look`
+        self._hooks: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._hooks)
         _listen_to_optimizers()
         _watches[:] = [*(x for x in _watches if x._matters()), self]
 
@@ -69,12 +73,13 @@ class Watch:
         self._task, self.passes = task, self.passes + 1
         if self._scales:
             self._changed = self.changed()
+        self._given_up = False
         for other in _watches:
-            if other is self or not other._scales or other.over or not other._holds(self._alive()):
+            if other is self or other.over or not other._holds(self._alive()):
                 continue
-            if not other._is_unscaled():
-                other.over = self.passes == 1 and bool(other._seen)
-            elif self._scales:
+            if not other._has_gradients():
+                other._given_up |= self.passes == 1
+            elif self._scales and other._scales and not other._given_up:
                 self.shared = other.shared = True
         if self._settled:
             _private.after_backward(self._look)
@@ -88,7 +93,7 @@ class Watch:
         found = self._changed
         for seen in self._seen:
             now = _size(getattr(seen.parameter(), "grad", None))
-            if now is not None and seen.size is not None:
+            if now is not None and seen.size is not None and not self._added_to:
                 ratio = (now / seen.size).nan_to_num(1, 1, 1)  # an overflow is the loss scale's
                 differs = torch.frexp(ratio).mantissa != 0.5
                 found = differs if found is None else found | differs.to(found.device)
@@ -96,14 +101,22 @@ class Watch:
 
     def _look(self) -> None:
         having = [x for x in self._alive() if x.grad is not None]
+        witnesses = sorted(having, key=Tensor.numel)[:_WITNESSES]
         self._seen = [
             _Seen(
                 weakref.ref(x),
                 _private.version_of(x.grad),  # type: ignore[arg-type]
                 _size(x.grad) if self._scales else None,
             )
-            for x in sorted(having, key=Tensor.numel)[:_WITNESSES]
+            for x in witnesses
         ]
+        # The rest of a loss's graph may get its own backward, as behind a detached head.
+        _remove(self._hooks)
+        (added_to := self._added_to).clear()
+        for x in witnesses if self._scales else ():
+            if x.requires_grad:
+                hook = x.register_post_accumulate_grad_hook(lambda each: added_to.add(id(each)))
+                self._hooks.append(hook)
 
     def _alive(self) -> list[Tensor]:
         return [x for reference in self._parameters.values() if (x := reference()) is not None]
@@ -112,18 +125,22 @@ class Watch:
         known = self._parameters
         return any(id(x) in known and known[id(x)]() is x for x in parameters)
 
-    def _is_unscaled(self) -> bool:
+    def _has_gradients(self) -> bool:
         """A step whose gradients were cleared, or zeroed in place, has been given up."""
-        if self.over or not (self._scales and self.passes) or self.cleared():
+        if not self.passes or self.cleared():
             return False
         if not self._seen:  # there is no way to tell, but for the mean's being kept
             return self._mean() is not None
         return all(_private.version_of(x.parameter().grad) == x.version for x in self._seen)  # type: ignore[arg-type, union-attr]
 
     def _matters(self) -> bool:
-        return not self.over and (
-            self._mean() is not None or (self._is_unscaled() and not self.shared)
-        )
+        unscaled = self._scales and self._has_gradients() and not self.shared
+        return not self.over and (self._mean() is not None or unscaled)
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()
 
 
 def _size(gradient: Tensor | None) -> Tensor | None:
@@ -149,5 +166,5 @@ def _at_step(
         return
     parameters = [x for group in stepping.param_groups for x in group["params"]]
     for watch in list(_watches):
-        if not watch.over and watch._holds(parameters):
+        if watch._matters() and not watch._given_up and watch._holds(parameters):
             watch._at_step(watch)

@@ -43,16 +43,19 @@ _MESSAGES = {
     "divided": "the loss was divided by the number of micro-batches, which its mean has allowed "
     "for; remove that division, and to weigh a term, multiply it",
     "multiplied": "the loss was multiplied by {seen} to undo the loop's division by as many "
-    "micro-batches, but its mean does that; remove the factor",
+    "micro-batches, but its mean does that; remove the factor, or if it is a weight, divide by its "
+    "inverse",
     "other_terms": "a DeferredMean scales every gradient, but its loss was added to another term, "
     "or two of its losses scored the same tokens; use GlobalMean, or add the terms for each token "
     "and call reduce_tokens once",
     "two_means": "two DeferredMeans share these gradients, and each would scale the other's; make "
     "one for all of the step's micro-batches, or use a GlobalMean for each term",
-    "changed": "gradients were clipped or added to before the DeferredMean scaled them; call "
+    "changed": "gradients were clipped or changed before the DeferredMean scaled them; call "
     "scale_gradients() right after the last backward, or use GlobalMean",
     "unequal_terms": "one kind of loss gave this DeferredMean a count of {seen} and another "
     "{expected}, so no one scale suits both; use a GlobalMean for each",
+    "constant": "a loss of this DeferredMean has no gradient, and may or may not be part of the "
+    "step; compute a metric under no_grad, and for a batch that trains nothing use GlobalMean",
     "unscaled": "the optimizer got the gradients of a DeferredMean's plain sums; call its "
     "scale_gradients() after the last backward, and before clipping and the optimizer",
     "uncounted": "there are gradients, but this DeferredMean counted no token, so it would zero "
