@@ -105,6 +105,14 @@ def test_what_the_nodes_of_means_hold():
     assert [private.saved_operand(each.grad_fn) for each in (x / 7, 0 * x)] == [7, 0]
 
 
+def test_what_unscaling_does_to_a_version():
+    weight, scaler = torch.ones(2, requires_grad=True), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    before = private.version_of(weight.grad)
+    scaler.unscale_(torch.optim.SGD([weight]))
+    assert private.version_of(weight.grad) - before == private.versions_of_unscaling(weight.device)
+
+
 def test_the_hooks_and_divisors_of_wrappers(ranks):
     def run():
         for wrap in (torch.nn.parallel.DistributedDataParallel, fsdp1.wrap):

@@ -514,6 +514,13 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of_unscaling(device: torch.device) -> int:
+    """By how much a `GradScaler` raises the version of a gradient that it unscales."""
+    gradient, overflow, factor = (torch.ones(1, dtype=torch.float32, device=device) for _ in "123")
+    torch._amp_foreach_non_finite_check_and_unscale_([gradient], overflow, factor)
+    return version_of(gradient)
+
+
 def tensor_without_values(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device

@@ -78,6 +78,12 @@ def test_either_backward_serves_a_prepared_model(through_accelerate, compiled):
         assert_near(ours.grad, theirs.grad)
 
 
+def test_an_early_clip_raises_though_it_leaves_fp16_gradients_as_they_are():
+    run = Run("accelerate", "deferred", None, 1, clip=True, fp16=True, slip="clips first")
+    with pytest.raises(ValueError, match="were clipped"):
+        check_run(run)
+
+
 def epochs(rows, rows_a_step, shift=False):
     """A model, its data, and its weights after two exact epochs."""
     model, tokens, labels = make(Run("accelerate", "global", ranks=1, batches=rows))

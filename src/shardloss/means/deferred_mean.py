@@ -115,7 +115,9 @@ class DeferredMean(StepMean):
         """The step's sum of losses, and what to divide it by."""
         shares, sums = self._shares, self._sums
         divided = bool(shares) and is_one_in(self._watch.passes, torch.stack(shares)).any()
-        seen = (self._has_other_terms, self._watch.shared, self._watch.changed(), divided)
+        # Gradients that are too small for now may pass unchanged through a clip that they need.
+        changed = (self._provisional != 1 and self._watch.written()) or self._watch.changed()
+        seen = (self._has_other_terms, self._watch.shared, changed, divided)
         slips = [
             x.to(sums).view(1) if isinstance(x, Tensor) else sums.new_full((1,), bool(x))
             for x in seen

@@ -99,6 +99,14 @@ class Watch:
                 found = differs if found is None else found | differs.to(found.device)
         return found
 
+    def written(self) -> bool:
+        """Like `changed`, but also for a write that has changed no value."""
+        return not self._added_to and any(
+            _private.version_of(x) > seen.version + _private.versions_of_unscaling(x.device)
+            for seen in self._seen
+            if (x := getattr(seen.parameter(), "grad", None)) is not None
+        )
+
     def _look(self) -> None:
         having = [x for x in self._alive() if x.grad is not None]
         witnesses = sorted(having, key=Tensor.numel)[:_WITNESSES]
