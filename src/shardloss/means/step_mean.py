@@ -305,5 +305,9 @@ def device_of(model: Model, schedule: Any) -> torch.device | None:
 
 
 def default_device(model: Model, schedule: Any) -> torch.device:
-    found = device_of(model, schedule)
-    return found or torch.accelerator.current_accelerator(True) or torch.device("cpu")
+    return device_of(model, schedule) or _accelerator_or_cpu()
+
+
+@functools.cache  # with Lightning imported, torch loads NVML anew for each question
+def _accelerator_or_cpu() -> torch.device:
+    return torch.accelerator.current_accelerator(True) or torch.device("cpu")
