@@ -16,6 +16,7 @@ NEEDS = {
     "tests/integrations/test_lightning.py": {"lightning"},
     "tests/integrations/test_torchtitan.py": {"torchtitan", "spmd_types"},
     "tests/integrations/test_trainer.py": {"transformers", "accelerate"},
+    "tests/integrations/test_trainer_subclasses.py": {"transformers", "accelerate"},
     "tests/integrations/test_transformers.py": {"transformers"},
     "tests/kernels/test_triton_binaries.py": {"triton"},
     "tests/sharding/test_spmd_types.py": {"spmd_types"},

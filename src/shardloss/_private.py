@@ -103,15 +103,30 @@ def count_of_mean(node: Any) -> Tensor | int | None:
     if not has_reduction(node) or node._saved_reduction != torch.nn._reduction.get_enum("mean"):
         return None
     if node.name().startswith("NllLoss"):
-        return node._saved_total_weight  # type: ignore[no-any-return]
+        total: Tensor = node._saved_total_weight
+        if total.dtype.itemsize > 2 or node._saved_weight is not None:
+            return total
+        ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it comes unsigned
+        return (node._saved_target != ignored).sum()  # type: ignore[no-any-return]
     shape = node._saved_self.shape
     by_row = node.name().startswith(("MultiMargin", "MultilabelMargin"))
     return math.prod(shape[:-1] if by_row else shape)
 
 
-def saved_operand(node: Any) -> Tensor | float:
-    """The second of a product or a quotient."""
-    return node._saved_other  # type: ignore[no-any-return]
+def saved_operand(node: Any, first: bool = False) -> Tensor | float:
+    """The second of a product or a quotient, or else the first."""
+    return node._saved_self if first else node._saved_other  # type: ignore[no-any-return]
+
+
+def was_a_number(operand: Tensor | float) -> bool:
+    """Whether a `saved_operand` was given as a Python number. Its dtype then yields to any other."""
+    if not isinstance(operand, Tensor):
+        return True
+    narrow = torch.half if operand.is_floating_point() else torch.int8
+    return (
+        operand.dtype.itemsize == 8
+        and torch.result_type(operand, torch.zeros((), dtype=narrow)) == narrow
+    )
 
 
 def next_node_number() -> int:
@@ -577,6 +592,7 @@ def spmd_is_strict() -> bool:
 
 # The name under which `trl.trainer.utils` calls its fused output layer.
 TRL_KERNEL = "_ChunkedLogProbFunction"
+TRL_DIVERGENCE = "_chunked_divergence_loss"  # the caller of its distillation kernel
 
 
 def torchtitan_matmul_method(head: Any) -> str | None:
@@ -607,6 +623,11 @@ def lightning_trainer(module: torch.nn.Module) -> Any:
     packages = [sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning")]
     kinds = tuple(package.LightningModule for package in packages if package is not None)
     return vars(module).get("_trainer") if isinstance(module, kinds) else None
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether by `torch.compile`, or in place."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def let_accelerate_prepare_again(model: torch.nn.Module) -> None:

@@ -15,7 +15,7 @@ import transformers
 import shardloss as sl
 from shardloss.integrations.transformers import Trainer, fuse_loss
 from tests.fusion.test_fuse_head_sharded import capped, entropy, mine, problem
-from tests.integrations.test_trainer import ROWS, TASKS, rows
+from tests.integrations.test_trainer import TASKS
 from tests.support import training
 from tests.support.launching import launched
 from tests.support.models import CLASSES
@@ -24,6 +24,7 @@ from tests.support.ranks import Pool
 from tests.support.reference import assert_near
 from tests.support.steps import data_parallel_step, follow_manual
 from tests.support.traffic import Largest
+from tests.support.trainer import ROWS, rows
 
 RATE = 1000  # so large that a weight's rounding hides nothing of its gradient
 ZERO = pytest.mark.parametrize("stage", [1, 2, 3])

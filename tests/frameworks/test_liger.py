@@ -14,9 +14,9 @@ from transformers.models.llama import modeling_llama
 from triton.runtime import interpreter
 
 from shardloss.integrations.transformers import fuse_loss
-from tests.integrations.test_trainer import next_token, rows, train
 from tests.support.models import assert_gradients
 from tests.support.pretrained import tiny
+from tests.support.trainer import next_token, rows, train
 
 pytestmark = pytest.mark.filterwarnings("error:shardloss cannot fuse")
 

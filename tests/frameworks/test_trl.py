@@ -1,13 +1,12 @@
 """TRL's fused output layer and its trainers, stock against patched."""
 
+import functools
+import inspect
 import math
 import os
 
-import datasets
 import peft
-import pyarrow
 import pytest
-import tokenizers
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -26,10 +25,20 @@ from tests.frameworks.common import (
     snapshot,
     step_error,
 )
+from tests.frameworks.trl_inputs import (
+    CLASSES,
+    COHERE,
+    FEATURES,
+    GEMMA,
+    PHI,
+    dataset,
+    language_model,
+    tokenizer,
+)
 from tests.support.ranks import Pool
 from tests.support.steps import manual_block
 
-CLASSES, FEATURES, TOKENS = 300, 16, 11
+TOKENS = 11
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 STOCK = getattr(utils, TRL_KERNEL)
 
@@ -163,24 +172,6 @@ def test_a_tie_goes_to_the_lowest_class():
 # The model's forward
 
 
-def language_model(kind="Llama", **options):
-    torch.manual_seed(0)
-    config = getattr(transformers, f"{kind}Config")(
-        vocab_size=CLASSES,
-        hidden_size=FEATURES,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        initializer_range=0.2,
-        pad_token_id=0,
-        bos_token_id=1,
-        eos_token_id=1,
-        **options,
-    )
-    return transformers.AutoModelForCausalLM.from_config(config)
-
-
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("valid", [0, 4])
 @pytest.mark.parametrize("support", [False, True])
@@ -205,28 +196,6 @@ def test_ignored_labels(monkeypatch, compact, valid, support):
 
 
 # The trainers
-
-
-def tokenizer():
-    words = {word: i for i, word in enumerate(["<pad>", "<eos>", *map(str, range(2, CLASSES))])}
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<pad>"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>"
-    )
-
-
-def dataset(name):
-    def texts(shift):
-        return [" ".join(str(2 + 7 * i + shift * j) for j in range(2 + i % 4)) + " " for i in rows]
-
-    rows = range(16)
-    columns = {
-        "SFT": {"completion": texts(3)},
-        "DPO": {"chosen": texts(3), "rejected": texts(5)[::-1]},
-        "KTO": {"completion": texts(3), "label": [i % 3 > 0 for i in rows]},
-    }.get(name, {})
-    return datasets.Dataset(pyarrow.table({"prompt": texts(2), **columns}), fingerprint=name)
 
 
 def reward(completion_ids, **_):
@@ -273,11 +242,6 @@ def train(folder, name, model, lora, options, prepare=str, cls=None):
         for log in trainer.state.log_history[:2]
     ]
     return start, snapshot(trainer.model), logs
-
-
-GEMMA = {"kind": "Gemma2", "head_dim": 8, "final_logit_softcapping": 3.0}
-COHERE = {"kind": "Cohere", "logit_scale": 0.6}
-PHI = {"kind": "Phi"}  # its head has a bias
 
 
 @pytest.mark.parametrize(
@@ -438,13 +402,42 @@ def test_a_changed_hook_raises_and_nothing_is_replaced(monkeypatch, owner, name,
         monkeypatch.delattr(owner, name)
     else:
         monkeypatch.setattr(owner, name, value)
-    with pytest.raises(RuntimeError, match=r"hook has changed.*supports trl 1\.20"):
+    with pytest.raises(RuntimeError, match=r"hook has changed.*supports trl 1\.\d+"):
         adapter.patch()
     assert getattr(utils, TRL_KERNEL, STOCK) is STOCK
+
+
+def test_a_hook_with_the_same_parameters_and_another_meaning_raises(monkeypatch):
+    forward = STOCK.forward
+
+    @functools.wraps(forward)
+    def multiplying(ctx, hidden, weight, bias, targets, temperature, *rest):
+        return forward(ctx, hidden, weight, bias, targets, 1 / temperature, *rest)
+
+    monkeypatch.setattr(STOCK, "forward", multiplying)
+    with pytest.raises(RuntimeError, match="does not do what shardloss would"):
+        adapter.patch()
+
+
+def test_a_new_parameter_raises_only_once_it_has_a_value(monkeypatch):
+    known = inspect.signature(STOCK.forward).parameters.values()
+    newer = inspect.Parameter("sharpness", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+
+    class Newer(STOCK):
+        forward = staticmethod(lambda *args: STOCK.forward(*args[:-1]))
+        backward = staticmethod(lambda *args: (*STOCK.backward(*args), None))
+
+    Newer.forward.__signature__ = inspect.Signature([*known, newer])
+    monkeypatch.setattr(utils, TRL_KERNEL, Newer)
+    layer, targets, *_ = problem()
+    with patched(adapter):
+        call(layer, targets, None, None)
+        with pytest.raises(RuntimeError, match="was given sharpness"):
+            getattr(utils, TRL_KERNEL).apply(*layer, targets, 1.0, 128, sharpness=2)
 
 
 def test_an_unknown_output_raises():
     adapter.patch()
     layer, *ids = problem()
-    with pytest.raises(RuntimeError, match=r"variance.*supports trl 1\.20"):
+    with pytest.raises(RuntimeError, match=r"variance.*supports trl 1\.\d+"):
         call(layer, *ids, outputs=("log_probs", "variance"))

@@ -1,20 +1,15 @@
-import contextlib
 import copy
-import tempfile
 import warnings
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
-from tests.support.devices import also_on_triton, current_device, sized
-from tests.support.launching import launched, taking_the_cpu_for_a_gpu
+from tests.support.devices import also_on_triton
 from tests.support.models import assert_gradients, expected
-from tests.support.reference import assert_near, whole
+from tests.support.ranks import alone
+from tests.support.reference import assert_near
 from tests.support.traffic import Largest
 
 transformers = pytest.importorskip("transformers")
@@ -22,27 +17,18 @@ accelerate = pytest.importorskip("accelerate")
 
 from shardloss.integrations.transformers import Trainer, fuse_loss  # noqa: E402
 from tests.support.pretrained import CLASSES, tiny  # noqa: E402
+from tests.support.trainer import (  # noqa: E402
+    LENGTH,
+    ROWS,
+    evaluate,
+    needs_version_5,
+    next_token,
+    per_token,
+    rows,
+    train,
+)
 
-ROWS, LENGTH = 24, 8
 WEIGHT = torch.tensor([0.2, 1.0, 5.0])
-
-
-def rows(labels):
-    """With unequal numbers of labels. Rank 0's first micro-batch has none."""
-    tokens = torch.randint(3, CLASSES, (ROWS, LENGTH))
-    labels = tokens.clone() if labels is None else labels
-    if not labels.is_floating_point():
-        labels[torch.rand(labels.shape) < sized(0.3, 0.7)] = -100
-        labels[:2] = -100
-    return tokens, labels
-
-
-def next_token(logits, labels, **options):
-    return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], **options)
-
-
-def per_token(logits, labels, **options):
-    return F.cross_entropy(logits.mT, labels, **options)
 
 
 def classifier(task, count=3):
@@ -58,7 +44,14 @@ TASKS = {
     "llama": lambda: (tiny("llama"), None, next_token, {}),
     "gpt2": lambda: (tiny("gpt2"), None, next_token, {}),
     "unfused": lambda: (tiny("gpt2"), None, next_token, {"fuse": False}),
-    "unshifted": lambda: (tiny("bart"), None, per_token, {"next_token": False}),
+    "unshifted": lambda: (tiny("bart"), None, per_token, {}),
+    "unshifted, unfused": lambda: (tiny("bart"), None, per_token, {"fuse": False}),
+    "unshifted, smoothed": lambda: (
+        tiny("bart"),
+        None,
+        lambda x, y: per_token(x, y, label_smoothing=0.2),
+        {"label_smoothing_factor": 0.2},
+    ),
     "masked": lambda: (tiny("bert", "MaskedLM"), None, per_token, {}),
     "smoothed": lambda: (
         tiny("gemma2"),
@@ -88,72 +81,6 @@ TASKS = {
 }
 
 
-class Gradients(transformers.TrainerCallback):
-    def on_pre_optimizer_step(self, args, state, control, model, **_):
-        with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
-            self.copy(model)
-
-    def copy(self, model):
-        self.model = torch.nn.ParameterList(torch.empty(p.shape) for p in model.parameters())
-        for copied, parameter in zip(self.model, model.parameters(), strict=True):
-            if parameter.grad is not None:
-                copied.grad = whole(parameter.grad).to("cpu", copy=True)
-
-
-def train(
-    model,
-    tokens,
-    labels,
-    label_smoothing_factor=0.0,
-    bf16=False,
-    fsdp=False,
-    cls=Trainer,
-    settings=(),
-    **options,
-):
-    """One step of three micro-batches a rank, which changes no weight, and an evaluation."""
-    world, backend = (
-        (dist.get_world_size(), dist.get_backend()) if dist.is_initialized() else (1, None)
-    )
-    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-    with launched(), tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        arguments = transformers.TrainingArguments(
-            folder,
-            use_cpu=current_device() == "cpu",
-            ddp_backend=backend and str(backend),
-            fsdp=bool(fsdp) or None,
-            fsdp_config={"version": 1, "sync_module_states": False} if fsdp == "1" else None,
-            bf16=bf16,
-            per_device_train_batch_size=ROWS // world // 3,
-            per_device_eval_batch_size=ROWS // world,
-            gradient_accumulation_steps=3,
-            max_steps=1,
-            learning_rate=0,
-            max_grad_norm=0,
-            remove_unused_columns=False,
-            label_names=["labels"],
-            logging_steps=1,
-            label_smoothing_factor=label_smoothing_factor,
-            train_sampling_strategy="sequential",
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            **dict(settings),
-        )
-        if fsdp and current_device() == "cpu":
-            stack.enter_context(taking_the_cpu_for_a_gpu())
-        trainer = cls(
-            model, arguments, train_dataset=data, callbacks=[seen := Gradients()], **options
-        )
-        if fsdp:  # accelerate shards no model without its optimizer, so training must come first
-            reported, predicted = trainer.train().training_loss, trainer.predict(data)
-        else:
-            predicted, reported = trainer.predict(data), trainer.train().training_loss
-    assert {p.device.type for p in model.parameters()} == {current_device()}
-    assert any(isinstance(p, DTensor) for p in model.parameters()) == (fsdp is True)
-    return reported, seen.model, predicted
-
-
 def check_task(task, fsdp=False):
     model, labels, loss_of, options = TASKS[task]()
     tokens, labels = rows(labels)
@@ -165,7 +92,7 @@ def check_task(task, fsdp=False):
     assert reported == pytest.approx(loss.item(), rel=1e-5)
     assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_near(torch.from_numpy(predicted.predictions), logits, 2e-5)
-    assert ("forward" in vars(model)) == (logits.shape[-1] == CLASSES and task != "unfused")
+    assert ("forward" in vars(model)) == (logits.shape[-1] == CLASSES and "unfused" not in task)
 
 
 @also_on_triton(task=["gpt2", "weighted sequences"])
@@ -175,18 +102,20 @@ def test_ddp_with_accumulation_equals_one_process(ranks, task):
 
 
 @also_on_triton()
+@needs_version_5
 @pytest.mark.parametrize("task", ["llama", "smoothed"])
 def test_fsdp2_with_accumulation_equals_one_process(ranks, task):
     ranks.run(check_task, task, fsdp=True)
 
 
+@needs_version_5
 @pytest.mark.parametrize("task", ["llama", "smoothed"])
 def test_fsdp1_with_accumulation_equals_one_process(ranks, task):
     ranks.run(check_task, task, fsdp="1")
 
 
 @also_on_triton()
-@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize("fsdp", [False, pytest.param(True, marks=needs_version_5)])
 def test_a_world_of_one_rank(lone_rank, fsdp):
     check_task("llama", fsdp)
 
@@ -201,7 +130,7 @@ class Averaged(torch.nn.Embedding):
 def test_a_model_without_loss_keywords(lone_rank):
     model, data = Averaged(CLASSES, 3), rows(tags())
     _, gradients = expected(model, *data)
-    _, stepped, _ = train(model, *data, next_token=False)
+    _, stepped, _ = train(model, *data)
     assert_gradients(stepped, gradients, 2e-5)
 
 
@@ -240,14 +169,22 @@ def test_class_weights_for_an_encoder_decoder():
     assert_gradients(stepped, gradients, 2e-5)
 
 
-@pytest.mark.parametrize("smoothing", [0, 0.1])
-def test_torch_compile_stays_fused(lone_rank, smoothing):
-    model, (tokens, labels) = fuse_loss(tiny("llama"), strict=True), rows(None)
+@pytest.mark.parametrize(
+    ("fuse", "smoothing"),
+    [(True, 0.1), *(pytest.param(x, 0, marks=pytest.mark.slow) for x in (True, False))],
+)
+def test_torch_compile(fuse, smoothing):
+    model, (tokens, labels) = tiny("llama"), rows(None)
+    model = fuse_loss(model, strict=True) if fuse else model
     reference = copy.deepcopy(model).double()
-    next_token(reference(tokens).logits, labels, label_smoothing=smoothing).backward()
+    (loss := next_token(reference(tokens).logits, labels, label_smoothing=smoothing)).backward()
     torch.compiler.reset()
     settings = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
-    _, stepped, _ = train(model, tokens, labels, smoothing, settings=settings)
+    with alone():
+        _, stepped, predicted = train(
+            model, tokens, labels, smoothing, settings=settings, fuse=fuse
+        )
+    assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
 
 
@@ -275,10 +212,20 @@ def test_a_compute_loss_func_is_fused(ranks, bf16):
 
 def test_a_version_outside_the_tested_range_warns():
     with (
-        mock.patch("shardloss.integrations.transformers.trainer.transformers.__version__", "5.9.1"),
-        pytest.warns(UserWarning, match="5.17 to 5.27, and this is 5.9.1"),
+        mock.patch("shardloss.integrations.transformers.trainer.transformers.__version__", "4.9.1"),
+        pytest.warns(UserWarning, match="4.57 to 5.27, and this is 4.9.1"),
     ):
         train(tiny("gpt2"), *rows(None))
+
+
+def test_a_compiled_loss_is_read():
+    model, data = Averaged(CLASSES, 3), rows(tags())
+    loss, gradients = expected(model, *data)
+    torch.compiler.reset()
+    model.compile(backend="aot_eager")
+    _, stepped, predicted = train(model, *data)
+    assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert_gradients(stepped, gradients, 2e-5)
 
 
 def test_a_compiled_model_is_still_counted_after_the_shift():
@@ -295,11 +242,32 @@ class Summed(torch.nn.Embedding):
         return {"loss": per_token(logits, labels, reduction="sum"), "logits": logits}
 
 
-def test_an_unknown_loss_is_left_to_the_stock_trainer():
+def test_a_loss_that_is_no_mean_raises_unless_it_is_a_whole_step():
     model, data = Summed(CLASSES, 3), rows(tags())
-    stock, _, _ = train(copy.deepcopy(model), *data, cls=transformers.Trainer)
-    with pytest.warns(UserWarning, match="what the loss of Summed divides by"):
-        assert train(model, *data)[0] == stock
+    with pytest.raises(ValueError, match="cannot tell what the loss is a mean over"):
+        train(model, *data)
+    _, gradients = expected(model, *data)
+    assert_gradients(train(model, *data, parts=1)[1], gradients, 2e-5)
+
+
+class Opaque(Averaged):
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x[0].clone())
+        backward = staticmethod(lambda _, gradient: torch.stack([gradient, 0 * gradient]))
+
+    def forward(self, input_ids, labels):
+        outputs = super().forward(input_ids, labels)
+        return outputs | {"loss": self.Copy.apply(outputs["loss"].repeat(2))}
+
+
+def test_next_token_vouches_for_a_loss_that_cannot_be_read():
+    model, data = Opaque(CLASSES, 3), rows(tags())
+    loss, gradients = expected(model, *data)
+    with pytest.raises(ValueError, match="pass next_token="):
+        train(model, *data)
+    reported, stepped, _ = train(model, *data, next_token=False)
+    assert reported == pytest.approx(loss.item(), rel=1e-5)
+    assert_gradients(stepped, gradients, 2e-5)
 
 
 def test_another_subclass_keeps_its_loss():
@@ -318,40 +286,13 @@ def test_another_subclass_keeps_its_loss():
 
 def test_bad_settings():
     tokens, labels = rows(None)
-    with pytest.raises(ValueError, match="pass next_token=False"):
-        train(tiny("bart"), tokens, labels)
+    with pytest.raises(ValueError, match=r"class_weight .*would be ignored"):
+        train(tiny("gpt2"), tokens, labels, class_weight=WEIGHT)
     with pytest.raises(ValueError, match="no effect on a compute_loss_func"):
         train(tiny("gpt2"), tokens, labels, class_weight=WEIGHT, compute_loss_func=print)
-    with pytest.raises(TypeError, match="class_weight needs int64 labels"):
-        train(
-            classifier("SequenceClassification"), tokens, torch.ones(ROWS, 3), class_weight=WEIGHT
-        )
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, data):
-        self.data = data
-
-    def __iter__(self):
-        return iter(self.data)
-
-
-def evaluate(model, tokens, labels, batch_size, cls=Trainer, metrics=None, **options):
-    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-    data = options.pop("as_data_set", list)(data)
-    with launched(), tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            use_cpu=True,
-            ddp_backend="gloo" if dist.is_initialized() else None,
-            per_device_eval_batch_size=batch_size,
-            accelerator_config=options.pop("accelerator_config", None),
-            label_smoothing_factor=options.pop("label_smoothing_factor", 0),
-            report_to=[],
-            disable_tqdm=True,
-        )
-        trainer = cls(model, arguments, compute_metrics=metrics, **options)
-        return trainer.evaluate(data, metric_key_prefix="held")["held_loss"]
+    model = classifier("SequenceClassification")
+    with pytest.raises(ValueError, match=r"class_weight .*would be ignored"):
+        train(model, tokens, torch.ones(ROWS, 3), class_weight=WEIGHT)
 
 
 @pytest.mark.parametrize("task", ["llama", "smoothed", "weighted tokens", "regression"])
@@ -367,32 +308,6 @@ def test_eval_loss_is_the_mean_over_the_data_set(ranks, task):
 
     run([1, 2])
     ranks.run(run, [1, 3, 8])
-
-
-def test_an_eval_loss_that_cannot_be_exact_warns(ranks):
-    def packed(examples):
-        return {key: torch.cat([x[key] for x in examples])[None] for key in examples[0]}
-
-    class Stepping(Trainer):
-        def prediction_step(self, model, inputs, *_, **__):
-            return model(**inputs).loss.detach(), None, None
-
-    def run():
-        model, data = tiny("llama"), [x[:13] for x in rows(None)]
-        loss = next_token(model(data[0]).logits.double(), data[1]).item()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "shardloss")
-            assert evaluate(model, *data, 2, as_data_set=Stream) == pytest.approx(loss, rel=1e-5)
-            evaluate(model, *[x[:8] for x in data], 2, data_collator=packed)
-        apart = {"dispatch_batches": False}
-        with pytest.warns(UserWarning, match="leave dispatch_batches on"):
-            evaluate(model, *data, 2, as_data_set=Stream, accelerator_config=apart)
-        with pytest.warns(UserWarning, match="evaluate a multiple of 8 examples"):
-            evaluate(model, *data, 2, data_collator=packed)
-        with pytest.warns(UserWarning, match="a mean of the batches' means"):
-            evaluate(model, *data, 2, Stepping)
-
-    ranks.run(run)
 
 
 def test_an_evaluation_without_logits_is_fused():

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,29 +24,46 @@ from shardloss.linear.layer import Layer
 
 @_private.breaks_graph
 def run_fused(
-    model: nn.Module, plan: Any, loss_fn: Any, forward: Callable[..., Any], args: Any, kwargs: Any
+    model: nn.Module,
+    plans: Sequence[Any],
+    loss_fn: Any,
+    forward: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
 ) -> Any:
-    """What `loss_fn` makes of the output of `forward`. A compiler runs that as far as the head."""
+    """What `loss_fn` makes of the output of `forward`. A compiler runs that as far as a head."""
     compiler = _private.swap_compiler(None)
     try:
-        # An evaluation that returns its logits would otherwise run the head twice.
-        fusing = torch.is_grad_enabled() or loss_fn is not None or not plan.returns_logits
-        scope, head = Scope(plan.options if fusing else None), plan.find_head(model)
-        mode = _PutOffLinear(scope, _resharded_early(model, head))
+        scopes: list[Scope] = []
         try:
-            with _inside(head, mode, bool(compiler)), zero.passing_lazy_logits(model):
+            with contextlib.ExitStack() as stack:
+                for plan in plans:
+                    # An evaluation that returns its logits would otherwise run the head twice.
+                    fusing = (
+                        torch.is_grad_enabled() or loss_fn is not None or not plan.returns_logits
+                    )
+                    scopes.append(Scope(plan.options if fusing else None))
+                    head = plan.find_head(model)
+                    mode = _PutOffLinear(scopes[-1], _resharded_early(model, head))
+                    stack.enter_context(_inside(head, mode, bool(compiler)))
+                stack.enter_context(zero.passing_lazy_logits(model))
                 _private.swap_compiler(compiler)
                 try:
                     output = forward(*args, **kwargs)
                 finally:
                     _private.swap_compiler(None)
                 output = output if loss_fn is None else loss_fn(output)
-            output = _finished(output, scope)
+            for scope in scopes:
+                output = _finished(output, scope)
         finally:
-            scope.closed = True
-        unfused = scope.computed or not scope.fused
-        if unfused and torch.is_grad_enabled() and _needs_gradient(output):
-            report_unfused(type(model).__name__, scope.obstacle, plan.strict)
+            for scope in scopes:
+                scope.closed = True
+        any_fused = any(scope.fused for scope in scopes)
+        for plan, scope in zip(plans, scopes, strict=True):
+            idle = any_fused and not scope.called  # a forward may choose among its heads
+            unfused = scope.computed or not (scope.fused or idle)
+            if unfused and torch.is_grad_enabled() and _needs_gradient(output):
+                report_unfused(type(model).__name__, scope.obstacle, plan.strict)
         return output
     finally:
         _private.swap_compiler(compiler)
@@ -63,7 +80,11 @@ def _finished(output: Any, scope: Scope) -> Any:
         scope.obstacle = "its logits left the forward, and no cross entropy had used them"
     for logits in alive:
         logits.recipe.compute()
-    return _private.map_instances(LazyTensor, computed, output)
+
+    def if_own(logits: LazyTensor) -> Tensor:
+        return computed(logits) if logits.recipe.tensor is not None else logits
+
+    return _private.map_instances(LazyTensor, if_own, output)
 
 
 def _needs_gradient(output: Any) -> bool:
@@ -127,7 +148,7 @@ class _PutOffLinear(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._scope.obstacle = "the head does not end in F.linear on ordinary tensors"
-        self._computed = self._scope.computed
+        self._scope.called, self._computed = True, self._scope.computed
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:

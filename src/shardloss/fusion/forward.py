@@ -21,6 +21,7 @@ class Plan:
     """Which module to fuse, and on which calls."""
 
     returns_logits = False
+    beside: tuple["Plan", ...] = ()  # the plans of the model's other fused heads
 
     def __init__(self, head: str, strict: bool, **options: Any) -> None:
         LinearLogits(torch.empty(1), torch.empty(1, 1), **options)  # checks them
@@ -34,6 +35,10 @@ class Plan:
     def expects_loss(self, arguments: dict[str, Any]) -> bool:
         return True
 
+    def run(self, forward: Callable[[], object], kwargs: dict[str, object]) -> object:
+        """Around each call. It may take keywords of its own out of `kwargs`."""
+        return forward()
+
     def attach(self, model: Any) -> None:
         """Called when it becomes the plan of `model`."""
 
@@ -41,8 +46,21 @@ class Plan:
         """Undoes `attach`."""
 
 
+def add_plan(model: nn.Module, plan: Plan) -> None:
+    """Fuses one more head of `model`, or the same one anew."""
+    forward = _installed(model)
+    earlier = [] if forward is None else forward.plans
+    plans = [plan, *(x for x in earlier if x.find_head(model) is not plan.find_head(model))]
+    # Only the first takes keywords, and one that finds its head for itself has some.
+    first, *rest = sorted(plans, key=lambda each: bool(each.head))
+    for each in rest:
+        each.beside = ()
+    first.beside = tuple(rest)
+    set_plan(model, first)
+
+
 def set_plan(model: nn.Module, plan: Plan | None) -> None:
-    """Fuse `model` by `plan`, or with None undo that."""
+    """Fuse `model` by `plan` alone, or with None undo that."""
     attributes, forward, last = vars(model), _installed(model), last_installed(model)
     if last is not None and last.plan is not None:
         last.plan.detach()
@@ -91,6 +109,10 @@ class FusedForward:
         self.previous: Any = vars(model).get("forward")  # as another library had set it
         self.parameters = list(self.__signature__.parameters)
 
+    @property
+    def plans(self) -> list[Plan]:
+        return [] if self.plan is None else [self.plan, *self.plan.beside]
+
     # What trainers, `generate` and torch.export read of a method.
 
     @property
@@ -118,6 +140,11 @@ class FusedForward:
         return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.plan is None:
+            return self._call(args, kwargs)
+        return self.plan.run(lambda: self._call(args, kwargs), kwargs)
+
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         plan = self.plan
         loss_fn = (
             None if plan is None or "loss_fn" in self.parameters else kwargs.pop("loss_fn", None)
@@ -128,7 +155,8 @@ class FusedForward:
             else (type(self.model).forward, (self.model,))
         )
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
-        if plan is not None and (loss_fn is not None or plan.expects_loss(arguments)):
+        plans = [x for x in self.plans if loss_fn is not None or x.expects_loss(arguments)]
+        if plans:
             if (
                 "skip_logits" in self.parameters
             ):  # Liger-Kernel's forward then leaves the loss to us
@@ -136,9 +164,9 @@ class FusedForward:
             if not _private.is_transforming() or _private.can_break_graph():
                 from shardloss.fusion.capture import run_fused
 
-                return run_fused(self.model, plan, loss_fn, forward, (*first, *args), kwargs)
+                return run_fused(self.model, plans, loss_fn, forward, (*first, *args), kwargs)
             if torch.is_grad_enabled():
                 obstacle = "torch.compile with fullgraph=True, or a tracer, runs the whole model"
-                report_unfused(type(self.model).__name__, obstacle, plan.strict)
+                report_unfused(type(self.model).__name__, obstacle, any(x.strict for x in plans))
         output = forward(*first, *args, **kwargs)
         return output if loss_fn is None else loss_fn(output)

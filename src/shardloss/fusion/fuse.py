@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from shardloss.fusion.forward import Plan, set_plan
+from shardloss.fusion.forward import Plan, add_plan, set_plan
 from shardloss.means.wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -30,7 +30,8 @@ def fuse_head(
 
     Args:
         model: The module whose forward calls the head, wrapped or not.
-        head: The name of the output module in `model`. It is looked up on each forward.
+        head: The name of the output module in `model`. It is looked up on each forward. Call
+            this once for each of a model's heads.
         strict: Raise, rather than warn, when a forward with gradients could not be fused.
         workspace_bytes, skip_ignored: As in `LinearLogits`.
 
@@ -49,7 +50,7 @@ def fuse_head(
         names = [name for name, module in inner.named_modules() if isinstance(module, nn.Linear)]
         hint = f"; its last linear layer is {names[-1]!r}" if names else ""
         raise ValueError(f"head is {head!r}, but {type(inner).__name__} has no such module{hint}")
-    set_plan(inner, Plan(head, strict, workspace_bytes=workspace_bytes, skip_ignored=skip_ignored))
+    add_plan(inner, Plan(head, strict, workspace_bytes=workspace_bytes, skip_ignored=skip_ignored))
     return model
 
 

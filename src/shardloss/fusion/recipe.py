@@ -21,7 +21,8 @@ class Scope:
     """One forward of a model with a fused head."""
 
     options: dict[str, Any] | None  # for `LinearLogits`; None if no loss is to be fused
-    fused: bool = False  # whether a loss was
+    called: bool = False  # whether the head has run
+    fused: bool = False  # whether a loss was fused
     computed: bool = False  # whether the head's output was needed after all
     obstacle: str = "the head was not called, or is compiled"
     closed: bool = False
@@ -30,8 +31,6 @@ class Scope:
     handed_out: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
     # Some values of each operand, as they were when the forward returned.
     samples: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
-    # The target and the ignored index of each `F.cross_entropy` on the logits.
-    targets: list[tuple[Tensor, int]] = dataclasses.field(default_factory=list)
 
     @property
     def over(self) -> bool:

@@ -187,7 +187,6 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], LazyTensor):
         recipe = args[0].recipe
         if function is F.cross_entropy:
-            recipe.scope.targets.append((args[1], kwargs["ignore_index"]))
             return exact_loss("cross_entropy", {"input": args[0], "target": args[1], **kwargs})
         if name == "register_hook" and _private.is_fsdp_hook(args[1]):
             return _add_fsdp_hook(recipe, args[1])

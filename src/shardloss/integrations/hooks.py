@@ -9,6 +9,9 @@ from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
+import torch
+from torch import Tensor
+
 
 @dataclasses.dataclass
 class Hooks:
@@ -75,6 +78,58 @@ class Hooks:
             # Static, since a lazy module would import whatever it is asked for.
             if inspect.getattr_static(each, name, None) is old:
                 setattr(each, name, new)
+
+
+class StandIn:
+    """Calls `ours` with the arguments of `stock`, by name, once both have done alike on a trial.
+
+    So a further parameter does no harm until it is given a value.
+    """
+
+    def __init__(
+        self, hooks: Hooks, stock: Any, ours: Callable[..., object], trial: Mapping[str, object]
+    ) -> None:
+        self._hooks, self._ours, self._name = hooks, ours, getattr(stock, "__name__", repr(stock))
+        self._known = inspect.signature(ours).parameters
+        try:
+            parameters = list(
+                inspect.signature(getattr(stock, "forward", stock)).parameters.values()
+            )
+            self._signature = inspect.Signature(parameters[hasattr(stock, "forward") :])
+            call = self._signature.bind(
+                **{
+                    k: x
+                    for k, x in trial.items()
+                    if k in self._signature.parameters and k in self._known
+                }
+            )
+            call.apply_defaults()
+            theirs = _results(getattr(stock, "apply", stock), call.args)
+            torch.testing.assert_close(_results(self, call.args), theirs, rtol=1e-3, atol=1e-4)
+        except Exception as error:
+            problem = str(error).partition("\n")[0]
+            raise hooks.changed(
+                f"{self._name} does not do what shardloss would ({problem})"
+            ) from error
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        given = self._signature.bind(*args, **kwargs).arguments
+        for name in given.keys() - self._known.keys():
+            value, default = given[name], self._signature.parameters[name].default
+            if isinstance(value, Tensor) or value != default:
+                raise self._hooks.changed(f"{self._name} was given {name}, which is new")
+        return self._ours(**{name: x for name, x in given.items() if name in self._known})
+
+
+def _results(function: Callable[..., object], args: tuple[object, ...]) -> list[object]:
+    """Its outputs, and the gradients of a mix of them."""
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        result = function(*args)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        smooth = [x for x in outputs if isinstance(x, Tensor) and x.requires_grad]
+        mix = torch.stack([(x + i).square().sum() for i, x in enumerate(smooth)]).sum()
+        leaves = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
+        return [*outputs, *torch.autograd.grad(mix, leaves)]
 
 
 def _owner_and_name(path: str) -> tuple[Any, str]:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from shardloss import _frames
 from shardloss.means import observed
-from shardloss.means.data_parallel import modules_of
+from shardloss.means.data_parallel import modules_of, read_data_ranks
 from shardloss.means.gradients import check_reachable
 from shardloss.means.graph import inputs_of
+from shardloss.means.step_mean import size_of
 from shardloss.means.weighing import Weighing
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         self._weighing: Any = None
         self._batch: Any = None
         self._ends_step = False
+        self._summed = 1.0  # the loss's factor, if the wrapper does not average over its ranks
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not module.automatic_optimization:
@@ -58,7 +60,8 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         modules = modules_of(module, None)
         if trainer.accumulate_grad_batches > 1:
             check_reachable(modules)
-        self._weighing = Weighing(modules)
+        ranks = read_data_ranks(modules, None, None, None, False)
+        self._weighing, self._summed = Weighing(), ranks.divisor / size_of(ranks.axes)
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: Any, index: int
@@ -72,7 +75,8 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         self._ends_step, mean = loop[1], loss.detach().double() * parts
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             mean = mean / scaler.scale(torch.ones_like(mean))
-        weight = self._weighing.weigh(mean, self._scored(loss), parts, self._ends_step) * parts
+        weight = self._weighing.weigh(mean, self._scored(loss), parts, self._ends_step)
+        weight = weight * (parts * self._summed)
         if trainer.strategy.handles_gradient_accumulation:  # DeepSpeed divides once more
             weight = weight * parts
         loss.register_hook(lambda gradient: gradient * weight.to(gradient))
@@ -101,8 +105,15 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         node: Any = loss.grad_fn
         while not node.name().startswith("DivBackward"):  # Lightning's own, under the loss scale
             (node,) = inputs_of(node)
-        count = observed.count_of(*inputs_of(node))
-        if count is None:
+        terms = observed.terms_of(*inputs_of(node))
+        if any(term.scaled for term in terms):
+            raise ValueError(
+                "this loss is already a part of a GlobalMean or DeferredMean, and would be weighed "
+                "twice; drop its normalizer=, or the callback"
+            )
+        observed.shield_empty(terms)
+        count = terms[0].count
+        if count is None or any(term.is_averaged_with(terms[0]) for term in terms[1:]):
             raise ValueError(
                 "ExactMean cannot tell what training_step's loss is a mean over, as for a sum, an "
                 "average of means or a compiled step; pass ExactMean(count=...), a function that "
@@ -111,6 +122,7 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         return count
 
     def _finish(self, module: LightningModule) -> None:
+        self._weighing.correct(modules_of(module, None), None)
         loss = self._weighing.finish()
         if loss is not None and self._log_as is not None:
             module.log(self._log_as, loss, on_step=True, on_epoch=False, prog_bar=True)

@@ -49,7 +49,7 @@ def reduce(
         allow_first_order_only(total)
         total = total + zero
     if call.reduction == "sum":
-        return layout.partial_result(total)
+        return layout.partial_result(observed.mean_of(total, None))
     if divided:
         return layout.replicated_result(observed.mean_of(total, tokens.share))
     return _mean(call, layout, tokens, total)

@@ -13,8 +13,12 @@ _OUT_OF_REACH = (
 )
 
 
+def are_reachable(modules: Sequence[nn.Module]) -> bool:
+    return all(reduction.reachable for reduction in reductions_in(modules))
+
+
 def check_reachable(modules: Sequence[nn.Module]) -> None:
-    if any(not reduction.reachable for reduction in reductions_in(modules)):
+    if not are_reachable(modules):
         raise ValueError(_OUT_OF_REACH)
 
 

@@ -1,9 +1,10 @@
 """Finds what a micro-batch's loss is a mean over, from the graph that computed it."""
 
+import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,112 +13,189 @@ from torch.autograd.graph import Node
 
 from shardloss import _private
 from shardloss.means.graph import gives_a_scalar, inputs_of
+from shardloss.means.shadows import Shadows
 from shardloss.means.step_mean import is_a_step_means_loss
 
 Count = Tensor | float
-_COUNT = "shardloss count"  # in the metadata of the node of one of our own means
+_NOTE = "shardloss term"  # in the metadata of a node
 _STACKS = ("StackBackward", "CatBackward")
+_REDUCERS = ("SumBackward", "MeanBackward", "NansumBackward", "DotBackward")
+_CURVED = ("Sqrt", "Rsqrt", "Pow", "ExpBackward", "LogBackward", "Reciprocal", "Tanh", "Sigmoid")
+# The lowest rank is the loss's main term.
+OF_CLASSES, OF_TOKENS, OF_WEIGHTS, OF_NOTHING = range(4)
+_NEARBY = 8  # steps from a cross entropy for each token to its mean
 
 
 class _Observing(threading.local):
     """Off by default, since a loss that is kept would keep its tokens' shares."""
 
     on = False
+    shadows: Shadows | None = None  # the graph of a loss that has no gradient
 
 
 observing = _Observing()
 
 
-class _Mean(NamedTuple):
-    denominator: Count
-    rank: int  # the lowest is the loss's main term
-    name: str
-    over: Node | None  # what averages it with other terms, if anything
+class Note(NamedTuple):
+    """What is known of a scalar where it is made, so that its graph need not be read."""
+
+    count: Count | None = None  # None for a sum
+    scaled: bool = False  # whether it is already divided by the whole step's count
+    others: Count = 0  # as `others_of` gives them, for a scalar that has several terms
+    value: Tensor | None = None
+    bare: bool = False  # whether it is just a sum over the step's count, with no other factor
 
 
-_OF_CLASSES, _OF_TOKENS, _OF_WEIGHTS, _OF_NOTHING = range(4)
-_NEARBY = 8  # steps from a cross entropy for each token to its mean
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """One of the scalars that a loss adds up, with the constants on the way from it to the loss."""
+
+    node: Node
+    rank: int = OF_WEIGHTS
+    note: Note | None = None
+    sizes: tuple[Count, ...] = ()  # what `Tensor.mean` has divided by, dim by dim
+    divisors: tuple[Count, ...] = ()
+    factors: tuple[Count, ...] = ()
+    averaged: Node | None = None  # what may average it with other terms
+    curved: bool = False  # as under a square root, which no weight can pass
+
+    @property
+    def scaled(self) -> bool:
+        return self.note is not None and self.note.scaled
+
+    @property
+    def is_a_sum(self) -> bool:
+        return not self.sizes and (self.note is None or self.note.count is None)
+
+    @property
+    def count(self) -> Count | None:
+        """What it is a mean over. A sum's count is all that it is divided by."""
+        if self.curved or self.scaled:
+            return None
+        if not self.is_a_sum and self.note is not None:
+            return self.note.count
+        numbers = (*self.sizes, *self.divisors)
+        return functools.reduce(operator.mul, numbers) if numbers else None
+
+    def is_averaged_with(self, other: "Term") -> bool:
+        alike = (self.rank, self.node.name()) == (other.rank, other.node.name())
+        means = not (self.is_a_sum or other.is_a_sum)
+        return alike and means and self.averaged is not None and self.averaged is other.averaged
 
 
-def mean_of(mean: Tensor, shares: Count) -> Tensor:
-    """`mean`, noted to be a sum over that of `shares`."""
-    if not torch.compiler.is_compiling() and observing.on and mean.grad_fn is not None:
-        count = shares.detach().sum() if isinstance(shares, Tensor) else shares
-        mean.grad_fn.metadata[_COUNT] = count  # type: ignore[index]
-    return mean
+def node_of(loss: Tensor) -> Node | None:
+    shadows = observing.shadows
+    return loss.grad_fn if shadows is None or loss.requires_grad else shadows.of(loss).grad_fn
 
 
-def count_of(loss: Node) -> Count | None:
-    """That of its first cross entropy, or else of its first mean. Call it before backward.
+def noted(scalar: Tensor, note: Note) -> Tensor:
+    if observing.shadows is not None and not scalar.requires_grad:
+        observing.shadows.start(scalar)
+    if (node := node_of(scalar)) is not None:
+        node.metadata[_NOTE] = note  # type: ignore[index]
+    return scalar
 
-    None if there is none, or if an average of like means may be one over a batch's examples.
+
+def mean_of(mean: Tensor, shares: Count | None) -> Tensor:
+    """`mean`, noted to be a sum over that of `shares`, or with None over nothing yet."""
+    if torch.compiler.is_compiling() or not observing.on:
+        return mean
+    return noted(mean, Note(shares.detach().sum() if isinstance(shares, Tensor) else shares))
+
+
+def terms_of(loss: Node) -> list[Term]:
+    """The main one first: the first cross entropy, or else the first mean. Call it before backward."""
+    return sorted(_terms_in(loss), key=order)
+
+
+def order(term: Term) -> tuple[int, ...]:
+    unknown = term.count is None and not term.scaled
+    return (term.rank != OF_CLASSES, unknown and term.rank != OF_CLASSES, term.rank)
+
+
+def others_of(terms: Sequence[Term], every_mean: bool = False) -> Count:
+    """A mix of the counts of the terms that stand level with the main one.
+
+    One weight suits them all only if this is the same multiple of the main count in every part of
+    a step. Any other term is taken to go with the main term's tokens.
     """
-    means = sorted(_means_in(loss), key=lambda mean: mean.rank)
-    if not means or (means[0].over is not None and any(x[1:] == means[0][1:] for x in means[1:])):
-        return None
-    return means[0].denominator
+    main, total = terms[0], 0.0
+    level = [x for x in terms[1:] if every_mean or x.rank == OF_CLASSES or x.is_averaged_with(main)]
+    parts = [x.count for x in level] + [x.note.others for x in (main, *level) if x.note]
+    for i, part in enumerate(x for x in parts if x is not None):
+        total = total + (part.double() if isinstance(part, Tensor) else part) * (i + 2) ** 0.5
+    return total
 
 
-def _means_in(loss: Node) -> Iterator[_Mean]:
-    """From left to right. Each waiting node has the divisors above it, and its `_Mean.over`."""
-    waiting: list[tuple[Node, tuple[Count, ...], Node | None]] = [(loss, (), None)]
-    seen = set()
+def shield_empty(terms: Sequence[Term]) -> None:
+    """A sum over a count of zero would get the gradient 0 / 0."""
+    for term in terms:
+        if term.divisors and term.is_a_sum and not (term.curved or term.scaled):
+            empty = torch.as_tensor(functools.reduce(operator.mul, term.divisors)) == 0
+            term.node.register_prehook(functools.partial(_unless, empty))
+
+
+def _unless(empty: Tensor, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(x if x is None else x.masked_fill(empty.to(x.device), 0) for x in gradients)
+
+
+def _terms_in(loss: Node) -> Iterator[Term]:
+    """From left to right."""
+    waiting, seen = [Term(loss)], set()
     while waiting:
-        node, divisors, over = waiting.pop()
-        name, inputs = node.name(), inputs_of(node)
+        term = waiting.pop()
+        node, name = term.node, term.node.name()
         if node in seen:
             continue
         seen.add(node)
-        if is_a_step_means_loss(node):
-            raise ValueError(
-                "this loss is already a part of a GlobalMean or DeferredMean, and would be weighed "
-                "twice; drop its normalizer=, or the callback"
-            )
-        if _COUNT in node.metadata:  # type: ignore[operator]
-            yield _Mean(node.metadata[_COUNT], _OF_CLASSES, name, over)  # type: ignore[index]
+        note = Note(scaled=True) if is_a_step_means_loss(node) else node.metadata.get(_NOTE)  # type: ignore[attr-defined]
+        # A wrapper's node has further outputs, and so inputs that are no part of the loss.
+        parts = [x for x in inputs_of(node) if gives_a_scalar(x) or x.name().startswith(_STACKS)]
+        if note is not None:
+            yield dataclasses.replace(term, rank=OF_CLASSES, note=note)
         elif _is_zeroed(node):  # as for a batch with no labels
-            yield _Mean(0, _OF_NOTHING, name, None)
+            yield Term(node, OF_NOTHING, Note(0))
         elif _reduces(node) and not _takes_scalars(node):
-            yield from _mean_at(node, divisors, over)
+            yield _at_reduction(term)
+        elif not parts:
+            yield Term(node, divisors=term.divisors, factors=term.factors, curved=True)
         else:
             if name.startswith("DivBackward") and _has_a_constant(node):
-                divisors, over = (*divisors, _private.saved_operand(node)), over or node
+                divisors = (*term.divisors, _private.saved_operand(node))
+                term = dataclasses.replace(term, divisors=divisors, averaged=term.averaged or node)
+            elif name.startswith("MulBackward") and (factor := _factor_of(node)) is not None:
+                term = dataclasses.replace(term, factors=(*term.factors, factor))
             elif name.startswith("MeanBackward"):
-                over = over or node
-            # A wrapper's node has further outputs, and so inputs that are no part of the loss.
-            parts = [x for x in inputs if gives_a_scalar(x) or x.name().startswith(_STACKS)]
-            waiting += [(x, divisors, over) for x in reversed(parts)]
+                term = dataclasses.replace(term, averaged=term.averaged or node)
+            elif name.startswith(_CURVED):
+                term = dataclasses.replace(term, curved=True)
+            waiting += [dataclasses.replace(term, node=x) for x in reversed(parts)]
 
 
-def _mean_at(node: Node, divisors: tuple[Count, ...], over: Node | None) -> Iterator[_Mean]:
-    """A sum's count is all that it is divided by. So is that of `Tensor.mean`, dim by dim."""
-    count, name, rank = _private.count_of_mean(node), node.name(), _rank_of(node)
-    if count is not None and _private.has_reduction(node):
-        yield _Mean(count, rank, name, over)
-        return
+def _at_reduction(term: Term) -> Term:
+    node, rank, sizes = term.node, _rank_of(term.node), []
+    if _private.has_reduction(node) and (count := _private.count_of_mean(node)) is not None:
+        return dataclasses.replace(term, rank=rank, note=Note(count))
     while node.name().startswith(("MeanBackward", "SumBackward")):
         if (each := _private.count_of_mean(node)) is not None:
-            divisors = (*divisors, each)
+            sizes.append(each)
         (node,) = inputs_of(node)
-    if divisors:
-        product = functools.reduce(operator.mul, divisors)
-        yield _Mean(product, rank, name, None if count is None else over)
+    return dataclasses.replace(term, rank=rank, sizes=tuple(sizes))
 
 
 def _rank_of(node: Node) -> int:
     nodes = [node]
     for _ in range(_NEARBY):
         if any(x.name().startswith("NllLoss") for x in nodes):
-            return _OF_CLASSES
+            return OF_CLASSES
         nodes = list({x for each in nodes for x in inputs_of(each)})
     while len(node.next_functions) == 1 and "Embedding" not in node.name():
         (node,) = inputs_of(node) or [node]
-    return _OF_TOKENS if node.next_functions else _OF_WEIGHTS
+    return OF_TOKENS if node.next_functions else OF_WEIGHTS
 
 
 def _reduces(node: Node) -> bool:
-    reducers = ("SumBackward", "MeanBackward", "NansumBackward", "DotBackward", "_WeightedSum")
-    return node.name().startswith(reducers) or _private.has_reduction(node)
+    return node.name().startswith(_REDUCERS) or _private.has_reduction(node)
 
 
 def _takes_scalars(node: Node) -> bool:
@@ -133,8 +211,13 @@ def _has_a_constant(node: Node) -> bool:
     return inputs_of(node) == [node.next_functions[0][0]]
 
 
+def _factor_of(node: Node) -> Count | None:
+    if len(inputs_of(node)) != 1:
+        return None
+    return _private.saved_operand(node, first=not _has_a_constant(node))
+
+
 def _is_zeroed(node: Node) -> bool:
-    if not (node.name().startswith("MulBackward") and _has_a_constant(node)):
+    if not node.name().startswith("MulBackward") or (factor := _factor_of(node)) is None:
         return False
-    factor = torch.as_tensor(_private.saved_operand(node))
-    return factor.is_cpu and not factor.any()
+    return torch.as_tensor(factor).is_cpu and not torch.as_tensor(factor).any()

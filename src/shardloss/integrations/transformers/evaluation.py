@@ -1,76 +1,106 @@
-"""The mean over all scored labels of an evaluation's data set."""
+"""The mean over all that an evaluation's data set scores."""
 
-import dataclasses
-import warnings
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput
 
-from shardloss.integrations.transformers.task import IGNORED, LABELS
+from shardloss.integrations.transformers import repeats
+from shardloss.integrations.transformers.reading import UNEVEN, Reading, are_in_proportion
+from shardloss.integrations.transformers.repeats import Batch, RealPart
+from shardloss.integrations.transformers.scoring import Scoring
+from shardloss.integrations.transformers.swapping import swapped
+from shardloss.integrations.transformers.tracking import StepCount
+from shardloss.means.weighing import as_doubles
 
-
-@dataclasses.dataclass
-class Evaluation:
-    loss_only: bool = False  # whether nothing else of the present batch is wanted
-    stepped: bool = False  # whether any batch came through our `prediction_step`
-    sums: Tensor | None = None  # this rank's, of the losses and of their counts
-    _counts: tuple[Tensor, Tensor] | None = None
-
-    def expect(self, count: Tensor, divisor: Tensor) -> None:
-        """The present batch scores `count`, and its loss is a sum over `divisor`."""
-        self._counts = count, divisor
-
-    def add(self, loss: Tensor | None) -> None:
-        """A subclass may have changed the loss since `expect`, and that counts."""
-        if self._counts is not None and loss is not None:
-            count, divisor = self._counts
-            sums = torch.stack([loss.to(divisor) * divisor, count])
-            self.sums = sums if self.sums is None else self.sums + sums
-        self._counts = None
+Prediction = tuple[Tensor | None, object, object]
 
 
-def warn_inexact(reason: str) -> None:
-    warnings.warn(f"shardloss: this evaluation's loss {reason}", stacklevel=2)
+def evaluate(
+    scoring: Scoring, loop: Callable[..., EvalLoopOutput], *args: object, **kwargs: object
+) -> EvalLoopOutput:
+    """Runs the stock `evaluation_loop`, which averages the batches' means and their repeats."""
+    trainer, given = scoring.trainer, inspect.signature(loop).bind(*args, **kwargs).arguments
+    loader = given["dataloader"]
+    repeats.follow(loader)
+    scoring.begin_step(_parts_of(loader, scoring))
+    evaluation = _Evaluation(scoring, trainer.prediction_step, trainer.compute_loss)
+    with swapped(trainer, prediction_step=evaluation.step, compute_loss=evaluation.compute_loss):
+        output = loop(*args, **kwargs)
+    if evaluation.sums is not None:
+        sums = trainer.accelerator.reduce(evaluation.sums, "sum").tolist()
+        total, count, others, squares, scaled, step_counts = sums
+        if not are_in_proportion(count, others, squares):
+            raise ValueError(UNEVEN)
+        loss = (count and total / count) + (step_counts and scaled / step_counts)
+        output.metrics["{}_loss".format(given.get("metric_key_prefix", "eval"))] = float(loss)
+    return output
 
 
-def real_rows(rows: int, accelerator: Any, copies: int) -> int | None:
-    """How many of this rank's `rows` belong to the data set, or None to count all on every rank.
-
-    accelerate fills a last batch with repeats. `copies` ranks in a row get the same batch.
-    """
-    state = accelerator.gradient_state
-    ranks, loader = accelerator.num_processes // copies, state.active_dataloader
-    if ranks == 1 or not state.end_of_dataloader:
-        return None
-    if isinstance(loader, DataLoaderShard):
-        if isinstance(loader.dataset, IterableDatasetShard):
-            if not loader.dataset.drop_last:
-                warn_inexact("may count repeats that fill a last batch; leave dispatch_batches on")
-            return None
-        refilled = state.remainder > 0 and accelerator.even_batches
-        if refilled and rows * ranks != loader.total_batch_size:
-            warn_inexact(
-                "counts the repeats that fill a last batch, since the collator does not make one "
-                f"row of each example; evaluate a multiple of {loader.total_batch_size} examples"
-            )
-            return None
-    if state.remainder <= 0:
-        return None
-    return max(0, min(rows, state.remainder - accelerator.process_index // copies * rows))  # type: ignore[no-any-return]
+def _parts_of(loader: Iterable[Batch], scoring: Scoring) -> Iterator[RealPart]:
+    """A further pass over the loader, which is made only if someone reads it."""
+    for batch in loader:
+        yield repeats.real_part(batch, scoring.trainer.accelerator)
 
 
-def without_labels_from(row: int, inputs: Any) -> Any:
-    labels = {name: inputs[name].clone() for name in LABELS if inputs.get(name) is not None}
-    for each in labels.values():
-        each[row:] = IGNORED
-    return {**inputs, **labels}
+class _Evaluation:
+    def __init__(
+        self, scoring: Scoring, step: Callable[..., Prediction], compute_loss: Callable[..., object]
+    ) -> None:
+        self._scoring, self._step, self._compute_loss = scoring, step, compute_loss
+        self._count, self._is_first = StepCount(None), True
+        self.sums: Tensor | None = None
 
+    def compute_loss(self, *args: object, **kwargs: object) -> object:
+        if kwargs.get("num_items_in_batch") is not None:
+            self._count = StepCount(kwargs["num_items_in_batch"])
+            kwargs["num_items_in_batch"] = self._count.given
+        return self._compute_loss(*args, **kwargs)
 
-def first_rows(count: int, inputs: Any) -> Any:
-    rows = inputs["labels"].shape[:1]
-    return {
-        key: x[:count] if isinstance(x, Tensor) and x.shape[:1] == rows else x
-        for key, x in inputs.items()
-    }
+    def step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, **kwargs: object
+    ) -> Prediction:
+        part = repeats.real_part(inputs, self._scoring.trainer.accelerator)
+        if prediction_loss_only or not part.is_ragged:
+            return self._scored(model, part, prediction_loss_only, kwargs)
+        # Predictions are gathered with their repeats, so the real examples run again, alone.
+        prediction = self._scored(model, RealPart(inputs), False, kwargs, counts=False)
+        if prediction[0] is not None:
+            self._scored(model, part, True, kwargs)
+        return prediction
+
+    def _scored(
+        self,
+        model: nn.Module,
+        part: RealPart,
+        loss_only: bool,
+        kwargs: dict[str, object],
+        counts: bool = True,
+    ) -> Prediction:
+        scoring, self._count = self._scoring, StepCount(None)
+        ends = scoring.trainer.accelerator.gradient_state.end_of_dataloader
+        alone, watching = self._is_first and ends and scoring.data_ranks == 1, scoring.watching()
+        with swapped(scoring, loss_only=loss_only), scoring.around(part, watching, model, True):
+            loss, *rest = self._step(model, part.batch, loss_only, **kwargs)
+            if loss is not None and counts:
+                self._add(scoring.read(loss, part, self._count, watching, alone), part)
+        self._is_first = False
+        return loss if loss is None else loss.as_subclass(Tensor), rest[0], rest[1]
+
+    def _add(self, reading: Reading, part: RealPart) -> None:
+        # A scaled part is a sum over the batch's `num_items_in_batch`.
+        given = self._count.value if isinstance(self._count.value, (Tensor, int, float)) else 1
+        values = [reading.mean, reading.count, *reading.sums(), reading.scaled, given]
+        mean, count, others, squares, scaled, step_count = (
+            x.as_subclass(Tensor) for x in as_doubles(values, self._scoring.trainer.args.device)
+        )
+        total, scaled = (
+            (mean * count).where(count != 0, 0),
+            (scaled * step_count).where(step_count != 0, 0),
+        )
+        sums = torch.stack([total, count, others, squares, scaled, step_count])
+        if part.is_filler:
+            sums[:-1] = 0
+        self.sums = sums if self.sums is None else self.sums + sums

@@ -1,14 +1,17 @@
 """`fuse_loss`."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from shardloss.fusion.forward import Plan, set_plan
+from shardloss.fusion.forward import Plan, add_plan
 from shardloss.fusion.report import report_unfused
+from shardloss.integrations.transformers.normalizing import with_normalizer
 from shardloss.integrations.transformers.takeover import Watch
+from shardloss.means.step_mean import StepMean
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -25,6 +28,9 @@ def fuse_loss(
     It acts on calls that pass `labels` or ``loss_fn=``. The model's own code still computes the
     loss, so softcaps, scales, shifts and auxiliary losses stay as they are.
     `shardloss.unfuse_head` undoes it.
+
+    The model also takes a step's mean as ``normalizer=`` or ``num_items_in_batch=``. Its whole loss
+    then counts as much as the labels that it has scored.
 
     Args:
         model: A transformers model, or a PEFT, DDP or other wrapper around one.
@@ -44,7 +50,7 @@ def fuse_loss(
     if inner.get_output_embeddings() is None:
         report_unfused(type(inner).__name__, "get_output_embeddings() gives none", strict)
     else:
-        set_plan(inner, plan)
+        add_plan(inner, plan)
     return model
 
 
@@ -60,6 +66,20 @@ class LabelsPlan(Plan):
     def expects_loss(self, arguments: dict[str, Any]) -> bool:
         # With that keyword the loss is TRL's, which `Watch` reports.
         return arguments.get("labels") is not None and not arguments.get("fused_lm_head")
+
+    def run(self, forward: Callable[[], object], kwargs: dict[str, object]) -> object:
+        normalizer = kwargs.pop("normalizer", None)
+        if normalizer is not None and kwargs.get("num_items_in_batch") is not None:
+            raise ValueError(
+                "normalizer and num_items_in_batch would both divide the loss; pass one"
+            )
+        if isinstance(kwargs.get("num_items_in_batch"), StepMean):
+            normalizer = kwargs.pop("num_items_in_batch")
+        if normalizer is None:
+            return forward()
+        if "loss_fn" in kwargs:
+            raise ValueError("with loss_fn=, give the normalizer to the loss that it computes")
+        return with_normalizer(forward, normalizer)
 
     def attach(self, model: Any) -> None:
         self.watching = model.base_model.register_forward_pre_hook(Watch(model, self.strict))

@@ -3,6 +3,7 @@
 Users' pickles name `Watch`.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch import nn
 from shardloss import _private
 from shardloss.fusion.forward import FusedForward, last_installed
 from shardloss.fusion.report import report_unfused
-from shardloss.integrations import trl
 
 LIGER_LOSSES = ("fused_linear_cross_entropy", "cross_entropy")
 BY_LIGER = (
@@ -42,7 +42,8 @@ def _takeover(model: nn.Module) -> str | None:
     ours, above = last_installed(model), packages_in(model.forward)
     below = packages_in(ours and ours.previous)
     if "trl" in above | below:
-        return None if trl.is_patched() else _BY_TRL
+        adapter = sys.modules.get("shardloss.integrations.trl")
+        return None if adapter is not None and adapter.is_patched() else _BY_TRL
     return BY_LIGER if "liger_kernel" in above else None
 
 

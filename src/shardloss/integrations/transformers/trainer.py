@@ -1,51 +1,46 @@
 """A Trainer whose gradients equal those of one process on the whole batch."""
 
-import functools
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput
 
 from shardloss._checks import check_floats
 from shardloss._private import let_accelerate_prepare_again
 from shardloss.fusion.forward import is_fused, last_installed, set_plan
 from shardloss.fusion.report import report_unfused
 from shardloss.integrations.transformers import takeover
-from shardloss.integrations.transformers.evaluation import (
-    Evaluation,
-    first_rows,
-    real_rows,
-    warn_inexact,
-    without_labels_from,
-)
+from shardloss.integrations.transformers.evaluation import evaluate
 from shardloss.integrations.transformers.fuse import fuse_loss
-from shardloss.integrations.transformers.task import Task, checked, first
-from shardloss.kernels.contract import compute_dtype
+from shardloss.integrations.transformers.repeats import Batch
+from shardloss.integrations.transformers.scoring import Scoring, splits_sequences
+from shardloss.integrations.transformers.step import ExactSteps
+from shardloss.integrations.transformers.task import IGNORED, LABELS, loss_of
+from shardloss.means import observed
 
-_OLDEST, _NEWEST = (5, 17), (5, 27)  # of transformers
+_OLDEST, _NEWEST = (4, 57), (5, 27)  # of transformers
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """For language modelling, and for token and sequence classification.
+    """Its steps and its `eval_loss` are those of one process on the whole batch, or it raises.
 
-    The loss of a micro-batch is its own mean, times its share of all that the optimizer step
-    scores on all ranks. Other tasks, and a `compute_loss_func`, are scaled by the base. To combine
-    it with another subclass, put that one first among the bases.
+    Each micro-batch's loss is weighed by what it is seen to be a mean over, whether the model, a
+    subclass or a `compute_loss_func` has computed it. A loss that divides by `num_items_in_batch`
+    is left as it is. To combine this with another subclass, put that one first among the bases.
 
     Args:
-        class_weight: A weight for each class, as in `torch.nn.functional.cross_entropy`.
+        class_weight: A weight for each class, given to the loss's own cross entropy.
         fuse: Whether to call `fuse_loss` on a language model.
-        next_token: Whether the model scores each position against the next label. By default it
-            does if it can generate and has no encoder. Giving it, or `class_weight`, also says that
-            the loss of any other model is a mean over its labels.
+        next_token: Says that the model's loss is a mean over its labels, where that cannot be seen,
+            and whether each position is scored against the next label.
     """
-
-    compute_loss_func: Any
 
     def __init__(
         self,
@@ -66,26 +61,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if class_weight is not None and self.compute_loss_func is not None:
             raise ValueError("class_weight has no effect on a compute_loss_func; pass one of them")
-        split = self.accelerator.parallelism_config
-        if self.args.n_gpu > 1 or (split and (split.cp_enabled or split.sp_enabled)):
+        if splits_sequences(self):
             raise ValueError(
                 "DataParallel and context parallelism split a batch after its labels are counted; "
                 "launch one process for each GPU with torchrun, and use DDP, FSDP or TP"
             )
-        self._class_weight = None if class_weight is None else class_weight.to(self.args.device)
-        self._fuse, self._next_token = fuse, next_token
-        self._step_count: Tensor | None = None
-        self._evaluation: Evaluation | None = None
-        self._is_mean = self._task.is_mean
-        if not self._is_mean and self.compute_loss_func is None:
-            warnings.warn(
-                f"shardloss does not know what the loss of {type(self.model).__name__} divides "
-                "by, so it is scaled as in the stock Trainer. If it is a mean over the labels, "
-                "pass next_token=",
-                stacklevel=2,
-            )
+        smooths = self.label_smoother is not None and self.compute_loss_func is None
+        weight = None if class_weight is None else class_weight.to(self.args.device)
+        smoothing = self.args.label_smoothing_factor if smooths else 0.0
+        self._fuse, self._scoring = fuse, Scoring(self, weight, smoothing, next_token)
+        vars(self).update(ExactSteps(self, self._scoring).methods)
         self._fuse_model()
-        if self.args.use_liger_kernel and is_fused(self._task.model):
+        if self.args.use_liger_kernel and is_fused(self._scoring.task.model):
             self._share_with_liger()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,139 +82,132 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             let_accelerate_prepare_again(self.model)
         return super().train(*args, **kwargs)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        batches, items = super().get_batch_samples(*args, **kwargs)
-        if batches and self._takes(batches[0]):
-            task = self._task
-            count = torch.stack([task.count(batch, self.args.device) for batch in batches]).sum()
-            # Gradients are averaged over ranks too. Tensor-parallel copies change neither average.
-            self._step_count = self.accelerator.reduce(count, "mean")
-        return batches, items
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """The base averages the batches' means, the rows that fill a last batch included."""
-        given = inspect.signature(super().evaluation_loop).bind(*args, **kwargs).arguments
-        outer, self._evaluation = self._evaluation, Evaluation()
-        try:
-            output, evaluation = super().evaluation_loop(*args, **kwargs), self._evaluation
-        finally:
-            self._evaluation = outer
-        name = "{}_loss".format(given.get("metric_key_prefix", "eval"))
-        if evaluation.sums is not None:
-            total, count = self.accelerator.reduce(evaluation.sums, "sum")
-            output.metrics[name] = (total / count).where(count != 0, 0).item()
-        elif self._is_mean and name in output.metrics and not evaluation.stepped:
-            warn_inexact(
-                "is a mean of the batches' means, since a subclass's prediction_step computes it, "
-                "as with predict_with_generate"
-            )
-        return output
-
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        evaluation = self._evaluation or Evaluation()
-        # A subclass's own `compute_loss` may read the logits.
-        alone = type(self).compute_loss is Trainer.compute_loss
-        evaluation.loss_only, evaluation.stepped = prediction_loss_only and alone, True
-        results = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        evaluation.add(results[0])
-        return results
+    def evaluation_loop(self, *args: object, **kwargs: object) -> EvalLoopOutput:
+        return evaluate(self._scoring, super().evaluation_loop, *args, **kwargs)
 
     def compute_loss(
         self,
         model: nn.Module,
-        inputs: dict[str, Any],
+        inputs: dict[str, object],
         return_outputs: bool = False,
-        num_items_in_batch: Any = None,
-    ) -> Any:
+        num_items_in_batch: object = None,
+    ) -> Tensor | tuple[Tensor, object]:
+        """The model's loss is this micro-batch's own mean, which the step then weighs."""
+        scoring, batch = self._scoring, dict(inputs)
         self._fuse_model()  # `model_init` makes a new one for each run
-        if self._takes_loss_fn():  # transformers passes this in the belief that the loss is Liger's
-            inputs.pop("skip_logits", None)
-        evaluation = None if model.training else self._evaluation
-        loss_only = evaluation is not None and evaluation.loss_only
-        if self.compute_loss_func is not None and self._takes_loss_fn():
-            if loss_only or not return_outputs:
-                return self._fused_loss_func(model, inputs, return_outputs, num_items_in_batch)
-            if model.training:
-                obstacle = "a subclass asks for the outputs of compute_loss_func; pass fuse=False"
-                report_unfused(type(self._task.model).__name__, obstacle, strict=False)
-        if not self._takes(inputs):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        # Set here, so that a subclass which computes its own loss is scaled as the base would.
-        self.loss_is_scaled_for_ga = True
-        if model.training and not hasattr(transformers.Trainer, "loss_is_scaled_for_ga"):
-            # An older base divides by this if the model takes no loss keywords, and then sets it
-            # again for the next optimizer step.
-            self.current_gradient_accumulation_steps = 1
-        rows, copies = len(inputs["labels"]), self.get_tp_size()
-        real = None if evaluation is None else real_rows(rows, self.accelerator, copies)
-        if real is not None and not inputs["labels"].is_floating_point():
-            inputs, real = without_labels_from(real, inputs), None
-        count = self._task.count(inputs, self.args.device)
-        outputs = self._forward(model, inputs, count, loss_only)
-        mean = first(outputs, "loss")
-        if real is not None:  # such labels cannot be ignored, so the real rows run again, alone
-            count, part = count.new_tensor(real), first_rows(max(1, real), inputs)
-            mean = first(self._forward(model, part, count, True), "loss")
-        total = self._step_count if model.training else self.accelerator.reduce(count, "mean")
-        share = torch.where(count == 0, 0, count / (count if total is None else total))
-        # Selection, since a mean over nothing is NaN.
-        loss = torch.where(count == 0, 0, mean) * share.to(compute_dtype(mean.dtype))
-        if evaluation is not None:
-            evaluation.expect(count, total)  # type: ignore[arg-type]
+        if self._takes_loss_fn() or scoring.watching().has_options:
+            inputs.pop("skip_logits", None)  # passed in the belief that the loss is Liger's
+        # A subclass's own `compute_loss` may read the logits.
+        loss_only = scoring.loss_only and type(self).compute_loss is Trainer.compute_loss
+        with scoring.watched() as watching:
+            if self.compute_loss_func is not None:
+                fuses = loss_only or not return_outputs
+                loss, outputs = self._functions_loss(model, inputs, num_items_in_batch, fuses)
+            else:
+                changed = watching.changed
+                loss, outputs = self._models_loss(model, inputs, num_items_in_batch, loss_only)
+                if watching.has_options and watching.changed == changed:
+                    raise ValueError(
+                        "class_weight or label_smoothing_factor would be ignored, since the loss of "
+                        f"{type(scoring.task.model).__name__} calls no F.cross_entropy that it fits"
+                    )
+                loss = self._noted(loss, inputs)
+        loss = scoring.for_all_ranks(loss, batch, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
-    def _forward(self, model: nn.Module, inputs: Any, count: Tensor, loss_only: bool) -> Any:
-        """The model's outputs, whose loss is the micro-batch's own mean."""
-        finish = functools.partial(checked, count=count)
-        if self._class_weight is not None or self.label_smoother is not None:
-            inputs, finish = self._task.with_own_loss(inputs, self.args.label_smoothing_factor)
-            inputs.pop("skip_logits", None)
-        elif not loss_only:
-            return finish(model(**inputs))
+    def _models_loss(
+        self, model: nn.Module, inputs: dict[str, object], count: object, loss_only: bool
+    ) -> tuple[Tensor, object]:
+        scoring = self._scoring
+        inner = scoring.task.model
+        parameters = inspect.signature(inner.forward).parameters
+        if scoring.watching().has_options and "labels" in inputs and not _takes("labels", inner):
+            outputs = model(**{key: x for key, x in inputs.items() if key not in LABELS})
+            logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
+            loss = F.cross_entropy(logits.flatten(0, -2), scoring.task.targets(inputs).flatten())  # type: ignore[union-attr]
+            return loss, outputs if isinstance(outputs, dict) else (loss, *outputs)
+        # transformers' own models would add their auxiliary losses once for each micro-batch.
+        is_mean = isinstance(inner, transformers.PreTrainedModel) or scoring.next_token is not None
+        wants = "num_items_in_batch" in parameters or (
+            self.model_accepts_loss_kwargs and not is_mean
+        )
+        if count is not None and wants and scoring.class_weight is None:
+            inputs = {**inputs, "num_items_in_batch": count}
+        if loss_only and self._takes_loss_fn():
+            inputs = {**inputs, "loss_fn": lambda outputs: {"loss": loss_of(outputs)}}
+        outputs = model(**inputs)
+        if (found := loss_of(outputs)) is None:
+            raise ValueError(f"the model has returned no loss; its inputs were {', '.join(inputs)}")
+        return found, outputs
 
-        def loss_fn(outputs: Any) -> Any:
-            outputs = finish(outputs)
-            return {"loss": first(outputs, "loss")} if loss_only else outputs
+    def _noted(self, loss: Tensor, inputs: Batch) -> Tensor:
+        """The model's loss as one term, which is zero if it has scored nothing."""
+        scoring, root = self._scoring, observed.node_of(loss)
+        terms = [] if root is None else observed.terms_of(root)
+        if any(term.scaled for term in terms):
+            return loss
+        if terms and (count := terms[0].count) is not None:
+            # A language model's further means, such as a router's, go with its tokens.
+            others = observed.others_of(terms, every_mean=not scoring.task.is_language)
+        elif scoring.next_token is not None or self._is_ligers():
+            count, others = scoring.ahead(inputs), 0
+        else:
+            return loss
+        observed.shield_empty(terms)
+        loss = torch.where(torch.as_tensor(count).to(loss.device) == 0, 0, loss.reshape(()))
+        return observed.noted(loss, observed.Note(count, others=others, value=loss.detach()))
 
-        if self._takes_loss_fn():
-            return model(**inputs, loss_fn=loss_fn)
-        return loss_fn(model(**inputs))
-
-    def _fused_loss_func(self, model: nn.Module, inputs: Any, pair: bool, items: Any) -> Any:
-        """The base's result, with the user's function moved into the model's forward."""
+    def _functions_loss(
+        self, model: nn.Module, inputs: dict[str, object], count: object, fuses: bool
+    ) -> tuple[Tensor, object]:
+        """To be fused, the user's function must run inside the model's forward."""
         function, device = self.compute_loss_func, self.args.device.type
         labels = inputs.pop("labels", None)
+        if count is not None and self.model_accepts_loss_kwargs:
+            inputs = {**inputs, "num_items_in_batch": count}
+        if not (fuses and self._takes_loss_fn()):
+            if self._takes_loss_fn() and model.training:
+                obstacle = "a subclass asks for the outputs of compute_loss_func; pass fuse=False"
+                report_unfused(type(self._scoring.task.model).__name__, obstacle, strict=False)
+            outputs = model(**inputs)
+            return function(outputs, labels, num_items_in_batch=count), outputs
         as_outside = torch.autocast(device, enabled=torch.is_autocast_enabled(device))
 
-        def loss_fn(outputs: Any) -> Any:
+        def loss_fn(outputs: object) -> dict[str, Tensor]:
             outputs = convert_to_fp32(outputs) if self.accelerator.native_amp else outputs
             with as_outside:
-                loss = function(outputs, labels, num_items_in_batch=items)
-            return {"loss": loss}
+                return {"loss": function(outputs, labels, num_items_in_batch=count)}
 
-        # The base scales it in place, which a wrapper's view would refuse.
-        self.compute_loss_func = lambda outputs, *_, **__: outputs["loss"].clone()
-        try:
-            inputs = {**inputs, "labels": labels, "loss_fn": loss_fn}
-            return super().compute_loss(model, inputs, pair, items)
-        finally:
-            self.compute_loss_func = function
+        outputs = model(**inputs, loss_fn=loss_fn)
+        return outputs["loss"], outputs
 
-    @property
-    def _task(self) -> Task:
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        return Task(model, self._next_token, self._class_weight)
+    def _get_num_items_in_batch(
+        self, batch_samples: Sequence[Batch], device: torch.device
+    ) -> Tensor | None:
+        """Before version 5, the base also counts the first label of a row, which is not scored."""
+        scoring = self._scoring
+        wanted = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        labelled = [x for x in batch_samples if isinstance(x, Mapping) and "labels" in x]
+        targets = [x for x in map(scoring.task.targets, labelled) if x is not None]
+        if not (wanted and targets):
+            return None
+        count = torch.stack([(x != IGNORED).sum().to(device) for x in targets]).sum()
+        # Where the loss is not multiplied by the number of ranks, their average makes it exact.
+        copies = self.accelerator.num_processes // scoring.count_factor
+        total = self.accelerator.reduce(count, "sum")
+        scoring.stock_count = total if copies == 1 else total / copies
+        return scoring.stock_count
 
     def _fuse_model(self) -> None:
-        task = self._task
+        task = self._scoring.task
         if self._fuse and task.is_language and not is_fused(task.model):
             fuse_loss(task.model)
 
+    def _is_ligers(self) -> bool:
+        return "liger_kernel" in takeover.packages_in(self._scoring.task.model.forward)
+
     def _takes_loss_fn(self) -> bool:
-        model = self._task.model
-        return is_fused(model) and "liger_kernel" not in takeover.packages_in(model.forward)
+        return is_fused(self._scoring.task.model) and not self._is_ligers()
 
     def _share_with_liger(self) -> None:
         """Liger gets the layers, and the loss only if it was asked for by name."""
@@ -235,24 +215,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not any(asked.get(name) for name in takeover.LIGER_LOSSES):
             self.args.liger_kernel_config = asked | dict.fromkeys(takeover.LIGER_LOSSES, False)
             return
-        model = self._task.model
+        model = self._scoring.task.model
         strict = last_installed(model).plan.strict  # type: ignore[union-attr]
         report_unfused(type(model).__name__, takeover.BY_LIGER, strict)
         self._fuse = False
         set_plan(model, None)
 
-    def _takes(self, batch: Any) -> bool:
-        labelled = isinstance(batch, Mapping) and isinstance(batch.get("labels"), Tensor)
-        return self._is_mean and labelled and self.compute_loss_func is None
+
+def _takes(name: str, model: nn.Module) -> bool:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(x.name == name or x.kind is x.VAR_KEYWORD for x in parameters)
 
 
 def _check_version() -> None:
-    """How the base scales a loss has changed between versions."""
+    """A step observes what the base does to a loss, so another version is exact or raises."""
     version = transformers.__version__
     if not _OLDEST <= tuple(map(int, version.split(".")[:2])) <= _NEWEST:
         warnings.warn(
-            "shardloss's Trainer is tested with transformers {}.{} to {}.{}, and this is {}; "
-            "compare its gradients with those of one batch before you rely on it".format(
+            "shardloss's Trainer is tested with transformers {}.{} to {}.{}, and this is {}".format(
                 *_OLDEST, *_NEWEST, version
             ),
             stacklevel=3,

@@ -1,0 +1,153 @@
+"""`Scoring`: how training and evaluation find out what a trainer's loss has scored."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import transformers
+from torch import Tensor, nn
+
+from shardloss import _private
+from shardloss.fusion.forward import is_fused
+from shardloss.integrations.transformers import reading, repeats
+from shardloss.integrations.transformers.reading import Conventions, Reading
+from shardloss.integrations.transformers.repeats import Batch, RealPart
+from shardloss.integrations.transformers.swapping import swapped
+from shardloss.integrations.transformers.task import Task
+from shardloss.integrations.transformers.tracking import StepCount, source_of
+from shardloss.integrations.transformers.watching import Watching, count_of
+from shardloss.means.observed import Count
+from shardloss.means.weighing import as_doubles
+
+
+class Scoring:
+    """By observing it. An adapter that knows a trainer's loss may say instead."""
+
+    def __init__(
+        self,
+        trainer: transformers.Trainer,
+        class_weight: Tensor | None = None,
+        smoothing: float = 0.0,
+        next_token: bool | None = None,
+    ) -> None:
+        self.trainer, self.class_weight, self.smoothing = trainer, class_weight, smoothing
+        self.next_token = next_token
+        self.stock_count: Tensor | None = None  # the last `num_items_in_batch` that was ours
+        self.active: Watching | None = None  # around the present micro-batch
+        self.loss_only = False  # whether an evaluation wants nothing else of it
+
+    @property
+    def task(self) -> Task:
+        model = self.trainer.accelerator.unwrap_model(self.trainer.model, keep_torch_compile=False)
+        return Task(model, self.next_token)
+
+    @property
+    def data_ranks(self) -> int:
+        return int(self.trainer.accelerator.num_processes // self.trainer.get_tp_size())
+
+    @property
+    def count_factor(self) -> int:
+        """What the stock Trainer multiplies a loss by that has used `num_items_in_batch`."""
+        return self.data_ranks if self.trainer.args.average_tokens_across_devices else 1
+
+    @property
+    def is_declared_scaled(self) -> bool:
+        # Before transformers had the attribute, a string in place of the function said the same.
+        declared = getattr(self.trainer, "loss_is_scaled_for_ga", None)
+        return bool(declared) or isinstance(self.trainer.compute_loss_func, str)
+
+    def ahead(self, batch: Batch) -> Count:
+        """A guess of what `batch` will score, in any unit."""
+        if not isinstance(batch, Mapping):
+            return 1
+        if (targets := self.task.targets(batch)) is None:
+            return next((len(x) for x in batch.values() if isinstance(x, Tensor) and x.dim()), 1)
+        if not targets.is_floating_point():
+            return count_of(targets, self.class_weight)
+        if self.class_weight is not None:
+            raise TypeError(f"class_weight needs int64 labels, got {targets.dtype}")
+        return targets.numel()
+
+    def begin_step(self, parts: Iterable[RealPart]) -> None:
+        """Called with all of a step's or an evaluation's batches, before the first runs."""
+
+    def watching(self) -> Watching:
+        return Watching(self.class_weight, self.smoothing)
+
+    @contextlib.contextmanager
+    def around(
+        self, part: RealPart, watching: Watching, model: nn.Module, without_gradients: bool
+    ) -> Iterator[None]:
+        """One micro-batch, from its forward until its loss has been read."""
+        accelerator, inner = self.trainer.accelerator, self.task.model
+        # A fused head ends the compiler's graph by itself.
+        compiled = any(map(_private.is_compiled, model.modules())) and not is_fused(inner)
+        with contextlib.ExitStack() as stack:
+            if part.is_ragged:
+                stack.enter_context(
+                    swapped(accelerator, gather=repeats.padding_gather(accelerator))
+                )
+            if without_gradients and hasattr(inner, "generate"):
+                stack.enter_context(swapped(inner, generate=watching.unwatched(inner.generate)))
+            stack.enter_context(swapped(self, active=watching))
+            stack.enter_context(
+                watching.observing(without_gradients=without_gradients, compiled=compiled)
+            )
+            yield
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[Watching]:
+        """For a `compute_loss`, which may also be called outside any step."""
+        if self.active is not None:
+            yield self.active
+            return
+        with self.watching() as watching:
+            yield watching
+
+    def for_all_ranks(self, loss: Tensor, batch: Batch, count: object) -> Tensor:
+        """As the stock `compute_loss` ends, but only for a loss that has used `count`."""
+        rules = Conventions(batch, source_of(count), self.count_factor)
+        multiplies = count is not None and rules.ranks > 1 and reading.is_scaled(loss, rules)
+        return loss * rules.ranks if multiplies else loss
+
+    def read(
+        self,
+        loss: Tensor,
+        part: RealPart,
+        count: StepCount,
+        watching: Watching,
+        alone: bool,
+        parts: int = 1,
+        used_steps: Sequence[int] = (),
+    ) -> Reading:
+        """A loss that is `alone` in its step is exact whatever it is."""
+        if self.class_weight is not None and not watching.changed:
+            raise ValueError(
+                "class_weight would be ignored, since the loss calls no F.cross_entropy over "
+                f"{len(self.class_weight)} classes"
+            )
+        if alone:
+            return reading.whole_mean(loss, 1)
+        steps = self.trainer.args.gradient_accumulation_steps.real if loss.requires_grad else 1
+        rules = Conventions(
+            batch=part.batch,
+            count=count,
+            ranks=self.count_factor,
+            supplies_ranks=count.value is self.stock_count,
+            declared=self.is_declared_scaled and loss.requires_grad,
+            parts=parts,
+            steps=steps,
+            used_steps=used_steps,
+        )
+        found = reading.read(loss, rules)
+        if not isinstance(part.batch, Mapping) or self.task.targets(part.batch) is None:
+            return found
+        # A careful loss divides by 1 where there are no labels.
+        count, ahead = as_doubles([found.count, self.ahead(part.batch)], loss.device)
+        return found._replace(count=count.where((ahead != 0) | (count > 1), 0))
+
+
+def splits_sequences(trainer: transformers.Trainer) -> bool:
+    """Whether a batch is cut up after it has left the loader, also by `DataParallel`."""
+    split = trainer.accelerator.parallelism_config
+    names = ("cp_enabled", "sp_enabled")
+    return bool(trainer.args.n_gpu > 1 or any(getattr(split, name, False) for name in names))
