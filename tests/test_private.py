@@ -609,8 +609,34 @@ def test_accelerate_prepares_again():
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def test_is_compiled():
+    module = torch.nn.Linear(1, 1)
+    assert not private.is_compiled(module)
+    assert private.is_compiled(torch.compile(module))
+    module.compile()
+    assert private.is_compiled(module)
+
+
+def test_was_a_number():
+    x = torch.ones((), requires_grad=True)
+    for number in (3, 2.5):
+        assert private.was_a_number(private.saved_operand((x / number).grad_fn))
+        for tensor in (torch.tensor(number), torch.tensor(number).double()):
+            assert not private.was_a_number(private.saved_operand((x / tensor).grad_fn))
+    assert private.saved_operand((torch.tensor(2.0) * x).grad_fn, first=True) == 2
+
+
+def test_a_half_precision_cross_entropy_is_counted_exactly():
+    logits, target = torch.zeros(1003, 2, dtype=torch.bfloat16), torch.zeros(1003).long()
+    target[:2] = -100
+    assert private.count_of_mean(F.cross_entropy(logits.requires_grad_(), target).grad_fn) == 1001
+
+
 def test_the_kernel_of_trl():
     utils = pytest.importorskip("trl.trainer.utils")
+    assert callable(
+        getattr(pytest.importorskip("trl.trainer.distillation_trainer"), private.TRL_DIVERGENCE)
+    )
     assert issubclass(getattr(utils, private.TRL_KERNEL), torch.autograd.Function)
 
 

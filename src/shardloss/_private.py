@@ -119,7 +119,7 @@ def saved_operand(node: Any, first: bool = False) -> Tensor | float:
 
 
 def was_a_number(operand: Tensor | float) -> bool:
-    """Whether a `saved_operand` was given as a Python number. Its dtype then yields to any other."""
+    """Whether a `saved_operand` was a Python number, whose dtype yields to any other."""
     if not isinstance(operand, Tensor):
         return True
     narrow = torch.half if operand.is_floating_point() else torch.int8

@@ -235,43 +235,73 @@ def test_fuse_loss_over_several_steps(ranks, stage, name):
     ranks.run(run)
 
 
+def check_the_trainer(task, config, cls=Trainer, change=lambda tokens, labels: labels):
+    model, labels, loss_of, options = TASKS[task]()
+    tokens, labels = rows(labels)
+    reference, before = copy.deepcopy(model), weights(model)
+    reference.forward = lambda x: loss_of(
+        type(model).forward(reference, x).logits, change(x, labels)
+    )
+    reference.double()
+    (loss := reference(tokens)).backward()
+    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    with launched(), as_several_ranks(), tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            deepspeed=config,
+            per_device_train_batch_size=ROWS // 4 // 3,
+            gradient_accumulation_steps=3,
+            max_steps=1,
+            logging_steps=1,
+            optim="sgd",
+            learning_rate=RATE,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            train_sampling_strategy="sequential",
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            **options,
+        )
+        trainer = cls(fuse_loss(model, strict=True), arguments, train_dataset=data)
+        reported = trainer.train().training_loss
+        assert (
+            trainer.model_wrapped.zero_optimization_stage() == config["zero_optimization"]["stage"]
+        )
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    assert reported == pytest.approx(loss.item(), rel=1e-5)
+    gradients = {key: x.grad for key, x in reference.named_parameters()}
+    assert_moved(before, weights(model), gradients, 2e-5)
+    trainer.model_wrapped.destroy()
+
+
 @pytest.mark.parametrize("task", ["llama", "smoothed", "gpt2"])
 @ZERO
 def test_the_trainer(ranks, stage, task):
+    ranks.run(check_the_trainer, task, settings(stage, 3))
+
+
+def fewer(tokens, labels):
+    return labels.where(tokens % 3 > 0, -100)
+
+
+class Masking(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return super().compute_loss(model, inputs | {"labels": fewer(*inputs.values())}, **options)
+
+
+@ZERO
+def test_a_trainer_that_scores_fewer_labels(ranks, stage):
+    ranks.run(check_the_trainer, "llama", settings(stage, 3), Masking, fewer)
+
+
+def test_an_offloaded_optimizer_needs_the_labels_to_be_in_the_batch(ranks):
     def run():
-        model, labels, loss_of, options = TASKS[task]()
-        tokens, labels = rows(labels)
-        reference, before = copy.deepcopy(model), weights(model)
-        reference.forward = lambda x: loss_of(type(model).forward(reference, x).logits, labels)
-        reference.double()
-        (loss := reference(tokens)).backward()
-        data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-        with launched(), as_several_ranks(), tempfile.TemporaryDirectory() as folder:
-            arguments = transformers.TrainingArguments(
-                folder,
-                deepspeed=settings(stage, 3),
-                per_device_train_batch_size=ROWS // 4 // 3,
-                gradient_accumulation_steps=3,
-                max_steps=1,
-                logging_steps=1,
-                optim="sgd",
-                learning_rate=RATE,
-                lr_scheduler_type="constant",
-                max_grad_norm=0,
-                train_sampling_strategy="sequential",
-                save_strategy="no",
-                report_to=[],
-                disable_tqdm=True,
-                **options,
-            )
-            trainer = Trainer(fuse_loss(model, strict=True), arguments, train_dataset=data)
-            reported = trainer.train().training_loss
-            assert trainer.model_wrapped.zero_optimization_stage() == stage
-            transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-        assert reported == pytest.approx(loss.item(), rel=1e-5)
-        gradients = {key: x.grad for key, x in reference.named_parameters()}
-        assert_moved(before, weights(model), gradients, 2e-5)
-        trainer.model_wrapped.destroy()
+        config = settings(2, 3, zero_force_ds_cpu_optimizer=False)
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        check_the_trainer("llama", config)
+        with pytest.raises(ValueError, match="keeps the gradients out of reach"):
+            check_the_trainer("llama", config, Masking, fewer)
 
     ranks.run(run)
 

@@ -319,6 +319,9 @@ LOADERS = {
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_each_example_counts_once(ranks, loader):
+    if "dispatched" in loader and transformers.__version__ < "5":
+        pytest.skip("this Trainer takes no step on a stream that is shorter than one")
+
     def run():
         for size in (3, 19):
             data = [x[-size:] for x in rows(None)]

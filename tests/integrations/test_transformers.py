@@ -198,6 +198,72 @@ def test_loss_fn_gets_the_models_output():
     assert_near(stats.logprob, -F.cross_entropy(logits.mT, labels, reduction="none"))
 
 
+@pytest.mark.parametrize("keyword", ["normalizer", "num_items_in_batch"])
+@pytest.mark.parametrize("name", ["llama", "mamba", "bart"])
+def test_a_steps_mean_in_a_loop_of_ones_own(ranks, name, keyword):
+    def run():
+        model, (tokens, labels) = tiny(name), inputs().values()
+        labels = labels.where(tokens % 3 > 0, -100).index_fill(0, torch.tensor(0), -100)
+        loss, gradients = expected(model, tokens, labels=labels)
+        wrapped = DistributedDataParallel(
+            fuse_loss(model, strict=True), find_unused_parameters=True
+        )
+        parts = [x.chunk(4)[dist.get_rank()].split(1) for x in (tokens, labels)]
+        scored = parts[1] if name == "bart" else [sl.shift_labels(y) for y in parts[1]]
+        for deferred, trains in [(False, True), (True, True), (False, False)]:
+            mean = (
+                sl.DeferredMean(model=wrapped) if deferred else sl.GlobalMean(scored, model=wrapped)
+            )
+            model.zero_grad()
+            for x, y in zip(*parts, strict=True):
+                with torch.set_grad_enabled(trains):
+                    part = wrapped(x, labels=y, **{keyword: mean}).loss
+                if trains:
+                    part.backward()
+            if deferred:
+                mean.scale_gradients()
+            assert_near(mean.value(), loss, TOLERANCE)
+            if trains:
+                assert_gradients(model, gradients, TOLERANCE)
+
+    ranks.run(run)
+
+
+def test_a_steps_mean_weighs_an_auxiliary_loss_with_its_tokens():
+    model, (tokens, labels) = tiny("mixtral"), inputs(2).values()
+    labels[0, :12] = -100
+    reference, parts = (
+        copy.deepcopy(model).double(),
+        [*zip(tokens[:, None], labels[:, None], strict=True)],
+    )
+    mean = sl.GlobalMean([sl.shift_labels(y) for _, y in parts])
+    for (x, y), share in zip(parts, (4 / 12, 8 / 12), strict=True):
+        (reference(x, labels=y).loss * share).backward()
+        fuse_loss(model)(x, labels=y, normalizer=mean, return_dict=False)[0].backward()
+    assert_gradients(model, {k: p.grad for k, p in reference.named_parameters()}, TOLERANCE)
+
+
+def test_a_normalizer_that_cannot_be_used_raises():
+    model, (tokens, labels) = fuse_loss(tiny("llama")), inputs().values()
+    with pytest.raises(ValueError, match="pass labels= too"):
+        model(tokens, normalizer=3)
+    with pytest.raises(ValueError, match="pass one"):
+        model(tokens, labels=labels, normalizer=3, num_items_in_batch=3)
+    with pytest.raises(ValueError, match="give the normalizer to the loss"):
+        model(tokens, normalizer=3, loss_fn=print)
+    mean = sl.GlobalMean([tokens])  # which are not shifted
+    model(tokens, labels=tokens, normalizer=mean)
+    with pytest.raises(ValueError, match="counted"):
+        mean.value()
+
+
+def test_a_further_head_beside_the_models_own():
+    model, batch = tiny("llama"), inputs()
+    model.tagger = torch.nn.Linear(16, 5)
+    fuse_loss(sl.fuse_head(fuse_loss(model), "tagger", strict=True), strict=True)
+    assert type(model(**batch, normalizer=3).logits) is not torch.Tensor
+
+
 def test_models_that_cannot_fuse_say_so():
     classifier = tiny("bert", "TokenClassification")
     with pytest.warns(UserWarning, match="BertForTokenClassification: get_output_embeddings"):
@@ -236,6 +302,7 @@ def test_data_parallel(ranks, wrapper):
     ranks.run(run)
 
 
+@pytest.mark.skipif(transformers.__version__ < "5.17", reason="shards only on a GPU")
 def test_a_tensor_parallel_head_gathers_no_logits(ranks, tmp_path):
     pytest.importorskip("accelerate")
     sizes = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}

@@ -30,7 +30,10 @@ def test_a_signature_has_only_gained_optional_arguments(release, name):
     for package in ("transformers", "torchtitan"):
         if package in name:
             pytest.importorskip(package)
-    released, now = SIGNATURES[release][name], parameters(pkgutil.resolve_name(f"shardloss.{name}"))
+    found = pkgutil.resolve_name(f"shardloss.{name}")
+    if found.__module__.startswith("transformers."):  # an override that passed its arguments on
+        return
+    released, now = SIGNATURES[release][name], parameters(found)
     assert [each for each in now if each in released] == released
     positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
     assert [each for each in now if each[1] != "KEYWORD_ONLY"][: len(positional)] == positional

@@ -42,7 +42,10 @@ _OTHERS = {"bert": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 def tiny(name, task="CausalLM", **options):
     config = transformers.AutoConfig.for_model(name, **_SIZES | (CAUSAL | _OTHERS)[name] | options)
-    extra = (
-        {"experts_implementation": "eager"} if "num_experts_per_tok" in CAUSAL.get(name, {}) else {}
-    )
+    return from_config(config, task)
+
+
+def from_config(config, task):
+    # Grouped matmuls have no float64.
+    extra = {} if transformers.__version__ < "5" else {"experts_implementation": "eager"}
     return getattr(transformers, f"AutoModelFor{task}").from_config(config, **extra)

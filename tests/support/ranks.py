@@ -91,12 +91,12 @@ def _run_on(backend, job):
         return job()
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, size, store, pipe):
     gc.freeze()  # so that collections skip all that has been imported
     _use_loopback()
     torch.set_num_threads(1)
     dist.init_process_group(
-        "gloo", init_method=store, rank=rank, world_size=WORLD, timeout=COLLECTIVE_TIMEOUT
+        "gloo", init_method=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
     )
     with contextlib.suppress(EOFError):
         while True:
@@ -110,8 +110,8 @@ def _serve(rank, store, pipe):
 
 
 class Pool:
-    def __init__(self, grace_seconds=GRACE_SECONDS):
-        self._grace = grace_seconds
+    def __init__(self, grace_seconds=GRACE_SECONDS, size=WORLD):
+        self._grace, self._size = grace_seconds, size
         self._workers = []
 
     def _start(self):
@@ -122,9 +122,9 @@ class Pool:
         )
         needed = [name for name in _SHARED_IMPORTS if name in sys.modules]
         context.set_forkserver_preload([__name__, "torch._dynamo", *needed])
-        for rank in range(WORLD):
+        for rank in range(self._size):
             ours, theirs = context.Pipe()
-            args = (rank, f"file://{self._folder.name}/store", theirs)
+            args = (rank, self._size, f"file://{self._folder.name}/store", theirs)
             process = context.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()
@@ -159,9 +159,9 @@ class Pool:
     def run(self, function, *args, **kwargs):
         """`attempt`, where all must succeed. Returns the results in rank order."""
         results, errors = self.attempt(function, *args, **kwargs)
-        waiting = sorted(set(range(WORLD)) - {*results, *errors})
-        if len(results) == WORLD:
-            return [results[rank] for rank in range(WORLD)]
+        waiting = sorted(set(range(self._size)) - {*results, *errors})
+        if len(results) == self._size:
+            return [results[rank] for rank in range(self._size)]
         if (
             waiting
             or len(set(errors.values())) > 1

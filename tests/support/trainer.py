@@ -43,7 +43,8 @@ def per_token(logits, labels, **options):
 def examples(tokens, labels):
     """`labels` may be a dict of fields."""
     fields = {"input_ids": tokens, **(labels if isinstance(labels, dict) else {"labels": labels})}
-    return [{key: x[i] for key, x in fields.items() if x is not None} for i in range(len(tokens))]
+    fields = {key: x for key, x in fields.items() if x is not None}
+    return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -160,10 +160,10 @@ def _generalized_jsd(
 ) -> Tensor:
     """GKD's, whose logits may come from fused heads."""
     if reduction != "batchmean" or labels is None:  # which its trainer never asks for
-        stock = _HOOKS.swapped[_GKD][0]
+        stock: Callable[..., Tensor] = _HOOKS.swapped[_GKD][0]
         return stock(
             student_logits, teacher_logits, labels, beta, temperature, reduction, num_items_in_batch
-        )  # type: ignore[no-any-return]
+        )
     scored, classes = labels != -100, student_logits.shape[-1]
     return distillation_loss(
         student_logits,

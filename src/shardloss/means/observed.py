@@ -5,7 +5,6 @@ import functools
 import operator
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +35,8 @@ class _Observing(threading.local):
 observing = _Observing()
 
 
-class Note(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Note:
     """What is known of a scalar where it is made, so that its graph need not be read."""
 
     count: Count | None = None  # None for a sum
@@ -104,7 +104,7 @@ def mean_of(mean: Tensor, shares: Count | None) -> Tensor:
 
 
 def terms_of(loss: Node) -> list[Term]:
-    """The main one first: the first cross entropy, or else the first mean. Call it before backward."""
+    """Before backward. The main one leads: the first cross entropy, or else the first mean."""
     return sorted(_terms_in(loss), key=order)
 
 

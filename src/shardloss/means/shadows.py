@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,11 +10,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardloss import _private
 
+_Tree = TypeVar("_Tree")
 _REDUCTIONS = frozenset(["sum", "mean", "nansum"])
 _ARITHMETIC = frozenset(
     """
-    add sub mul div truediv true_divide neg where nan_to_num clamp sqrt pow exp log stack cat sum mean
-    to float double half bfloat16 type_as cpu clone detach contiguous view reshape squeeze unsqueeze
+    add sub mul div truediv true_divide neg where nan_to_num clamp sqrt pow exp log sum mean
+    to float double half bfloat16 type_as cpu clone detach contiguous
+    stack cat view reshape squeeze unsqueeze
     """.split()  # noqa: SIM905
 )
 
@@ -74,11 +77,15 @@ def _recording() -> Iterator[None]:
 
 
 def _leaf(tensor: Tensor) -> Tensor:
-    return _usable(tensor.detach()).requires_grad_()  # type: ignore[attr-defined, no-any-return]
+    return _usable(tensor.detach()).requires_grad_()
 
 
-def _usable(tree: object) -> object:
-    return _private.map_instances(Tensor, lambda x: x.clone() if x.is_inference() else x, tree)
+def _usable(tree: _Tree) -> _Tree:
+    """Autograd saves no tensor from inference mode."""
+    usable: _Tree = _private.map_instances(
+        Tensor, lambda x: x.clone() if x.is_inference() else x, tree
+    )
+    return usable
 
 
 def _is_float(value: object) -> bool:

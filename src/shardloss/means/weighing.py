@@ -86,7 +86,7 @@ class Weighing:
             return self._expected
         ahead = torch.stack(as_doubles(self._ahead or [1] * parts, count.device))
         seen, first, total = self._average(torch.stack([count, ahead[0], ahead.sum()]))
-        guess = total * (seen / first).where(seen * first != 0, 1)
+        guess: Tensor = total * (seen / first).where(seen * first != 0, 1)
         return guess.where(guess != 0, 1)
 
     def _average(self, values: Tensor) -> Tensor:

@@ -85,11 +85,11 @@ class _Evaluation:
         with swapped(scoring, loss_only=loss_only), scoring.around(part, watching, model, True):
             loss, *rest = self._step(model, part.batch, loss_only, **kwargs)
             if loss is not None and counts:
-                self._add(scoring.read(loss, part, self._count, watching, alone), part)
+                self._add(scoring.read(loss, part, self._count, watching, alone))
         self._is_first = False
         return loss if loss is None else loss.as_subclass(Tensor), rest[0], rest[1]
 
-    def _add(self, reading: Reading, part: RealPart) -> None:
+    def _add(self, reading: Reading) -> None:
         # A scaled part is a sum over the batch's `num_items_in_batch`.
         given = self._count.value if isinstance(self._count.value, (Tensor, int, float)) else 1
         values = [reading.mean, reading.count, *reading.sums(), reading.scaled, given]
@@ -101,6 +101,4 @@ class _Evaluation:
             (scaled * step_count).where(step_count != 0, 0),
         )
         sums = torch.stack([total, count, others, squares, scaled, step_count])
-        if part.is_filler:
-            sums[:-1] = 0
         self.sums = sums if self.sums is None else self.sums + sums

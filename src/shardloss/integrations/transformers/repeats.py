@@ -3,7 +3,7 @@
 import collections
 import copy
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from accelerate import Accelerator, data_loader
@@ -67,7 +67,7 @@ def real_part(batch: Batch, accelerator: Accelerator) -> RealPart:
 
 
 def padding_gather(accelerator: Accelerator) -> object:
-    """`Accelerator.gather`, for a step in which a subclass's metrics have fewer rows on one rank."""
+    """`Accelerator.gather`, for a subclass's metrics of a batch that is short on one rank."""
     gather = accelerator.gather
 
     def padded(value: object) -> object:
@@ -94,7 +94,7 @@ def _fetch(loader: data_loader.DataLoaderShard, indices: list[object]) -> list[o
     return [loader.dataset[index] for index in indices]
 
 
-_Shard = data_loader.BatchSamplerShard | data_loader.IterableDatasetShard
+_Shard: TypeAlias = data_loader.BatchSamplerShard | data_loader.IterableDatasetShard
 
 
 def _shard_of(loader: object) -> _Shard | None:

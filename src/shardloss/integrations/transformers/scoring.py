@@ -1,26 +1,28 @@
 """`Scoring`: how training and evaluation find out what a trainer's loss has scored."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import torch
 import transformers
 from torch import Tensor, nn
 
 from shardloss import _private
 from shardloss.fusion.forward import is_fused
 from shardloss.integrations.transformers import reading, repeats
-from shardloss.integrations.transformers.reading import Conventions, Reading
+from shardloss.integrations.transformers.conventions import Conventions
+from shardloss.integrations.transformers.reading import Reading
 from shardloss.integrations.transformers.repeats import Batch, RealPart
 from shardloss.integrations.transformers.swapping import swapped
 from shardloss.integrations.transformers.task import Task
 from shardloss.integrations.transformers.tracking import StepCount, source_of
 from shardloss.integrations.transformers.watching import Watching, count_of
 from shardloss.means.observed import Count
-from shardloss.means.weighing import as_doubles
 
 
 class Scoring:
-    """By observing it. An adapter that knows a trainer's loss may say instead."""
+    """The settings and the state that a trainer's steps, evaluations and `compute_loss` share."""
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class Scoring:
         """One micro-batch, from its forward until its loss has been read."""
         accelerator, inner = self.trainer.accelerator, self.task.model
         # A fused head ends the compiler's graph by itself.
-        compiled = any(map(_private.is_compiled, model.modules())) and not is_fused(inner)
+        compiled = not is_fused(inner) and any(map(_private.is_compiled, model.modules()))
         with contextlib.ExitStack() as stack:
             if part.is_ragged:
                 stack.enter_context(
@@ -88,6 +90,8 @@ class Scoring:
                 )
             if without_gradients and hasattr(inner, "generate"):
                 stack.enter_context(swapped(inner, generate=watching.unwatched(inner.generate)))
+            if self.class_weight is not None:  # which a subclass's use of this one would miss
+                stack.enter_context(swapped(self.trainer, label_smoother=None))
             stack.enter_context(swapped(self, active=watching))
             stack.enter_context(
                 watching.observing(without_gradients=without_gradients, compiled=compiled)
@@ -105,7 +109,7 @@ class Scoring:
 
     def for_all_ranks(self, loss: Tensor, batch: Batch, count: object) -> Tensor:
         """As the stock `compute_loss` ends, but only for a loss that has used `count`."""
-        rules = Conventions(batch, source_of(count), self.count_factor)
+        rules = Conventions(batch, None, source_of(count), self.count_factor)
         multiplies = count is not None and rules.ranks > 1 and reading.is_scaled(loss, rules)
         return loss * rules.ranks if multiplies else loss
 
@@ -130,6 +134,7 @@ class Scoring:
         steps = self.trainer.args.gradient_accumulation_steps.real if loss.requires_grad else 1
         rules = Conventions(
             batch=part.batch,
+            targets=self.task.targets(part.batch) if isinstance(part.batch, Mapping) else None,
             count=count,
             ranks=self.count_factor,
             supplies_ranks=count.value is self.stock_count,
@@ -138,12 +143,22 @@ class Scoring:
             steps=steps,
             used_steps=used_steps,
         )
-        found = reading.read(loss, rules)
-        if not isinstance(part.batch, Mapping) or self.task.targets(part.batch) is None:
-            return found
-        # A careful loss divides by 1 where there are no labels.
-        count, ahead = as_doubles([found.count, self.ahead(part.batch)], loss.device)
-        return found._replace(count=count.where((ahead != 0) | (count > 1), 0))
+        try:
+            found = reading.read(loss, rules)
+        except ValueError:
+            if rules.declared or not self.is_declared_scaled:
+                raise
+            # An evaluation is weighed if it can be. Otherwise the subclass has taken that over.
+            found = reading.read(loss, dataclasses.replace(rules, declared=True))
+        if part.is_filler:
+            return dataclasses.replace(
+                found, count=0, others=0, scaled=torch.zeros_like(found.scaled)
+            )
+        return (
+            dataclasses.replace(found, others=0)
+            if self.is_declared_scaled and not rules.declared
+            else found
+        )
 
 
 def splits_sequences(trainer: transformers.Trainer) -> bool:

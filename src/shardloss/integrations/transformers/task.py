@@ -14,8 +14,8 @@ LABELS = ("labels", "shift_labels")
 class Task:
     def __init__(self, model: nn.Module, next_token: bool | None) -> None:
         """`model` may be PEFT's, but has none of torch's wrappers."""
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
-        self.model: transformers.PreTrainedModel = inner
+        inner: transformers.PreTrainedModel = getattr(model, "get_base_model", lambda: model)()
+        self.model = inner
         generates = isinstance(inner, transformers.PreTrainedModel) and inner.can_generate()
         masked = any(cls.__name__.endswith("ForMaskedLM") for cls in type(inner).__mro__)
         self.is_language = (generates or masked) and inner.get_output_embeddings() is not None

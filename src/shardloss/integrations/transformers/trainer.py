@@ -70,7 +70,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         weight = None if class_weight is None else class_weight.to(self.args.device)
         smoothing = self.args.label_smoothing_factor if smooths else 0.0
         self._fuse, self._scoring = fuse, Scoring(self, weight, smoothing, next_token)
-        vars(self).update(ExactSteps(self, self._scoring).methods)
+        self.__dict__.update(ExactSteps(self, self._scoring).methods)
         self._fuse_model()
         if self.args.use_liger_kernel and is_fused(self._scoring.task.model):
             self._share_with_liger()
@@ -108,8 +108,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 loss, outputs = self._models_loss(model, inputs, num_items_in_batch, loss_only)
                 if watching.has_options and watching.changed == changed:
                     raise ValueError(
-                        "class_weight or label_smoothing_factor would be ignored, since the loss of "
-                        f"{type(scoring.task.model).__name__} calls no F.cross_entropy that it fits"
+                        "class_weight or label_smoothing_factor would be ignored, since the loss "
+                        f"of {type(scoring.task.model).__name__} has no fitting cross entropy"
                     )
                 loss = self._noted(loss, inputs)
         loss = scoring.for_all_ranks(loss, batch, num_items_in_batch)
@@ -194,9 +194,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         count = torch.stack([(x != IGNORED).sum().to(device) for x in targets]).sum()
         # Where the loss is not multiplied by the number of ranks, their average makes it exact.
         copies = self.accelerator.num_processes // scoring.count_factor
-        total = self.accelerator.reduce(count, "sum")
-        scoring.stock_count = total if copies == 1 else total / copies
-        return scoring.stock_count
+        total: Tensor = self.accelerator.reduce(count, "sum")
+        scoring.stock_count = total = total if copies == 1 else total / copies
+        return total
 
     def _fuse_model(self) -> None:
         task = self._scoring.task

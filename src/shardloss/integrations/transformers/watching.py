@@ -1,4 +1,4 @@
-"""Sees the loss functions that a model or a subclass calls, and gives them the Trainer's options."""
+"""Sees the losses that a model or a subclass calls, and gives them the Trainer's options."""
 
 import contextlib
 import inspect
@@ -15,7 +15,9 @@ from shardloss.means.observed import observing
 from shardloss.means.shadows import Shadows
 
 _NAMES = "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div"
-_LOSSES = frozenset(x for k, x in vars(F).items() if k.endswith("_loss") or k in _NAMES.split())
+_LOSSES = frozenset(
+    x for k, x in vars(F).items() if k.split("_")[-1] == "loss" or k in _NAMES.split()
+)
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 

@@ -1,0 +1,115 @@
+"""Recognises the ways in which the stock Trainer lets a loss scale itself for a step."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from shardloss import _private
+from shardloss.integrations.transformers.task import IGNORED
+from shardloss.integrations.transformers.tracking import StepCount
+from shardloss.means import observed
+from shardloss.means.observed import Count, Term
+
+STOCK = "use transformers' own Trainer, which is not exact"
+SCALE_IT = "scale it for the step yourself and set loss_is_scaled_for_ga = True"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Conventions:
+    """What one micro-batch's loss was given."""
+
+    batch: object
+    targets: Tensor | None  # those that the batch seems to hold
+    count: StepCount
+    ranks: int  # what a loss that divides by the count must multiply by
+    supplies_ranks: bool = False  # whether to do that for one that plainly has not
+    declared: bool = False  # `loss_is_scaled_for_ga`
+    parts: int = 1  # micro-batches in the step
+    steps: int = 1  # `gradient_accumulation_steps`
+    used_steps: Sequence[int] = ()  # those of the two that anything was scaled by
+
+
+def is_the_models(term: Term) -> bool:
+    """Whether it is the model's own loss, as `Trainer.compute_loss` has returned it."""
+    return term.note is not None and term.note.value is not None
+
+
+def is_over_the_step(term: Term, rules: Conventions) -> bool:
+    """Whether a divisor that could not be followed is the step's count, or a constant."""
+    count, divisors = rules.count, _numbers(term.divisors)
+    if count.escaped and _is_number(count.value) and term.rank != observed.OF_NOTHING:
+        total = float(count.value)  # type: ignore[arg-type]
+        if _any_close(divisors, [total, total / rules.ranks]):
+            return True
+    if not (term.rank == observed.OF_CLASSES and _is_over_numbers(term)):
+        return False
+    divisors = [x for x in divisors if x not in rules.used_steps] or divisors
+    if _any_close(divisors, [1, *_sizes_of(rules.batch)]):
+        return False
+    if not count.touched:
+        raise ValueError(
+            f"the loss is a sum over {math.prod(divisors):g}, which may be a count or a constant. "
+            f"Divide by a count as a tensor, without item(). For a constant, {SCALE_IT}"
+        )
+    return True  # its author has seen the step's count
+
+
+def check_followed(main: Term, rules: Conventions, steps: float) -> None:
+    """A number that has left torch may have come back as a part of any other."""
+    scales = main.factors or _is_over_numbers(main) or not _is_number(rules.count.value)
+    lost_count = rules.count.escaped and scales and not is_the_models(main)
+    lost_steps = steps == 1 and max(rules.used_steps, default=1) > 1 and main.divisors
+    if lost_count or lost_steps:
+        name = "gradient_accumulation_steps" if lost_steps else "num_items_in_batch"
+        raise ValueError(
+            f"the step has read {name}, and shardloss cannot tell whether that has scaled the "
+            f"loss; divide by it directly, or leave it alone, or {SCALE_IT}"
+        )
+
+
+def steps_in(term: Term, rules: Conventions, alone: bool) -> int:
+    """The number of micro-batches that it is divided by, or 1."""
+    # A loss that is one mean has no other cause to be divided by just that number.
+    known = [*rules.used_steps, *[rules.steps] * (alone and not term.is_a_sum)]
+    numbers = [*_numbers(term.divisors), *(1 / x for x in _numbers(term.factors) if x)]
+    return next((x for x in known if x > 1 and _any_close(numbers, [x])), 1)
+
+
+def without_steps(term: Term, steps: int) -> Term:
+    divisors = list(term.divisors)
+    for i, divisor in enumerate(divisors):
+        if steps > 1 and _numbers([divisor]) == [steps]:
+            return dataclasses.replace(term, divisors=(*divisors[:i], *divisors[i + 1 :]))
+    return term
+
+
+def _is_over_numbers(term: Term) -> bool:
+    plain = term.is_a_sum and not term.scaled
+    return plain and bool(term.divisors) and all(map(_private.was_a_number, term.divisors))
+
+
+def _sizes_of(batch: object) -> list[float]:
+    """What a user may have counted in it: rows, positions, labels or a mask, shifted or not."""
+    fields = batch.values() if isinstance(batch, Mapping) else ()
+    whole = [x for x in fields if isinstance(x, Tensor) and x.dim()]
+    tensors = [*whole, *(x[..., 1:] for x in whole)]
+    return [
+        int(n)
+        for x in tensors
+        for n in (len(x), x.numel(), (x != IGNORED).sum(), x.count_nonzero())
+    ]
+
+
+def _numbers(values: Sequence[Count]) -> list[float]:
+    """Those that can be read without waiting for a device."""
+    return [float(x) for x in values if not isinstance(x, Tensor) or (x.is_cpu and x.numel() == 1)]
+
+
+def _any_close(these: Sequence[float], those: Sequence[float]) -> bool:
+    return any(math.isclose(x, y, rel_tol=1e-6) for x in these for y in those)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) or (isinstance(value, Tensor) and value.numel() == 1)
