@@ -30,7 +30,7 @@ TASKS = {
 }
 # One scales each class, one calls log_softmax, and one reads its head's weight.
 UNFUSED = {"dory", "prophetnet", "mobilebert"}
-RAISING = set()
+RAISING = {"prophetnet"}  # with smoothing, which its loss cannot take
 ROWS, SMOOTHING = 8, 0.2
 
 

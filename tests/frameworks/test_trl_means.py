@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import trl
 from trl.experimental.gkd import GKDConfig, GKDTrainer
+from trl.models.activation_offloading import OffloadActivations
 from trl.trainer import distillation_trainer
 
 from shardloss.fusion.recipe import Recipe
@@ -69,7 +70,32 @@ def mean(outputs, labels, num_items_in_batch):
     return next_token(outputs.logits, labels)
 
 
-@pytest.mark.parametrize("function", [None, mean])
+def over_the_count(outputs, labels, num_items_in_batch):
+    count = (labels[:, 1:] != -100).sum() if num_items_in_batch is None else num_items_in_batch
+    return next_token(outputs.logits, labels, reduction="sum") / count
+
+
+def test_a_subclass_of_sft_under_activation_offloading(ranks):
+    class Penalised(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, **options):
+            return super().compute_loss(model, inputs, **options) + penalty(model)
+
+    def penalty(model):
+        return next(model.parameters()).square().sum() * 0.01
+
+    def run():
+        with arguments(trl.SFTConfig, **STEP) as args:
+            trainer = Penalised(language_model(), args, **data("SFT"))
+            with mock.patch(
+                "torch.accelerator.current_accelerator", return_value=torch.device("cpu")
+            ):
+                trainer.maybe_activation_offload_context = OffloadActivations(False, False, 2**30)
+            check_step(trainer, lambda m, x: next_token(logits_of(m, x), x["labels"]) + penalty(m))
+
+    under_the_patch(ranks, run)
+
+
+@pytest.mark.parametrize("function", [None, mean, over_the_count])
 def test_sft(ranks, function):
     def run():
         with arguments(trl.SFTConfig, **STEP) as args:

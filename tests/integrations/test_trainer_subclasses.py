@@ -112,6 +112,11 @@ EXACT = {
         lambda b: next_token(b.model(b.x).logits, b.made()),
     ),
     "a further term": (lambda _, b, n, base: base() + b.penalty(), penalised),
+    "a weight like the steps": (lambda _, b, n, base: base() * (1 / 3), lambda b: b.loss() / 3),
+    "a float mask": (
+        lambda _, b, n, base: b.loss(reduction="none").sum() / b.mask().float().sum().clamp(min=1),
+        plain,
+    ),
     # The stock Trainer's conventions.
     "the count": (lambda self, b, n, base: over_the_count(self, b.loss(reduction="sum"), n), plain),
     "the count as a number": (
@@ -229,6 +234,20 @@ def test_a_training_step_of_ones_own(ranks):
     ranks.run(run)
 
 
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_training_step_that_is_assigned(wraps):
+    calls = []
+
+    def make(*args, **options):
+        trainer = Trainer(*args, **options)
+        inner = trainer.training_step if wraps else super(Trainer, trainer).training_step
+        trainer.training_step = lambda *args: calls.append(1) or inner(*args)
+        return trainer
+
+    check(make, plain)
+    assert calls
+
+
 def other_labels(b):
     return next_token(b.model(b.x).logits, b.made())
 
@@ -236,6 +255,8 @@ def other_labels(b):
 RAISES = {
     "cannot tell what the loss is a mean over": lambda _, b, n, base: b.loss(reduction="sum"),
     "cannot tell what the loss is a mean": lambda _, b, n, base: b.loss().sqrt(),
+    "cannot tell what the loss is": lambda _, b, n, base: (x := base()) * (1 - (-x).exp()) ** 2,
+    "may be a copy of the accumulation steps": lambda _, b, n, base: base() + b.penalty() / 3,
     "may be a count or a constant": lambda _, b, n, base: b.loss(reduction="sum") / 77,
     "not in proportion": lambda _, b, n, base: base() + other_labels(b),
     "others are not": lambda self, b, n, base: (
@@ -338,6 +359,14 @@ def test_each_example_counts_once_for_a_subclass(ranks, name):
     ranks.run(lambda: check(cls, whole, [x[-11:] for x in rows(None)]))
 
 
+def test_a_rank_with_only_repeats_keeps_their_labels(ranks):
+    def by_row(batch):
+        return (batch.loss(reduction="none").sum(1) / batch.mask().sum(1)).mean()
+
+    tokens = rows(None)[0][:5]
+    ranks.run(check, subclass(lambda _, b, n, base: by_row(b)), by_row, (tokens, tokens))
+
+
 def test_repeats_that_a_streams_workers_hide_raise(ranks):
     def run():
         settings = {"accelerator_config": {"dispatch_batches": False}, "dataloader_num_workers": 1}
@@ -382,6 +411,8 @@ def test_a_prediction_step_of_ones_own(ranks):
         model, data = tiny("llama"), [x[:13] for x in rows(None)]
         loss = next_token(model(data[0]).logits.double(), data[1]).item()
         assert evaluate(model, *data, 2, Stepping) == pytest.approx(loss, rel=1e-5)
+        Stepping.prediction_step = lambda *_, **__: (torch.tensor(0.0), None, None)
+        assert evaluate(model, *data, 2, Stepping) == 0
 
     ranks.run(run)
 

@@ -99,6 +99,7 @@ def test_a_float_that_changes_takes_two_graphs(fused):
     check_graphs(every_float, [0.9, 0.7, 0.5, 0.3], 2, fused)
 
 
+@pytest.mark.slow
 def test_floats_that_change_on_class_shards(ranks):
     def run():
         vocab = sl.Vocab(12, mesh(2))

@@ -36,6 +36,7 @@ def install() -> None:
         _wrap(cls, "evaluation_loop", _evaluation_loop)
     for cls in (trl.DistillationTrainer, GKDTrainer):
         _wrap(cls, "__init__", _allowing_a_padded_teacher)
+    _wrap(trl.SFTTrainer, "compute_loss", _sft_loss)
     _wrap(GKDTrainer, "compute_loss", _gkd_loss)
 
 
@@ -88,18 +89,33 @@ class _Tokens(Scoring):
     def around(
         self, part: RealPart, watching: Watching, model: nn.Module, without_gradients: bool
     ) -> Iterator[None]:
-        """SFT multiplies a `compute_loss_func` by the number of ranks, though it be a mean."""
-        function = self.trainer.compute_loss_func
-
-        def divided(outputs: object, labels: object, num_items_in_batch: object = None) -> Tensor:
-            loss = function(outputs, labels, num_items_in_batch=num_items_in_batch)
-            if num_items_in_batch is None:
-                return loss  # type: ignore[no-any-return]
-            return self.for_all_ranks(loss, part.batch, num_items_in_batch) / self.count_factor
-
-        given = swapped(self.trainer, compute_loss_func=divided if callable(function) else function)
+        given = swapped(self.trainer, shardloss_scoring=self)
         with given, super().around(part, watching, model, without_gradients):
             yield
+
+
+def _sft_loss(
+    trainer: trl.SFTTrainer,
+    stock: Callable[..., Tensor],
+    model: nn.Module,
+    inputs: Batch,
+    return_outputs: bool = False,
+    num_items_in_batch: object = None,
+) -> object:
+    """With no count, TRL gives a mean, which the step then weighs with all that is added to it."""
+    scoring: Scoring | None = vars(trainer).get("shardloss_scoring")
+    if scoring is None:
+        return stock(model, inputs, return_outputs, num_items_in_batch)
+    function = trainer.compute_loss_func
+
+    def with_the_count(outputs: object, labels: object, **_: object) -> Tensor:
+        loss = function(outputs, labels, num_items_in_batch=num_items_in_batch)
+        return scoring.for_all_ranks(loss, inputs, num_items_in_batch)
+
+    with swapped(trainer, compute_loss_func=function and with_the_count):
+        result = stock(model, inputs, return_outputs, None)
+    loss = scoring.noted(result[0] if return_outputs else result, inputs)
+    return (loss, result[1]) if return_outputs else loss
 
 
 class _Preferences(Scoring):

@@ -16,7 +16,7 @@ from shardloss.means.shadows import Shadows
 from shardloss.means.step_mean import is_a_step_means_loss
 
 Count = Tensor | float
-_NOTE = "shardloss term"  # in the metadata of a node
+_NOTE, _STEPS = "shardloss term", "shardloss steps"  # in the metadata of a node
 _STACKS = ("StackBackward", "CatBackward")
 _REDUCERS = ("SumBackward", "MeanBackward", "NansumBackward", "DotBackward")
 _CURVED = ("Sqrt", "Rsqrt", "Pow", "ExpBackward", "LogBackward", "Reciprocal", "Tanh", "Sigmoid")
@@ -56,6 +56,7 @@ class Term:
     sizes: tuple[Count, ...] = ()  # what `Tensor.mean` has divided by, dim by dim
     divisors: tuple[Count, ...] = ()
     factors: tuple[Count, ...] = ()
+    steps: int = 1  # the accumulation steps, if they were seen to divide it
     averaged: Node | None = None  # what may average it with other terms
     curved: bool = False  # as under a square root, which no weight can pass
 
@@ -96,6 +97,10 @@ def noted(scalar: Tensor, note: Note) -> Tensor:
     return scalar
 
 
+def note_steps(quotient: Tensor, steps: int) -> None:
+    quotient.grad_fn.metadata[_STEPS] = steps  # type: ignore[union-attr, index]
+
+
 def mean_of(mean: Tensor, shares: Count | None) -> Tensor:
     """`mean`, noted to be a sum over that of `shares`, or with None over nothing yet."""
     if torch.compiler.is_compiling() or not observing.on:
@@ -105,7 +110,9 @@ def mean_of(mean: Tensor, shares: Count | None) -> Tensor:
 
 def terms_of(loss: Node) -> list[Term]:
     """Before backward. The main one leads: the first cross entropy, or else the first mean."""
-    return sorted(_terms_in(loss), key=order)
+    terms = list(_terms_in(loss))
+    curved = {term.node for term in terms if term.curved}
+    return sorted((x for x in terms if x.curved or x.node not in curved), key=order)
 
 
 def order(term: Term) -> tuple[int, ...]:
@@ -145,9 +152,9 @@ def _terms_in(loss: Node) -> Iterator[Term]:
     while waiting:
         term = waiting.pop()
         node, name = term.node, term.node.name()
-        if node in seen:
+        if (node, term.curved) in seen:
             continue
-        seen.add(node)
+        seen.add((node, term.curved))
         note = Note(scaled=True) if is_a_step_means_loss(node) else node.metadata.get(_NOTE)  # type: ignore[attr-defined]
         # A wrapper's node has further outputs, and so inputs that are no part of the loss.
         parts = [x for x in inputs_of(node) if gives_a_scalar(x) or x.name().startswith(_STACKS)]
@@ -158,9 +165,11 @@ def _terms_in(loss: Node) -> Iterator[Term]:
         elif _reduces(node) and not _takes_scalars(node):
             yield _at_reduction(term)
         elif not parts:
-            yield Term(node, divisors=term.divisors, factors=term.factors, curved=True)
+            yield dataclasses.replace(term, curved=True)
         else:
-            if name.startswith("DivBackward") and _has_a_constant(node):
+            if (steps := node.metadata.get(_STEPS)) is not None:  # type: ignore[attr-defined]
+                term = dataclasses.replace(term, steps=term.steps * steps)
+            elif name.startswith("DivBackward") and _has_a_constant(node):
                 divisors = (*term.divisors, _private.saved_operand(node))
                 term = dataclasses.replace(term, divisors=divisors, averaged=term.averaged or node)
             elif name.startswith("MulBackward") and (factor := _factor_of(node)) is not None:

@@ -53,6 +53,9 @@ class Shadows:
         if follows and all(x in self._twins or x.numel() == 1 for x in tensors):
             with _recording():  # on copies, since the function may work in place
                 copies = _private.map_instances(Tensor, self._copy, (args, kwargs))
+                if "div" in name and len(args) == 2 and isinstance(args[1], Tensor):
+                    # Here a mask's sum cannot be told from a loss's, but by its being a divisor.
+                    copies = (copies[0][0], copies[0][1].detach()), copies[1]
                 twin = copies[0][0] if name == "detach" else function(*copies[0], **copies[1])
             result = function(*args, **kwargs)
         else:

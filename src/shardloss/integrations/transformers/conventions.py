@@ -28,7 +28,7 @@ class Conventions:
     declared: bool = False  # `loss_is_scaled_for_ga`
     parts: int = 1  # micro-batches in the step
     steps: int = 1  # `gradient_accumulation_steps`
-    used_steps: Sequence[int] = ()  # those of the two that anything was scaled by
+    escaped_steps: Sequence[int] = ()  # those of the two that could not be followed
 
 
 def is_the_models(term: Term) -> bool:
@@ -45,7 +45,6 @@ def is_over_the_step(term: Term, rules: Conventions) -> bool:
             return True
     if not (term.rank == observed.OF_CLASSES and _is_over_numbers(term)):
         return False
-    divisors = [x for x in divisors if x not in rules.used_steps] or divisors
     if _any_close(divisors, [1, *_sizes_of(rules.batch)]):
         return False
     if not count.touched:
@@ -56,33 +55,40 @@ def is_over_the_step(term: Term, rules: Conventions) -> bool:
     return True  # its author has seen the step's count
 
 
-def check_followed(main: Term, rules: Conventions, steps: float) -> None:
+def with_escaped_steps(term: Term, rules: Conventions) -> Term:
+    """Accumulation steps that have become another Python number are known by their value."""
+    for steps in rules.escaped_steps:
+        if _any_close(_numbers(term.factors), [1 / steps]):
+            return dataclasses.replace(term, steps=term.steps * steps)
+        for divisor in term.divisors:
+            if _numbers([divisor]) == [steps]:
+                rest = tuple(x for x in term.divisors if x is not divisor)
+                return dataclasses.replace(term, steps=term.steps * steps, divisors=rest)
+    return term
+
+
+def check_followed(terms: Sequence[Term], rules: Conventions) -> None:
     """A number that has left torch may have come back as a part of any other."""
+    main = terms[0]
     scales = main.factors or _is_over_numbers(main) or not _is_number(rules.count.value)
     lost_count = rules.count.escaped and scales and not is_the_models(main)
-    lost_steps = steps == 1 and max(rules.used_steps, default=1) > 1 and main.divisors
+    lost_steps = rules.escaped_steps and main.steps == 1 and main.divisors
     if lost_count or lost_steps:
         name = "gradient_accumulation_steps" if lost_steps else "num_items_in_batch"
         raise ValueError(
             f"the step has read {name}, and shardloss cannot tell whether that has scaled the "
             f"loss; divide by it directly, or leave it alone, or {SCALE_IT}"
         )
-
-
-def steps_in(term: Term, rules: Conventions, alone: bool) -> int:
-    """The number of micro-batches that it is divided by, or 1."""
-    # A loss that is one mean has no other cause to be divided by just that number.
-    known = [*rules.used_steps, *[rules.steps] * (alone and not term.is_a_sum)]
-    numbers = [*_numbers(term.divisors), *(1 / x for x in _numbers(term.factors) if x)]
-    return next((x for x in known if x > 1 and _any_close(numbers, [x])), 1)
-
-
-def without_steps(term: Term, steps: int) -> Term:
-    divisors = list(term.divisors)
-    for i, divisor in enumerate(divisors):
-        if steps > 1 and _numbers([divisor]) == [steps]:
-            return dataclasses.replace(term, divisors=(*divisors[:i], *divisors[i + 1 :]))
-    return term
+    for term in terms if rules.steps > 1 else ():
+        numbers = _numbers([x for x in term.divisors if _private.was_a_number(x)])
+        if rules.steps not in numbers or (term.is_a_sum and rules.steps in _sizes_of(rules.batch)):
+            continue
+        if sum(x.averaged is term.averaged for x in terms) != rules.steps:  # as in (a + b) / 2
+            raise ValueError(
+                f"a term of the loss is divided by {rules.steps}, which may be a copy of the "
+                "accumulation steps. If so, divide by self.args.gradient_accumulation_steps "
+                f"itself, or not at all. If not, multiply by {1 / rules.steps:g}"
+            )
 
 
 def _is_over_numbers(term: Term) -> bool:

@@ -8,11 +8,17 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
 from shardloss.integrations.transformers import repeats
-from shardloss.integrations.transformers.reading import UNEVEN, Reading, are_in_proportion
+from shardloss.integrations.transformers.reading import (
+    UNEVEN,
+    Reading,
+    are_in_proportion,
+    whole_mean,
+)
 from shardloss.integrations.transformers.repeats import Batch, RealPart
 from shardloss.integrations.transformers.scoring import Scoring
 from shardloss.integrations.transformers.swapping import swapped
 from shardloss.integrations.transformers.tracking import StepCount
+from shardloss.means import observed
 from shardloss.means.weighing import as_doubles
 
 Prediction = tuple[Tensor | None, object, object]
@@ -82,10 +88,23 @@ class _Evaluation:
         scoring, self._count = self._scoring, StepCount(None)
         ends = scoring.trainer.accelerator.gradient_state.end_of_dataloader
         alone, watching = self._is_first and ends and scoring.data_ranks == 1, scoring.watching()
-        with swapped(scoring, loss_only=loss_only), scoring.around(part, watching, model, True):
+        count = scoring.trainer._get_num_items_in_batch
+
+        def without_a_filler(batches: list[Batch], device: torch.device) -> object:
+            return count([part._replace(batch=x).as_counted() for x in batches], device)
+
+        with (
+            swapped(scoring, loss_only=loss_only),
+            swapped(scoring.trainer, _get_num_items_in_batch=without_a_filler),
+            scoring.around(part, watching, model, True),
+        ):
             loss, *rest = self._step(model, part.batch, loss_only, **kwargs)
             if loss is not None and counts:
-                self._add(scoring.read(loss, part, self._count, watching, alone))
+                # A step that only generates may give a plain zero.
+                if observed.node_of(loss) is None and not loss.any():
+                    self._add(whole_mean(loss, 0))
+                else:
+                    self._add(scoring.read(loss, part, self._count, watching, alone))
         self._is_first = False
         return loss if loss is None else loss.as_subclass(Tensor), rest[0], rest[1]
 

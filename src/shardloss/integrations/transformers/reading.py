@@ -15,8 +15,7 @@ from shardloss.integrations.transformers.conventions import (
     check_followed,
     is_over_the_step,
     is_the_models,
-    steps_in,
-    without_steps,
+    with_escaped_steps,
 )
 from shardloss.integrations.transformers.task import IGNORED
 from shardloss.means import observed
@@ -65,22 +64,16 @@ def read(loss: Tensor, rules: Conventions) -> Reading:
     """Raises `ValueError` if no weight is known that makes the loss exact."""
     terms = _terms_of(loss, rules)
     observed.shield_empty(terms)
-    steps = {x.node: steps_in(x, rules, alone=len(terms) == 1) for x in terms}
-    terms = sorted((without_steps(x, steps[x.node]) for x in terms), key=observed.order)
     if rules.declared:
         return _partly_scaled(loss, [x for x in terms if is_the_models(x)], 1)
     if not terms:
         raise ValueError(_UNREADABLE)
     # A division of the whole mean by the number of micro-batches is undone.
-    factor = 1 if terms[0].scaled else steps[terms[0].node]
-    means = [x for x in terms if not x.scaled and steps[x.node] <= factor]
+    factor = 1 if terms[0].scaled else terms[0].steps
+    means = [x for x in terms if not x.scaled and x.steps <= factor]
     if len(means) == len(terms):
-        check_followed(terms[0], rules, factor)
-        count = _count_of(terms)
-        if terms[0].is_a_sum and rules.targets is not None:
-            # A careful loss divides by 1 where there are no labels.
-            count, labels = as_doubles([count, (rules.targets != IGNORED).sum()], loss.device)
-            count = count.where((labels != 0) | (count > 1), 0)
+        check_followed(terms, rules)
+        count = without_a_floor(terms[0], _count_of(terms), rules.targets)
         return whole_mean(loss, count, observed.others_of(terms), factor)
     # With one micro-batch a step, the ranks' average suits a further term as it is.
     unknown = [x for x in means if not is_the_models(x)]
@@ -96,6 +89,14 @@ def read(loss: Tensor, rules: Conventions) -> Reading:
     return _partly_scaled(loss, [x for x in means if is_the_models(x)], factor)
 
 
+def without_a_floor(term: Term, count: Count, targets: Tensor | None) -> Count:
+    """A careful loss divides its sum by 1 where there are no labels."""
+    if targets is None or not term.is_a_sum:
+        return count
+    divisor, labels = as_doubles([count, (targets != IGNORED).sum()], targets.device)
+    return divisor.where((labels != 0) | (divisor > 1), 0)
+
+
 def is_scaled(loss: Tensor, rules: Conventions) -> bool:
     """Whether its main term is scaled for the step."""
     return any(term.scaled for term in _terms_of(loss, rules)[:1])
@@ -108,7 +109,7 @@ def _terms_of(loss: Tensor, rules: Conventions) -> list[Term]:
     terms = [x for x in terms if x.rank != observed.OF_NOTHING] or terms
     if rules.declared:
         return terms
-    scaled = Note(scaled=True)
+    scaled, terms = Note(scaled=True), [with_escaped_steps(x, rules) for x in terms]
     terms = [
         dataclasses.replace(x, note=scaled) if is_over_the_step(x, rules) else x for x in terms
     ]

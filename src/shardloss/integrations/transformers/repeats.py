@@ -20,6 +20,27 @@ class RealPart(NamedTuple):
     is_filler: bool = False  # this rank has only repeats, and runs them for the others' sake
     is_ragged: bool = False  # whether any rank's batch has lost repeats
 
+    def as_counted(self) -> Batch:
+        """For `num_items_in_batch`, a filler has no labels. Its loss may need them."""
+        labels = self._labels()
+        return _with(self.batch, {k: torch.full_like(x, IGNORED) for k, x in labels.items()})
+
+    def with_labels(self, counted: Batch) -> Batch:
+        """Undoes that, unless a subclass has made other labels since."""
+        empty = [k for k in self._labels() if k in counted and (counted[k] == IGNORED).all()]  # type: ignore[attr-defined]
+        return _with(counted, {name: self.batch[name] for name in empty})
+
+    def _labels(self) -> dict[str, Tensor]:
+        fields = self.batch if self.is_filler and isinstance(self.batch, Mapping) else {}
+        return {k: x for k in LABELS if isinstance(x := fields.get(k), Tensor) and x.is_signed()}
+
+
+def _with(batch: Batch, fields: Batch) -> Batch:
+    if fields and isinstance(batch, MutableMapping):
+        batch = copy.copy(batch)
+        batch.update(fields)
+    return batch
+
 
 def follow(loader: object) -> None:
     """Call it before `loader` is read, so that its last examples are known."""
@@ -43,7 +64,9 @@ def real_part(batch: Batch, accelerator: Accelerator) -> RealPart:
             return RealPart(batch)
         real = loader.remainder - rank * rows
         return (
-            RealPart(slice_tensors(batch, slice(real)), False, True) if real > 0 else _filler(batch)
+            RealPart(slice_tensors(batch, slice(real)), False, True)
+            if real > 0
+            else RealPart(batch, True, True)
         )
     if (shard := _shard_of(loader)) is None:
         return RealPart(batch)
@@ -58,7 +81,7 @@ def real_part(batch: Batch, accelerator: Accelerator) -> RealPart:
         return RealPart(batch)
     mine = list(tally.last)[-left:][shard.process_index * size :][:size]
     if not mine:
-        return _filler(batch)
+        return RealPart(batch, True, True)
     if len(mine) < size:
         batch = send_to_device(
             loader.collate_fn(mine if streams else _fetch(loader, mine)), loader.device
@@ -78,16 +101,6 @@ def padding_gather(accelerator: Accelerator) -> object:
         return gather(value)
 
     return padded
-
-
-def _filler(batch: Batch) -> RealPart:
-    """Without labels, so that `num_items_in_batch` leaves it out."""
-    if isinstance(batch, MutableMapping):
-        batch = copy.copy(batch)
-        for name in LABELS:
-            if isinstance(labels := batch.get(name), Tensor) and not labels.is_floating_point():
-                batch[name] = torch.full_like(labels, IGNORED)
-    return RealPart(batch, True, True)
 
 
 def _fetch(loader: data_loader.DataLoaderShard, indices: list[object]) -> list[object]:

@@ -18,6 +18,7 @@ from shardloss.integrations.transformers.swapping import swapped
 from shardloss.integrations.transformers.task import Task
 from shardloss.integrations.transformers.tracking import StepCount, source_of
 from shardloss.integrations.transformers.watching import Watching, count_of
+from shardloss.means import observed
 from shardloss.means.observed import Count
 
 
@@ -92,6 +93,9 @@ class Scoring:
                 stack.enter_context(swapped(inner, generate=watching.unwatched(inner.generate)))
             if self.class_weight is not None:  # which a subclass's use of this one would miss
                 stack.enter_context(swapped(self.trainer, label_smoother=None))
+            offloading = getattr(self.trainer, "maybe_activation_offload_context", None)
+            if isinstance(offloading, torch.autograd.graph.saved_tensors_hooks):
+                stack.enter_context(_keeping_scalars(offloading))
             stack.enter_context(swapped(self, active=watching))
             stack.enter_context(
                 watching.observing(without_gradients=without_gradients, compiled=compiled)
@@ -107,6 +111,24 @@ class Scoring:
         with self.watching() as watching:
             yield watching
 
+    def noted(self, loss: Tensor, inputs: Batch, over_labels: bool = False) -> Tensor:
+        """The model's loss as one term, which is zero if it has scored nothing."""
+        root = observed.node_of(loss)
+        terms = [] if root is None else observed.terms_of(root)
+        if any(term.scaled for term in terms):
+            return loss
+        if terms and (count := terms[0].count) is not None:
+            count = reading.without_a_floor(terms[0], count, self.task.targets(inputs))
+            # A language model's further means, such as a router's, go with its tokens.
+            others = observed.others_of(terms, every_mean=not self.task.is_language)
+        elif self.next_token is not None or over_labels:
+            count, others = self.ahead(inputs), 0
+        else:
+            return loss
+        observed.shield_empty(terms)
+        loss = torch.where(torch.as_tensor(count).to(loss.device) == 0, 0, loss.reshape(()))
+        return observed.noted(loss, observed.Note(count, others=others, value=loss.detach()))
+
     def for_all_ranks(self, loss: Tensor, batch: Batch, count: object) -> Tensor:
         """As the stock `compute_loss` ends, but only for a loss that has used `count`."""
         rules = Conventions(batch, None, source_of(count), self.count_factor)
@@ -121,7 +143,7 @@ class Scoring:
         watching: Watching,
         alone: bool,
         parts: int = 1,
-        used_steps: Sequence[int] = (),
+        escaped_steps: Sequence[int] = (),
     ) -> Reading:
         """A loss that is `alone` in its step is exact whatever it is."""
         if self.class_weight is not None and not watching.changed:
@@ -141,7 +163,7 @@ class Scoring:
             declared=self.is_declared_scaled and loss.requires_grad,
             parts=parts,
             steps=steps,
-            used_steps=used_steps,
+            escaped_steps=escaped_steps,
         )
         try:
             found = reading.read(loss, rules)
@@ -159,6 +181,18 @@ class Scoring:
             if self.is_declared_scaled and not rules.declared
             else found
         )
+
+
+def _keeping_scalars(
+    hooks: torch.autograd.graph.saved_tensors_hooks,
+) -> contextlib.AbstractContextManager[None]:
+    """TRL's offloading gives each tensor back only once, and a loss's constants are read early."""
+    pack, unpack = hooks.pack_hook, hooks.unpack_hook
+    return swapped(
+        hooks,
+        pack_hook=lambda x: [pack(x)] if x.dim() else x.detach() if x.requires_grad else x,
+        unpack_hook=lambda x: x if isinstance(x, Tensor) else unpack(x[0]),
+    )
 
 
 def splits_sequences(trainer: transformers.Trainer) -> bool:

@@ -1,8 +1,10 @@
 """Makes the optimizer steps of a transformers Trainer exact, whoever computes their loss."""
 
 import collections
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 import transformers
@@ -24,6 +26,8 @@ from shardloss.means.gradients import are_reachable
 from shardloss.means.weighing import Weighing, ratio
 from shardloss.means.wrappers import reductions_in
 
+Samples = tuple[list[Batch], object]  # a step's micro-batches, and its `num_items_in_batch`
+
 
 class ExactSteps:
     """Runs around the trainer's own two methods, and weighs each loss on its way to backward."""
@@ -33,16 +37,30 @@ class ExactSteps:
         self._weighing = Weighing()
         self._waiting: collections.deque[RealPart] = collections.deque()
         self._parts = 1  # micro-batches in this step
+        self._assigned: dict[str, Callable[..., object]] = {}
+        self._running: set[str] = set()
         self._is_off = False  # whether the gradients still need the step's correction
 
     @property
     def methods(self) -> dict[str, object]:
-        """To be put on the trainer itself, outside every subclass's overrides."""
-        return {"get_batch_samples": self.get_batch_samples, "training_step": self.training_step}
+        """To be put on the trainer itself, outside every override, and any that it has there."""
+        ours = {"get_batch_samples": self.get_batch_samples, "training_step": self.training_step}
+        assigned = {k: x for k, x in vars(self._trainer).items() if k in ours and x != ours[k]}
+        self._assigned |= assigned
+        return dict(ours)
+
+    def _inner(self, name: str, *args: object, **kwargs: object) -> object:
+        """An assigned method may call what it has replaced, which is ours again."""
+        method = functools.partial(getattr(type(self._trainer), name), self._trainer)
+        outermost = name not in self._running
+        with swapped(self, _running={*self._running, name}):
+            return (self._assigned.get(name, method) if outermost else method)(*args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], *args: object, **kwargs: object
-    ) -> tuple[list[Batch], object]:
+    ) -> Samples:
+        if "get_batch_samples" in self._running:
+            return cast(Samples, self._inner("get_batch_samples", epoch_iterator, *args, **kwargs))
         trainer, parts = self._trainer, []
         repeats.follow(trainer.callback_handler.train_dataloader)
         if self._waiting:  # the step before was cut short
@@ -51,11 +69,15 @@ class ExactSteps:
         def real_batches() -> Iterator[Batch]:
             for batch in epoch_iterator:
                 parts.append(repeats.real_part(batch, trainer.accelerator))
-                yield parts[-1].batch
+                yield parts[-1].as_counted()
 
-        batches, count = type(trainer).get_batch_samples(trainer, real_batches(), *args, **kwargs)
+        batches, count = cast(
+            Samples, self._inner("get_batch_samples", real_batches(), *args, **kwargs)
+        )
         if len(parts) != len(batches):  # a subclass has regrouped them
             parts = [RealPart(batch) for batch in batches]
+        elif parts and parts[-1].is_filler:
+            batches[-1] = parts[-1].with_labels(batches[-1])
         parts = [part._replace(batch=batch) for part, batch in zip(parts, batches, strict=True)]
         self._waiting, self._parts = collections.deque(parts), len(parts)
         self._weighing.expect([0 if x.is_filler else self._scoring.ahead(x.batch) for x in parts])
@@ -66,6 +88,8 @@ class ExactSteps:
         self, model: nn.Module, inputs: Batch, num_items_in_batch: object = None
     ) -> Tensor:
         """Gives zero until the step's last micro-batch, and then the whole step's loss."""
+        if "training_step" in self._running:
+            return cast(Tensor, self._inner("training_step", model, inputs, num_items_in_batch))
         try:
             return self._run(model, inputs, StepCount(num_items_in_batch))
         except BaseException:  # as when `auto_find_batch_size` starts again
@@ -82,8 +106,8 @@ class ExactSteps:
         passes: list[tuple[Reading, Tensor]] = []  # several, as in adversarial training
 
         def weighed_backward(loss: Tensor, **options: object) -> None:
-            used = [x.real for x in (current, steps) if x.used]
-            reading = scoring.read(loss, part, count, watching, alone, self._parts, used)
+            escaped = [x.real for x in (current, steps) if x.escaped and x > 1]
+            reading = scoring.read(loss, part, count, watching, alone, self._parts, escaped)
             if passes and not math.isclose(reading.count, passes[0][0].count, rel_tol=1e-6):
                 raise ValueError(
                     "this training_step runs backward on losses over different counts; add them up "
@@ -99,7 +123,7 @@ class ExactSteps:
             swapped(trainer.args, gradient_accumulation_steps=steps),
             scoring.around(part, watching, model, without_gradients=False),
         ):
-            loss: Tensor = type(trainer).training_step(trainer, model, inputs, count.given)
+            loss = cast(Tensor, self._inner("training_step", model, inputs, count.given))
         if not passes:
             if alone:
                 return loss

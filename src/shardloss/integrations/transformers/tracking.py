@@ -84,16 +84,16 @@ def _divides_a_sum(quotient: Tensor) -> bool:
 
 def _telling(name: str) -> _Function:
     def method(self: "Steps", *others: object) -> object:
-        self.used = True
+        self.escaped = True
         return getattr(int, name)(self, *others)
 
     return method
 
 
 class Steps(int):
-    """A number of accumulation steps, which tells whether anything was scaled by it."""
+    """A number of accumulation steps, which notes the terms that it divides."""
 
-    used = False
+    escaped = False  # whether it has been used in any other way
 
     @classmethod
     def __torch_function__(
@@ -103,6 +103,12 @@ class Steps(int):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        divisor = args[-1] if "div" in function.__name__ and len(args) == 2 else None
+        if isinstance(divisor, Steps) and isinstance(loss := args[0], Tensor) and loss.numel() == 1:
+            quotient = function(loss, divisor.real, **kwargs or {})
+            if isinstance(quotient, Tensor) and quotient.grad_fn is not None:
+                observed.note_steps(quotient, divisor.real)
+            return quotient
         given, named = _private.map_instances(Steps, int, (args, kwargs or {}))
         return function(*given, **named)
 

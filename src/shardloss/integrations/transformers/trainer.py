@@ -22,8 +22,8 @@ from shardloss.integrations.transformers.fuse import fuse_loss
 from shardloss.integrations.transformers.repeats import Batch
 from shardloss.integrations.transformers.scoring import Scoring, splits_sequences
 from shardloss.integrations.transformers.step import ExactSteps
+from shardloss.integrations.transformers.swapping import swapped
 from shardloss.integrations.transformers.task import IGNORED, LABELS, loss_of
-from shardloss.means import observed
 
 _OLDEST, _NEWEST = (4, 57), (5, 27)  # of transformers
 
@@ -70,7 +70,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         weight = None if class_weight is None else class_weight.to(self.args.device)
         smoothing = self.args.label_smoothing_factor if smooths else 0.0
         self._fuse, self._scoring = fuse, Scoring(self, weight, smoothing, next_token)
-        self.__dict__.update(ExactSteps(self, self._scoring).methods)
+        self._exact_steps = ExactSteps(self, self._scoring)
+        self.__dict__.update(self._exact_steps.methods)
         self._fuse_model()
         if self.args.use_liger_kernel and is_fused(self._scoring.task.model):
             self._share_with_liger()
@@ -80,7 +81,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # each rank would silently train alone.
         if self.accelerator.distributed_type.name.startswith("MULTI_"):
             let_accelerate_prepare_again(self.model)
-        return super().train(*args, **kwargs)
+        with swapped(self, **self._exact_steps.methods):  # others may have been assigned since
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> EvalLoopOutput:
         return evaluate(self._scoring, super().evaluation_loop, *args, **kwargs)
@@ -111,7 +113,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                         "class_weight or label_smoothing_factor would be ignored, since the loss "
                         f"of {type(scoring.task.model).__name__} has no fitting cross entropy"
                     )
-                loss = self._noted(loss, inputs)
+                loss = scoring.noted(loss, inputs, over_labels=self._is_ligers())
         loss = scoring.for_all_ranks(loss, batch, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
@@ -139,23 +141,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if (found := loss_of(outputs)) is None:
             raise ValueError(f"the model has returned no loss; its inputs were {', '.join(inputs)}")
         return found, outputs
-
-    def _noted(self, loss: Tensor, inputs: Batch) -> Tensor:
-        """The model's loss as one term, which is zero if it has scored nothing."""
-        scoring, root = self._scoring, observed.node_of(loss)
-        terms = [] if root is None else observed.terms_of(root)
-        if any(term.scaled for term in terms):
-            return loss
-        if terms and (count := terms[0].count) is not None:
-            # A language model's further means, such as a router's, go with its tokens.
-            others = observed.others_of(terms, every_mean=not scoring.task.is_language)
-        elif scoring.next_token is not None or self._is_ligers():
-            count, others = scoring.ahead(inputs), 0
-        else:
-            return loss
-        observed.shield_empty(terms)
-        loss = torch.where(torch.as_tensor(count).to(loss.device) == 0, 0, loss.reshape(()))
-        return observed.noted(loss, observed.Note(count, others=others, value=loss.detach()))
 
     def _functions_loss(
         self, model: nn.Module, inputs: dict[str, object], count: object, fuses: bool
