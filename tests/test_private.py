@@ -609,6 +609,12 @@ def test_accelerate_prepares_again():
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def test_innermost_function_mode():
+    assert private.innermost_function_mode() is None
+    with torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode() as inner:
+        assert private.innermost_function_mode() is inner
+
+
 def test_is_compiled():
     module = torch.nn.Linear(1, 1)
     assert not private.is_compiled(module)

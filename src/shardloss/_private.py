@@ -542,6 +542,10 @@ def tensor_without_values(cls: type[Tensor], like: Tensor, device: torch.device)
     )
 
 
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
+
+
 def without_subclass_overrides() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 

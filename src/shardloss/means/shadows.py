@@ -13,9 +13,11 @@ from shardloss import _private
 _Tree = TypeVar("_Tree")
 _REDUCTIONS = frozenset(["sum", "mean", "nansum"])
 _ARITHMETIC = frozenset(
-    """
-    add sub mul div truediv true_divide neg where nan_to_num clamp sqrt pow exp log sum mean
-    to float double half bfloat16 type_as cpu clone detach contiguous
+    spelling.format(name)
+    for spelling in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+    for name in """
+    add sub mul div truediv true_divide neg abs where nan_to_num clamp sqrt pow exp log
+    sum mean to float double half bfloat16 type_as cpu clone detach contiguous
     stack cat view reshape squeeze unsqueeze
     """.split()  # noqa: SIM905
 )
@@ -43,9 +45,8 @@ class Shadows:
         is_loss: bool,
     ) -> object:
         """Calls `function`, and gives its result a twin if it is a reduction or follows one."""
-        name = getattr(function, "__name__", "").strip("_")
-        name = name[1:] if name[:1] in "ri" and name[1:] in _ARITHMETIC else name
-        if not (is_loss or name in _ARITHMETIC or name in _REDUCTIONS):
+        name = getattr(function, "__name__", "")
+        if not (is_loss or name in _REDUCTIONS or (self._twins and name in _ARITHMETIC)):
             return function(*args, **kwargs)
         listed = args[0] if args and isinstance(args[0], (list, tuple)) else ()
         tensors = [x for x in (*listed, *args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -53,10 +54,17 @@ class Shadows:
         if follows and all(x in self._twins or x.numel() == 1 for x in tensors):
             with _recording():  # on copies, since the function may work in place
                 copies = _private.map_instances(Tensor, self._copy, (args, kwargs))
-                if "div" in name and len(args) == 2 and isinstance(args[1], Tensor):
+                if (
+                    "div" in name
+                    and "__r" not in name
+                    and len(args) == 2
+                    and isinstance(args[1], Tensor)
+                ):
                     # Here a mask's sum cannot be told from a loss's, but by its being a divisor.
                     copies = (copies[0][0], copies[0][1].detach()), copies[1]
-                twin = copies[0][0] if name == "detach" else function(*copies[0], **copies[1])
+                twin = (
+                    copies[0][0] if name.startswith("detach") else function(*copies[0], **copies[1])
+                )
             result = function(*args, **kwargs)
         else:
             result = function(*args, **kwargs)

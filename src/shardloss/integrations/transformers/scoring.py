@@ -37,11 +37,15 @@ class Scoring:
         self.stock_count: Tensor | None = None  # the last `num_items_in_batch` that was ours
         self.active: Watching | None = None  # around the present micro-batch
         self.loss_only = False  # whether an evaluation wants nothing else of it
+        self._task: tuple[nn.Module, Task] | None = None
 
     @property
     def task(self) -> Task:
-        model = self.trainer.accelerator.unwrap_model(self.trainer.model, keep_torch_compile=False)
-        return Task(model, self.next_token)
+        model = self.trainer.model  # which `model_init` and FSDP replace
+        if self._task is None or self._task[0] is not model:
+            inner = self.trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+            self._task = model, Task(inner, self.next_token)
+        return self._task[1]
 
     @property
     def data_ranks(self) -> int:
@@ -82,8 +86,7 @@ class Scoring:
     ) -> Iterator[None]:
         """One micro-batch, from its forward until its loss has been read."""
         accelerator, inner = self.trainer.accelerator, self.task.model
-        # A fused head ends the compiler's graph by itself.
-        compiled = not is_fused(inner) and any(map(_private.is_compiled, model.modules()))
+        compiled = any(map(_private.is_compiled, model.modules()))
         with contextlib.ExitStack() as stack:
             if part.is_ragged:
                 stack.enter_context(
@@ -91,12 +94,20 @@ class Scoring:
                 )
             if without_gradients and hasattr(inner, "generate"):
                 stack.enter_context(swapped(inner, generate=watching.unwatched(inner.generate)))
+            backbone = self.task.backbone
+            if (
+                backbone is not None
+                and not compiled
+                and (without_gradients or watching.has_options)
+            ):
+                stack.enter_context(swapped(backbone, forward=watching.unwatched(backbone.forward)))
             if self.class_weight is not None:  # which a subclass's use of this one would miss
                 stack.enter_context(swapped(self.trainer, label_smoother=None))
             offloading = getattr(self.trainer, "maybe_activation_offload_context", None)
             if isinstance(offloading, torch.autograd.graph.saved_tensors_hooks):
                 stack.enter_context(_keeping_scalars(offloading))
             stack.enter_context(swapped(self, active=watching))
+            compiled = compiled and not is_fused(inner)  # which ends the compiler's graph itself
             stack.enter_context(
                 watching.observing(without_gradients=without_gradients, compiled=compiled)
             )

@@ -1,5 +1,6 @@
 """`Task`: what can be said of a model before it has run."""
 
+import inspect
 from collections.abc import Mapping
 
 import transformers
@@ -22,6 +23,10 @@ class Task:
         decodes = generates and not (
             inner.config.is_encoder_decoder or _has_a_virtual_prompt(model)
         )
+        backbone = inner.base_model if isinstance(inner, transformers.PreTrainedModel) else inner
+        # One that takes labels, as a whole language model inside a larger one does, has the loss.
+        has_loss = backbone is inner or "labels" in inspect.signature(backbone.forward).parameters
+        self.backbone: nn.Module | None = None if has_loss else backbone
         self._shifts = decodes if next_token is None else next_token
 
     def targets(self, batch: Mapping[str, object]) -> Tensor | None:

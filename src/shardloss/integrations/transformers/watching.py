@@ -1,6 +1,7 @@
 """Sees the losses that a model or a subclass calls, and gives them the Trainer's options."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -29,7 +30,6 @@ class Watching(TorchFunctionMode):
         self.class_weight, self.smoothing = class_weight, smoothing
         self.changed = 0  # how many cross entropies have got the options
         self._classes = None if class_weight is None else len(class_weight)
-        self._is_on = False
 
     @property
     def has_options(self) -> bool:
@@ -40,17 +40,20 @@ class Watching(TorchFunctionMode):
         """A mode costs host time in every op, so an ordinary training step runs without one."""
         before = observing.on, observing.shadows
         observing.on, observing.shadows = True, Shadows() if without_gradients else None
-        self._is_on = without_gradients or compiled or self.has_options
+        is_on = without_gradients or compiled or self.has_options
         try:
-            with self if self._is_on else contextlib.nullcontext():
+            with self if is_on else contextlib.nullcontext():
                 yield
         finally:
             observing.on, observing.shadows = before
 
     def unwatched(self, function: Callable[..., object]) -> Callable[..., object]:
-        """For `generate`, whose time is the host's."""
+        """For work that computes no loss, such as a backbone's."""
 
+        @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:
+            if _private.innermost_function_mode() is not self:
+                return function(*args, **kwargs)
             self.__exit__(None, None, None)
             try:
                 return function(*args, **kwargs)
@@ -71,11 +74,6 @@ class Watching(TorchFunctionMode):
             if function not in _LOSSES or not _private.can_break_graph():
                 return function(*args, **kwargs)
             _stop_compiling()
-        return self._run(function, args, kwargs)
-
-    def _run(
-        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> object:
         if function is F.cross_entropy:
             return self._cross_entropy(args, kwargs)
         if observing.shadows is None:
