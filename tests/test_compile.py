@@ -256,7 +256,7 @@ def test_every_op_passes_opcheck(ranks):
 
 
 @pytest.mark.xfail(torch.__version__ < "2.12", reason="Dynamo cannot rebuild a replaced NamedTuple")
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_token_function_may_break_the_graph(fused):
     def fn(stats):
         torch._dynamo.graph_break()

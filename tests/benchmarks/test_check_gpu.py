@@ -57,6 +57,7 @@ def suite(folder, tests):
     return [str(folder)]
 
 
+@pytest.mark.slow
 def test_a_run_that_collects_no_test_fails_and_leaves_two_files(tmp_path):
     command = [sys.executable, gpu_machine.ROOT / "scripts/check-gpu", "--toy", "--out", tmp_path]
     options = ["--workers=1", "--stages", "tests", "--", "tests/test_docstrings.py"]
@@ -86,6 +87,7 @@ def test_tests_stop_at_the_deadline(record, tmp_path):
     assert "ran out of time" in gpu_tests.run(record, 1, time.monotonic() + 1, arguments)[0]
 
 
+@pytest.mark.slow
 def test_a_faulty_peer_costs_one_row(record):
     def peer(loss, *modules):
         return Peer(loss.__name__, modules, lambda case: True, loss)

@@ -33,6 +33,7 @@ def test_large_cpu_inputs_use_it_by_default():
     assert chosen(64, torch.float64) == "torch"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["row_stats", "logit_grad"])
 def test_the_assembly_has_vector_instructions(name):
     for dtype in (torch.float32, torch.float16):

@@ -75,7 +75,7 @@ def test_half_precision_is_no_worse_than_eager(dtype, reduction):
 
 def scaled_gradients(reduction, dtype):
     torch.manual_seed(0)
-    tokens = 16384 if reduction == "mean" else 512
+    tokens = 4096 if reduction == "mean" else 512  # a mean's unscaled gradient is then 2**-27
     hidden = (torch.randn(tokens, 4) * 0.1 + 0.3).half()
     weight = (torch.randn(32768, 4) * 0.1).half()
     operands = [operand.to(dtype).requires_grad_() for operand in (hidden, weight)]

@@ -99,6 +99,7 @@ def gradient(loss, name, kind, overwrite):
 
 
 def check_every_argument(loss, kind):
+    gc.freeze()  # so that each collection skips what earlier tests have left
     for name in arguments_of(loss)[kind == "inference" :]:
         exact, freed = gradient(loss, name, kind, overwrite=False)
         assert freed, f"the loss keeps {name} alive after backward"

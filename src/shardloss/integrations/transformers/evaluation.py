@@ -1,7 +1,7 @@
 """The mean over all that an evaluation's data set scores."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +31,9 @@ def evaluate(
     trainer, given = scoring.trainer, inspect.signature(loop).bind(*args, **kwargs).arguments
     loader = given["dataloader"]
     repeats.follow(loader)
-    scoring.begin_step(_parts_of(loader, scoring))
-    evaluation = _Evaluation(scoring, trainer.prediction_step, trainer.compute_loss)
+    # A further pass over the loader, which is made only if someone reads it.
+    scoring.begin_step(repeats.real_part(batch, loader) for batch in loader)
+    evaluation = _Evaluation(scoring, loader)
     with swapped(trainer, prediction_step=evaluation.step, compute_loss=evaluation.compute_loss):
         output = loop(*args, **kwargs)
     if evaluation.sums is not None:
@@ -45,17 +46,11 @@ def evaluate(
     return output
 
 
-def _parts_of(loader: Iterable[Batch], scoring: Scoring) -> Iterator[RealPart]:
-    """A further pass over the loader, which is made only if someone reads it."""
-    for batch in loader:
-        yield repeats.real_part(batch, scoring.trainer.accelerator)
-
-
 class _Evaluation:
-    def __init__(
-        self, scoring: Scoring, step: Callable[..., Prediction], compute_loss: Callable[..., object]
-    ) -> None:
-        self._scoring, self._step, self._compute_loss = scoring, step, compute_loss
+    def __init__(self, scoring: Scoring, loader: Iterable[Batch]) -> None:
+        self._scoring, self._loader = scoring, loader
+        self._step: Callable[..., Prediction] = scoring.trainer.prediction_step
+        self._compute_loss: Callable[..., object] = scoring.trainer.compute_loss
         self._count, self._is_first = StepCount(None), True
         self.sums: Tensor | None = None
 
@@ -68,7 +63,7 @@ class _Evaluation:
     def step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, **kwargs: object
     ) -> Prediction:
-        part = repeats.real_part(inputs, self._scoring.trainer.accelerator)
+        part = repeats.real_part(inputs, self._loader)
         if prediction_loss_only or not part.is_ragged:
             return self._scored(model, part, prediction_loss_only, kwargs)
         # Predictions are gathered with their repeats, so the real examples run again, alone.
@@ -86,7 +81,7 @@ class _Evaluation:
         counts: bool = True,
     ) -> Prediction:
         scoring, self._count = self._scoring, StepCount(None)
-        ends = scoring.trainer.accelerator.gradient_state.end_of_dataloader
+        ends = repeats.has_ended(self._loader)
         alone, watching = self._is_first and ends and scoring.data_ranks == 1, scoring.watching()
         count = scoring.trainer._get_num_items_in_batch
 

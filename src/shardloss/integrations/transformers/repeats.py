@@ -53,10 +53,14 @@ def follow(loader: object) -> None:
         shard.dataset = _Tally(shard.dataset, _size_of(shard), False, shard)
 
 
-def real_part(batch: Batch, accelerator: Accelerator) -> RealPart:
+def has_ended(loader: object) -> bool:
+    """Whether accelerate's `loader` has just given its last batch."""
+    return bool(getattr(loader, "end_of_dataloader", False))
+
+
+def real_part(batch: Batch, loader: data_loader.DataLoaderShard) -> RealPart:
     """Of the batch that was just read."""
-    loader = accelerator.gradient_state.active_dataloader
-    if accelerator.num_processes == 1 or loader is None or not loader.end_of_dataloader:
+    if not has_ended(loader):
         return RealPart(batch)
     if isinstance(loader, data_loader.DataLoaderDispatcher):
         rows, rank = find_batch_size(batch), loader.state.process_index

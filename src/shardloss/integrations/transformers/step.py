@@ -66,9 +66,11 @@ class ExactSteps:
         if self._waiting:  # the step before was cut short
             self._weighing = Weighing()
 
+        state = trainer.accelerator.gradient_state  # a resumed epoch has a loader of its own
+
         def real_batches() -> Iterator[Batch]:
             for batch in epoch_iterator:
-                parts.append(repeats.real_part(batch, trainer.accelerator))
+                parts.append(repeats.real_part(batch, state.active_dataloader))
                 yield parts[-1].as_counted()
 
         batches, count = cast(
