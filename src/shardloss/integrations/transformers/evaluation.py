@@ -1,6 +1,7 @@
 """The mean over all that an evaluation's data set scores."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 
 import torch
@@ -31,8 +32,8 @@ def evaluate(
     trainer, given = scoring.trainer, inspect.signature(loop).bind(*args, **kwargs).arguments
     loader = given["dataloader"]
     repeats.follow(loader)
-    # A further pass over the loader, which is made only if someone reads it.
-    scoring.begin_step(repeats.real_part(batch, loader) for batch in loader)
+    batches = itertools.chain(loader)  # a further pass, which starts only if someone reads it
+    scoring.begin_step(repeats.real_part(batch, loader) for batch in batches)
     evaluation = _Evaluation(scoring, loader)
     with swapped(trainer, prediction_step=evaluation.step, compute_loss=evaluation.compute_loss):
         output = loop(*args, **kwargs)
