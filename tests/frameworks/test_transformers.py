@@ -15,6 +15,7 @@ from transformers import PrinterCallback
 from transformers.models.auto import modeling_auto
 
 from shardloss.integrations.transformers import Trainer
+from shardloss.integrations.transformers.task import Task
 from tests.frameworks.shrinking import shrunk
 from tests.support.pretrained import CLASSES, tiny
 from tests.support.ranks import Pool
@@ -22,15 +23,17 @@ from tests.support.trainer import Gradients, arguments, examples
 
 # The models of each task, and how many of them must run with any version.
 TASKS = {
-    "CausalLM": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 100),
+    "CausalLM": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 95),
     "MaskedLM": (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, 35),
     "Seq2SeqLM": (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, 15),
     "SpeechSeq2Seq": (modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, 2),
     "ImageTextToText": (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, 15),
 }
 # One scales each class, one calls log_softmax, and one reads its head's weight.
-UNFUSED = {"dory", "prophetnet", "mobilebert"}
-RAISING = {"prophetnet"}  # with smoothing, which its loss cannot take
+UNFUSED = {"dory", "prophetnet", "xlm-prophetnet", "mobilebert"}
+RAISING = {"prophetnet", "xlm-prophetnet"}  # with smoothing, which their loss cannot take
+# In version 4, two keep a graph between forwards, and one scores each row against the next.
+BROKEN = {"mega", "recurrent_gemma", "moshi"} if transformers.__version__ < "5" else set()
 ROWS, SMOOTHING = 8, 0.2
 
 
@@ -117,7 +120,7 @@ def step(model, batch, smoothing, fuse):
 
 def outcomes(name, task):
     """For each of the four steps: "fused", "unfused", "raised" or its error."""
-    if (stock := runnable(name, task)) is None:
+    if name in BROKEN or (stock := runnable(name, task)) is None:
         return None
     (model, batch, own_error), found = stock, []
     for smoothing, fuse in itertools.product((0, SMOOTHING), (True, False)):
@@ -134,7 +137,8 @@ def outcomes(name, task):
                     raise
                 found.append("raised")
                 continue
-        fused = fuse and not any("shardloss cannot fuse" in str(each.message) for each in seen)
+        said = any("shardloss cannot fuse" in str(each.message) for each in seen)
+        fused = fuse and Task(model, None).is_language and not said
         found.append(("fused" if fused else "unfused") if off <= max(2e-5, 2 * own_error) else off)
     return found
 

@@ -97,8 +97,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """The model's loss is this micro-batch's own mean, which the step then weighs."""
         scoring, batch = self._scoring, dict(inputs)
         self._fuse_model()  # `model_init` makes a new one for each run
-        if self._takes_loss_fn() or scoring.watching().has_options:
-            inputs.pop("skip_logits", None)  # passed in the belief that the loss is Liger's
+        if self._takes_loss_fn():  # transformers passes this in the belief that the loss is Liger's
+            inputs.pop("skip_logits", None)
+        elif self._is_ligers() and scoring.watching().has_options:  # which Liger's would miss
+            inputs["skip_logits"] = False
         # A subclass's own `compute_loss` may read the logits.
         loss_only = scoring.loss_only and type(self).compute_loss is Trainer.compute_loss
         with scoring.watched() as watching:
