@@ -12,6 +12,7 @@ from tests.stress.arguments import DIVERGENCES
 from tests.support import reference
 from tests.support.heads import computed, described
 from tests.support.placing import STUDENT, TEACHER
+from tests.support.ranks import WORLD
 
 # Stands for -inf in the reference, where torch would make 0 * -inf a NaN.
 FAR_BELOW = -1e100
@@ -30,6 +31,8 @@ def ours(case, call):
             key: call[key] for key in ("weight", "token_weight", "ignore_index") if key in call
         }
         class_dim = case.class_dim if case.has("probabilities") else None
+        # The ranks outside a smaller mesh make no mean.
+        counted["local"] = case.sharding is not None and math.prod(case.sharding.mesh) < WORLD
         call["normalizer"] = sl.GlobalMean(call["target"], **counted, class_dim=class_dim)
     head = {
         "hidden_grad": "partial" if case.has("partial") else "reduce",
