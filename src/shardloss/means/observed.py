@@ -115,6 +115,11 @@ def terms_of(loss: Node) -> list[Term]:
     return sorted((x for x in terms if x.curved or x.node not in curved), key=order)
 
 
+def terms_of_loss(loss: Tensor) -> list[Term]:
+    """Empty if it has no graph."""
+    return [] if (root := node_of(loss)) is None else terms_of(root)
+
+
 def order(term: Term) -> tuple[int, ...]:
     unknown = term.count is None and not term.scaled
     return (term.rank != OF_CLASSES, unknown and term.rank != OF_CLASSES, term.rank)

@@ -24,7 +24,7 @@ def with_normalizer(forward: Callable[[], object], normalizer: object) -> object
 def _terms_of(outputs: object) -> list[observed.Term]:
     if (loss := loss_of(outputs)) is None:
         raise ValueError("the model got a normalizer, but has returned no loss; pass labels= too")
-    return [] if (root := observed.node_of(loss)) is None else observed.terms_of(root)
+    return observed.terms_of_loss(loss)
 
 
 @torch.compiler.disable

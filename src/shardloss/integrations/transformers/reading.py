@@ -103,9 +103,7 @@ def is_scaled(loss: Tensor, rules: Conventions) -> bool:
 
 
 def _terms_of(loss: Tensor, rules: Conventions) -> list[Term]:
-    if (root := observed.node_of(loss)) is None:
-        return []
-    terms = observed.terms_of(root)
+    terms = observed.terms_of_loss(loss)
     terms = [x for x in terms if x.rank != observed.OF_NOTHING] or terms
     if rules.declared:
         return terms

@@ -124,8 +124,7 @@ class Scoring:
 
     def noted(self, loss: Tensor, inputs: Batch, over_labels: bool = False) -> Tensor:
         """The model's loss as one term, which is zero if it has scored nothing."""
-        root = observed.node_of(loss)
-        terms = [] if root is None else observed.terms_of(root)
+        terms = observed.terms_of_loss(loss)
         if any(term.scaled for term in terms):
             return loss
         if terms and (count := terms[0].count) is not None:

@@ -77,8 +77,7 @@ def _follow(tensor: Tensor, source: StepCount, is_the_count: bool) -> Tensor:
 
 
 def _divides_a_sum(quotient: Tensor) -> bool:
-    assert quotient.grad_fn is not None
-    terms = observed.terms_of(quotient.grad_fn)
+    terms = observed.terms_of_loss(quotient)
     return all(len(x.divisors) == 1 and x.is_a_sum and not x.factors for x in terms)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardloss import _private
+from shardloss.kernels.contract import compute_dtype
 from shardloss.means import observed
 from shardloss.means.observed import observing
 from shardloss.means.shadows import Shadows
@@ -98,7 +99,7 @@ class Watching(TorchFunctionMode):
                         "own, or that is not reduced to its mean; pass it there instead"
                     )
                 # In half precision the weights, and their sum, would be rounded.
-                call["input"] = logits.to(torch.promote_types(logits.dtype, torch.float32))
+                call["input"] = logits.to(compute_dtype(logits.dtype))
                 call["weight"] = self.class_weight.to(target.device, call["input"].dtype)
         loss = F.cross_entropy(**call)
         if reduction == "mean":
