@@ -1,16 +1,49 @@
 """Replaces some of a framework's functions, once they are seen to be the ones we know."""
 
 import dataclasses
+import functools
 import importlib
+import importlib.metadata
 import inspect
 import pkgutil
+import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+@functools.cache  # so that each process hears it once
+def say_if_untested(distribution: str, oldest: str, newest: str) -> None:
+    """Call it once the hooks have passed their checks. A `newest` of "0.21" admits 0.21.3."""
+    version, first, last = installed_version(distribution), _release(oldest), _release(newest)
+    found = _release(version) + (0,) * len(first + last)
+    if not (first <= found[: len(first)] and found[: len(last)] <= last):
+        warnings.warn(
+            f"shardloss is tested with {distribution} {_span(oldest, newest)}, and this is "
+            f"{version}. Its hooks were checked by what they do, and passed",
+            stacklevel=3,
+        )
+
+
+def installed_version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:  # a checkout on the path
+        return "an unknown version"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, numbers[0].split("."))) if numbers else ()
+
+
+def _span(oldest: str, newest: str) -> str:
+    return oldest if oldest == newest else f"{oldest} to {newest}"
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss._private import TRL_DIVERGENCE, TRL_KERNEL
-from shardloss.integrations.hooks import Hooks, StandIn
+from shardloss.integrations.hooks import Hooks, StandIn, say_if_untested
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.distillation import distillation_loss
 from shardloss.losses.support import logits_at
@@ -34,6 +34,7 @@ def patch() -> None:
         _HOOKS.install()
         from shardloss.integrations import trl_trainers
     trl_trainers.install()
+    say_if_untested("trl", "1.17", "1.21")
 
 
 def unpatch() -> None:
