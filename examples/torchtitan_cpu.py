@@ -4,12 +4,14 @@
 
 Two ranks are TP 2, and four are FSDP 2 x TP 2. It needs torchtitan 0.4 with all its dependencies,
 and torch 2.16. It downloads nothing, and fails if a loss or gradient norm leaves the stock run's.
+With --rl it trains on the RL trainer's DAPO loss, batches and float32-output head.
 """
 
 # ruff: noqa: E402
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import logging
 import pydoc_data.topics
@@ -50,11 +52,14 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.components.validator import Validator
 from torchtitan.config import DebugConfig, TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.config.transform import LMHeadFP32OutputConverter
 from torchtitan.distributed import ParallelismContext
 from torchtitan.distributed import utils as distributed_utils
 from torchtitan.models.common import InnerAttention, Linear
 from torchtitan.models.llama3.flavors import build_model_config
 from torchtitan.observability.metrics import MetricsProcessor
+from torchtitan.rl.trainer.batcher import TrainingMicrobatch
+from torchtitan.rl.trainer.losses import DAPOLoss
 from torchtitan.trainer import Trainer
 
 from shardloss.integrations.torchtitan import CrossEntropyLoss, FusedCrossEntropyLoss
@@ -73,6 +78,15 @@ def losses(vocab_size):
         "torchtitan ChunkedLossWrapper": stock.ChunkedLossWrapper.Config(loss_fn=theirs),
         "shardloss CrossEntropyLoss": ours,
         "shardloss FusedCrossEntropyLoss": FusedCrossEntropyLoss.Config(loss_fn=ours),
+    }
+
+
+def policy_losses(vocab_size):
+    dapo = DAPOLoss.Config(ratio_clip_high=0.28, global_vocab_size=vocab_size)
+    return {
+        "torchtitan DAPOLoss": dapo,
+        "torchtitan ChunkedLossWrapper": stock.ChunkedLossWrapper.Config(loss_fn=dapo),
+        "shardloss FusedCrossEntropyLoss": FusedCrossEntropyLoss.Config(loss_fn=dapo),
     }
 
 
@@ -116,8 +130,10 @@ class Reference(BaseDataLoader):
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
         repeat: bool = True
+        rl: bool = False
 
     def __init__(self, config, *, dp_world_size, dp_rank, tokenizer, **kwargs):
+        self.rl = config.rl
         self.tokens = torch.tensor(tokenizer.encode(pydoc_data.topics.topics["specialnames"]))
         self.turns = itertools.count(dp_rank, dp_world_size)
 
@@ -126,7 +142,17 @@ class Reference(BaseDataLoader):
             start = turn * TOKENS % (len(self.tokens) - TOKENS)
             labels = self.tokens[start + 1 : start + 1 + TOKENS].clone()
             labels[: turn * 37 % TOKENS] = stock.IGNORE_INDEX
-            yield TokenizedTrainingMicrobatch(
+            kind = TokenizedTrainingMicrobatch
+            if self.rl:  # made-up rollouts, from a generator that is nearly uniform
+                noise = torch.randn(2, TOKENS, generator=torch.Generator().manual_seed(turn))
+                kind = functools.partial(
+                    TrainingMicrobatch,
+                    generator_logprobs=noise[0] / 4 - 8,
+                    temperature=torch.full((TOKENS,), 0.8),
+                    loss_mask=labels != stock.IGNORE_INDEX,
+                    advantages=noise[1] + 1,
+                )
+            yield kind(
                 input=self.tokens[start : start + TOKENS].clone(),
                 labels=labels,
                 positions=torch.arange(TOKENS),
@@ -148,6 +174,8 @@ def model_config(args, parallelism):
     )
     model.layers = model.layers[:2]
     model.enable_weight_tying = args.tied
+    if args.rl:
+        LMHeadFP32OutputConverter.Config().build().convert(model)
     model.local_compile_regions = []
     for layer in model.layers:
         sharding = layer.attention.inner_attention.sharding_config
@@ -162,6 +190,7 @@ def train(args, loss, folder):
     parallelism = ParallelismConfig(
         tensor_parallel_degree=args.tp, enable_sequence_parallel=not args.no_sequence_parallel
     )
+    validator = Validator.Config(freq=args.steps, steps=1, dataloader=Reference.Config())
     trainer = Trainer.Config(
         loss=loss,
         model=model_config(args, parallelism),
@@ -179,8 +208,8 @@ def train(args, loss, folder):
             lr_scheduler=LRSchedulersContainer.Config(warmup_steps=2),
         ),
         tokenizer=Bytes.Config(),
-        dataloader=Reference.Config(),
-        validator=Validator.Config(freq=args.steps, steps=1, dataloader=Reference.Config()),
+        dataloader=Reference.Config(rl=args.rl),
+        validator=None if args.rl else validator,
         metrics=MetricsProcessor.Config(log_freq=1, enable_wandb=False, enable_tensorboard=False),
         debug=DebugConfig(seed=0, spmd_typechecking=args.typecheck),
         activation_remat=None,
@@ -208,7 +237,7 @@ def train(args, loss, folder):
     trainer.metrics_processor.log_validation = record_validation
     trainer.train()
     trainer.close()
-    return {name: torch.tensor(values, dtype=torch.float64) for name, values in seen.items()}
+    return {name: torch.tensor(x, dtype=torch.float64) for name, x in seen.items() if x}
 
 
 def main():
@@ -217,6 +246,7 @@ def main():
     parser.add_argument("--tp", type=int, default=2, help="the other ranks go to FSDP")
     parser.add_argument("--dtype", choices=TOLERANCE, default="float32", help="of the compute")
     parser.add_argument("--tied", action="store_true", help="tie the head to the embedding")
+    parser.add_argument("--rl", action="store_true", help="train a policy on made-up rollouts")
     parser.add_argument("--no-sequence-parallel", action="store_true")
     parser.add_argument("--typecheck", action="store_true", help="turn on spmd_types checking")
     args = parser.parse_args()
@@ -228,7 +258,7 @@ def main():
     dist.init_process_group("gloo")
     say = print if dist.get_rank() == 0 else lambda line: None
     expected, failed = None, False
-    for name, loss in losses(2048).items():
+    for name, loss in (policy_losses if args.rl else losses)(2048).items():
         with tempfile.TemporaryDirectory() as folder:
             seen = train(args, loss, folder)
         expected = expected or seen

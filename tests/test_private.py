@@ -399,10 +399,10 @@ def test_a_block_outside_transforms():
 def test_hooks_on_a_modules_output():
     layer = torch.nn.Linear(1, 1)
     layer.register_forward_pre_hook(print)
-    assert not private.has_output_hooks(layer)
+    assert not private.output_hooks(layer)
     for register in (layer.register_forward_hook, layer.register_full_backward_hook):
         with register(print):
-            assert private.has_output_hooks(layer)
+            assert private.output_hooks(layer)
 
 
 def test_a_custom_functions_backward_outside_autograd():
@@ -429,17 +429,23 @@ def test_the_names_of_deepspeed(monkeypatch):
     assert [private.is_deepspeed_hook(x) for x in output._backward_hooks.values()] == [True]
 
 
-def test_the_schedules_of_megatron():
-    assert _frames.megatron_micro_batches() is None
+@pytest.mark.parametrize("count", [(), (torch.tensor(3),)])
+def test_the_schedules_of_megatron(count):
+    assert _frames.megatron_micro_batch() is None
     schedules = pytest.importorskip("megatron.core.pipeline_parallel.schedules")
-    config, seen = types.SimpleNamespace(timers=None), []
+    config = pytest.importorskip("megatron.core").ModelParallelConfig()
+    config.calculate_per_token_loss, seen = False, []
 
-    def loss_func(output):
-        return output, _frames.megatron_micro_batches()
+    def forward_step(data, model):
+        seen.append(_frames.megatron_micro_batch())
+        return torch.ones(()), lambda output: (output, *count, _frames.megatron_micro_batch())
 
-    arguments = (None, torch.ones(()), loss_func, config, None, False, 7, seen, 1, True)
-    schedules.forward_step_calc_loss(*arguments)
-    assert seen == [7]
+    model = types.SimpleNamespace(set_input_tensor=print)
+    schedules.forward_step(
+        forward_step, None, model, 6, None, seen, config, 2, current_microbatch=4
+    )
+    found = [(x.index, x.in_step, x.loss_divisor, x.has_a_token_count()) for x in seen]
+    assert found == [(4, 6, 3, bool(count)), (None, 6, 3, bool(count))]
 
 
 def test_override_steps():
@@ -594,6 +600,19 @@ def test_the_matmul_method_of_torchtitan(monkeypatch):
     assert f"self.{method}" in methods["forward"]
     assert f"def {method}(self, input: torch.Tensor, weight: torch.Tensor, bias" in methods[method]
     assert private.torchtitan_matmul_method(type("LoRA", (kind,), {method: None})()) is None
+    assert "import HiMidLoLinear" in (folder / "models/common/__init__.py").read_text()
+    common = types.SimpleNamespace(HiMidLoLinear=type("Wide", (kind,), {method: "its own"}))
+    monkeypatch.setitem(sys.modules, "torchtitan.models.common", common)
+    assert private.torchtitan_matmul_method(common.HiMidLoLinear()) == method
+
+
+def test_is_inside_fsdp(ranks):
+    def run():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        assert not private.is_inside_fsdp(model[0])
+        assert private.is_inside_fsdp(fully_shard(model, mesh=mesh(4))[0])
+
+    ranks.run(run)
 
 
 def test_accelerate_prepares_again():

@@ -381,12 +381,11 @@ def pipeline_progress(schedule: Any) -> int:
 
 # Megatron
 
-MEGATRON_MATMUL = "_forward_impl"  # of a ColumnParallelLinear
-MEGATRON_POSTPROCESS = "_postprocess"  # of a GPTModel: its output layer and its loss
 
-
-def has_output_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+def output_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """Those that see the module's output, or its gradient."""
+    kinds = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for hooks in kinds for hook in hooks.values()]
 
 
 # DeepSpeed
@@ -592,21 +591,29 @@ def spmd_is_strict() -> bool:
     return bool(_state.is_strict())
 
 
-# torchtitan, accelerate, Lightning and TRL
+# torchtitan, accelerate, Lightning, TRL and verl
 
+GPT_POSTPROCESS = "_postprocess"  # where Megatron's GPTModel makes the logits that verl skips
 # The name under which `trl.trainer.utils` calls its fused output layer.
 TRL_KERNEL = "_ChunkedLogProbFunction"
 TRL_DIVERGENCE = "_chunked_divergence_loss"  # the caller of its distillation kernel
 
 
 def torchtitan_matmul_method(head: Any) -> str | None:
-    """If `head` is torchtitan's own plain layer, the name of its method that is just `F.linear`."""
+    """If `head` is torchtitan's plain or float32-output layer, its method that is `F.linear`."""
     # Importing the models takes packages that the losses do not need.
     module = sys.modules.get("torchtitan.models.common.linear")
     if module is None or type(head).forward is not module.Linear.forward:
         return None
-    plain = type(head)._linear is module.Linear._linear and "_linear" not in vars(head)
+    wide = getattr(sys.modules.get("torchtitan.models.common"), "HiMidLoLinear", module.Linear)
+    known = [getattr(kind, "_linear", None) for kind in (module.Linear, wide)]
+    plain = getattr(type(head), "_linear", False) in known and "_linear" not in vars(head)
     return "_linear" if plain and head.num_linears == 1 else None
+
+
+def is_inside_fsdp(module: torch.nn.Module) -> bool:
+    """Whether its parameters belong to an FSDP unit: its own, or that of a module above it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def is_prepared_by_accelerate(value: object) -> bool:

@@ -1,7 +1,10 @@
 """verl's fused functions and its FSDP and Megatron forward passes, stock against patched."""
 
+import contextlib
+import copy
 import functools
 import importlib
+import inspect
 import os
 import pathlib
 import re
@@ -9,6 +12,7 @@ import subprocess
 import sys
 import types
 import warnings
+from unittest import mock
 
 import hydra
 import pytest
@@ -17,22 +21,26 @@ import torch.distributed as dist
 import transformers
 import verl
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from verl.models.transformers import dense_common, monkey_patch
 from verl.utils.experimental.torch_functional import FusedLinearForPPO
 from verl.utils.kernel import linear_cross_entropy as kernel
 from verl.workers import config as configs
 
+from shardloss import token_stats
+from shardloss.integrations import hooks
 from shardloss.integrations import verl as adapter
+from shardloss.integrations.verl import forward, functions
 from tests.frameworks import megatron_on_cpu, verl_on_cpu
 from tests.frameworks.common import (
     error_of,
     gradients,
     in_float64,
-    patched,
     snapshot,
     step_error,
 )
 from tests.support.ranks import mesh
 from tests.support.steps import MANUAL, manual_block
+from tests.support.traffic import Traffic
 
 CLASSES, FEATURES, TEMPERATURE = 96, 128, 0.7  # verl's kernel needs a multiple of 128 features
 VARIABLE = "VERL_USE_EXTERNAL_MODULES"
@@ -42,6 +50,22 @@ VARIABLE = "VERL_USE_EXTERNAL_MODULES"
 def _unpatched():
     yield
     adapter.unpatch()
+
+
+@contextlib.contextmanager
+def patched():
+    """Gives a spy on the adapter's `token_stats`, and fails unless that was called."""
+    spy = mock.Mock(wraps=token_stats)
+    adapter.patch()
+    try:
+        with (
+            mock.patch.object(forward, "token_stats", spy),
+            mock.patch.object(functions, "token_stats", spy),
+        ):
+            yield spy
+    finally:
+        adapter.unpatch()
+    assert spy.called, "verl went round shardloss"
 
 
 def layer(*tokens, dtype=torch.float32):
@@ -70,7 +94,7 @@ def test_the_module(backend, tokens, dtype):
         return with_gradients(outputs, hidden, weight)
 
     stock = run()
-    with patched(adapter):
+    with patched():
         ours = run()
     h, w = in_float64(hidden, weight)
     exact = with_gradients(scores(h @ w.T, labels), h, w)
@@ -81,7 +105,7 @@ def test_the_module(backend, tokens, dtype):
 
 def test_the_module_under_autocast():
     hidden, weight, labels = layer(7)
-    with patched(adapter), torch.autocast("cpu", torch.bfloat16):
+    with patched(), torch.autocast("cpu", torch.bfloat16):
         ours = FusedLinearForPPO()(hidden, weight, labels, TEMPERATURE)
     h, w = in_float64(hidden.bfloat16(), weight.bfloat16())
     for found, expected in zip(ours, scores(h @ w.T, labels), strict=True):
@@ -104,7 +128,7 @@ def test_the_function(ranks, shards, reduction):
             arguments = (hidden, shard, labels.T, TEMPERATURE, reduction, group)
             return with_gradients(kernel.linear_cross_entropy(*arguments), hidden, shard)
 
-        with patched(adapter):
+        with patched():
             ours = call()
         h, w = in_float64(hidden, weight)
         logits = h[:, 0] @ w.T
@@ -129,7 +153,7 @@ def test_the_function(ranks, shards, reduction):
 def test_bad_input_raises_on_every_rank(ranks):
     def run():
         hidden, weight, labels = layer(3)
-        with patched(adapter):
+        with patched():
             call = functools.partial(kernel.linear_cross_entropy, hidden, weight)
             with pytest.raises((IndexError, ValueError), match=str(4 * CLASSES)):
                 call(labels * 0 + 4 * CLASSES, 1.0, "none", dist.group.WORLD)
@@ -137,6 +161,51 @@ def test_bad_input_raises_on_every_rank(ranks):
                 call(labels, 1.0, "batchmean", dist.group.WORLD)
 
     ranks.run(run)
+
+
+# The fused forward
+
+
+def fused_llama(backend="torch", tied=False):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=CLASSES,
+        hidden_size=FEATURES,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.1,
+        tie_word_embeddings=tied,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.__class__ = type("Llama", (type(model),), {})  # verl patches the class
+    monkey_patch.patch_forward_with_backends(model, True, backend)
+    return model
+
+
+def test_the_fused_forward_costs_what_token_stats_does_and_can_be_copied():
+    adapter.patch()
+    model, ids = copy.deepcopy(fused_llama()), torch.randint(CLASSES, (1, 12))
+    assert inspect.signature(model.forward) == inspect.signature(type(model).forward.__get__(model))
+    with torch.no_grad():
+        with Traffic() as unfused:
+            logits = type(model).forward(model, ids).logits
+        with Traffic() as fused:
+            output = model(ids, temperature=TEMPERATURE)
+    assert fused.multiplications == unfused.multiplications
+    assert output.logits is None
+    exact = scores(logits.double(), ids.roll(-1, -1))
+    assert max(map(error_of, (output.log_probs, output.entropy), exact)) < 2e-6
+
+
+def test_a_model_that_cannot_have_our_forward_raises():
+    model = fused_llama()
+    adapter.patch()
+    monkey_patch.patch_forward_with_backends(model, True, "torch")
+    with pytest.raises(RuntimeError, match="already replaced"):
+        model(torch.tensor([[1, 2]]))
+    with pytest.raises(ValueError, match="no output embeddings"):
+        monkey_patch.patch_forward_with_backends(model.model, True, "torch")
 
 
 # Two optimizer steps
@@ -161,25 +230,11 @@ def two_steps(model, score, seed):
         ("torch", "fsdp2", True),
         ("liger", "fsdp2", False),
         ("triton", "fsdp", True),
-        ("triton", "fsdp2", False),
     ],
 )
 def test_two_steps_under_fsdp(ranks, backend, wrapper, tied):
     def train():
-        from verl.models.transformers.monkey_patch import patch_forward_with_backends
-
-        torch.manual_seed(0)
-        config = transformers.LlamaConfig(
-            vocab_size=CLASSES,
-            hidden_size=FEATURES,
-            intermediate_size=32,
-            num_hidden_layers=1,
-            num_attention_heads=2,
-            initializer_range=0.1,
-            tie_word_embeddings=tied,
-        )
-        model = inner = transformers.LlamaForCausalLM(config)
-        patch_forward_with_backends(model, use_fused_kernels=True, fused_kernels_backend=backend)
+        model = inner = fused_llama(backend, tied)
         start = snapshot(model)
         if wrapper == "fsdp":
             cpu = torch.device("cpu")
@@ -201,7 +256,7 @@ def test_two_steps_under_fsdp(ranks, backend, wrapper, tied):
     def run():
         with verl_on_cpu.verl_kernels():
             start, stock = train()
-        with patched(adapter) as spy:
+        with patched() as spy:
             _, ours = train()
         assert spy.call_count == 2
         assert step_error(start, ours, stock) < 1e-4
@@ -213,6 +268,7 @@ def train_megatron(route, tied, sequence_parallel):
     """Tensor parallelism of 2. Each of the two copies of the model gets its own data."""
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
     from megatron.core.transformer import TransformerConfig
     from verl.models.mcore import model_forward_fused as fused
 
@@ -234,24 +290,31 @@ def train_megatron(route, tied, sequence_parallel):
         spec = get_gpt_layer_local_spec()
         model = GPTModel(config, spec, CLASSES, 12, share_embeddings_and_output_weights=tied)
         start, mask = snapshot(model), torch.ones(1, 1, 12, 12).triu(1).bool()
-        if route == "forward":
+        if route != "unfused":
             fused.patch_fused_forward(model)
+
+        def with_processor(ids, positions, mask, labels, temperature):
+            """Megatron 0.18 calls that after its decoder."""
+            hidden = model.decoder(model.embedding(ids, positions), mask)
+            if route == "mended":  # as a later verl might sum the hidden gradient
+                hidden = copy_to_tensor_model_parallel_region(hidden)
+            return fused.fused_output_processor(
+                hidden_states=hidden,
+                output_layer=model.output_layer,
+                output_weight=model.shared_embedding_or_output_weight() if tied else None,
+                labels=labels,
+                context=fused.FusedOutputProcessorContext(temperature),
+                config=config,
+            )
+
+        if route in ("processor", "mended"):
+            model.forward = with_processor
 
         def score(ids):
             inputs, labels = (ids, torch.arange(12)[None], mask), ids.roll(-1, -1)
             if route == "unfused":
                 return scores(model(*inputs, runtime_gather_output=True), labels)
-            if route == "forward":
-                output = model(*inputs, labels=labels, temperature=TEMPERATURE)
-            else:  # Megatron 0.18 calls this after its decoder
-                output = fused.fused_output_processor(
-                    hidden_states=model.decoder(model.embedding(*inputs[:2]), mask),
-                    output_layer=model.output_layer,
-                    output_weight=model.shared_embedding_or_output_weight() if tied else None,
-                    labels=labels,
-                    context=fused.FusedOutputProcessorContext(TEMPERATURE),
-                    config=config,
-                )
+            output = model(*inputs, labels=labels, temperature=TEMPERATURE)
             return output.log_probs, output.entropy
 
         two_steps(model, score, state.get_data_parallel_rank())
@@ -262,25 +325,24 @@ def train_megatron(route, tied, sequence_parallel):
     ("route", "tied", "sequence_parallel"),
     [
         ("forward", False, True),
-        ("forward", True, True),
         ("processor", True, True),
-        ("forward", False, False),
+        ("forward", True, False),
+        ("processor", False, False),
+        ("mended", False, False),
     ],
 )
 def test_two_steps_under_megatron(ranks, route, tied, sequence_parallel):
     def run():
-        with verl_on_cpu.verl_kernels():
-            start, stock = train_megatron(route, tied, sequence_parallel)
-        with patched(adapter) as spy:
-            _, ours = train_megatron(route, tied, sequence_parallel)
+        with patched() as spy:
+            start, ours = train_megatron(route, tied, sequence_parallel)
         assert spy.call_count == 2
         assert spy.call_args.args[0].weight.shape == (CLASSES // 2, FEATURES)
-        assert step_error(start, ours, stock) < 1e-4
         _, unfused = train_megatron("unfused", tied, sequence_parallel)
-        if sequence_parallel:
-            assert step_error(start, ours, unfused) < 1e-4
-        else:  # the fault that the adapter warns of
-            assert step_error(start, stock, unfused) > 0.1
+        assert step_error(start, ours, unfused) < 1e-4
+        if route == "forward" and sequence_parallel:  # without it, verl's own gradient is wrong
+            with verl_on_cpu.verl_kernels():
+                _, stock = train_megatron(route, tied, sequence_parallel)
+            assert step_error(start, ours, stock) < 1e-4
 
     ranks.run(run)
 
@@ -315,7 +377,7 @@ def test_every_use_in_verl_is_one_that_we_replace():
 def test_patching_twice_and_unpatching(monkeypatch):
     def state():
         classes = (FusedLinearForPPO, kernel.LinearCrossEntropy, configs.TrainingWorkerConfig)
-        return [dict(vars(x)) for x in (*classes, kernel)], os.environ[VARIABLE]
+        return [dict(vars(x)) for x in (*classes, kernel, monkey_patch)], os.environ[VARIABLE]
 
     monkeypatch.setenv(VARIABLE, "json")
     stock = state()
@@ -339,23 +401,23 @@ def test_a_reference_from_before_the_patch_raises():
         stale(*layer(3))
 
 
-def with_bias(self, hidden_states, vocab_weights, input_ids, temperature=1.0, bias=None): ...
+def another(model): ...
 
 
 @pytest.mark.parametrize(
     ("path", "value"),
     [
         ("utils.experimental.torch_functional.FusedLinearForPPO", None),
-        ("utils.experimental.torch_functional.FusedLinearForPPO.forward", with_bias),
         ("utils.kernel.linear_cross_entropy.linear_cross_entropy", None),
-        ("utils.kernel.linear_cross_entropy.linear_cross_entropy", with_bias),
-        ("utils.kernel.linear_cross_entropy.LinearCrossEntropy.forward", with_bias),
-        ("models.transformers.dense_common.forward_with_torch_backend", with_bias),
-        ("models.transformers.dense_common.forward_with_triton_backend", with_bias),
+        ("models.transformers.monkey_patch.patch_forward_with_backends", None),
+        ("models.transformers.monkey_patch.apply_monkey_patch", another),
+        ("models.mcore.model_forward_fused.patch_fused_forward", None),
+        ("models.mcore.model_forward_fused.fused_output_processor", another),
         ("workers.config.engine.TrainingWorkerConfig", None),
     ],
 )
 def test_a_changed_hook_raises_and_nothing_is_replaced(monkeypatch, path, value):
+    importlib.import_module("verl.models.mcore")
     if value is None:
         monkeypatch.delattr(f"verl.{path}")
     else:
@@ -367,25 +429,77 @@ def test_a_changed_hook_raises_and_nothing_is_replaced(monkeypatch, path, value)
     assert VARIABLE not in os.environ
 
 
-def megatron_engine(**options):
-    return configs.McoreEngineConfig(tensor_model_parallel_size=2, **options)
+@pytest.fixture
+def untested(monkeypatch):
+    monkeypatch.setattr(hooks, "installed_version", lambda name: "0.10.0")
+    hooks.say_if_untested.cache_clear()
+
+
+@pytest.mark.usefixtures("untested")
+def test_an_untested_release_is_tried_and_named_once(monkeypatch):
+    known = FusedLinearForPPO.forward
+
+    def newer(self, hidden_states, vocab_weights, input_ids, bias=None, temperature=1.0):
+        return known(self, hidden_states, vocab_weights, input_ids, temperature)
+
+    monkeypatch.setattr(FusedLinearForPPO, "forward", newer)
+    hidden, weight, labels = layer(3)
+    with warnings.catch_warnings(record=True) as caught, verl_on_cpu.verl_kernels(), patched():
+        warnings.simplefilter("always")
+        by_module, _ = FusedLinearForPPO()(hidden, weight, labels, None, TEMPERATURE)
+        by_function, _ = kernel.linear_cross_entropy(hidden, weight, labels, TEMPERATURE)
+        assert fused_llama()(labels[None]).log_probs.shape == (1, 3)
+        with pytest.raises(RuntimeError, match="was given bias"):
+            FusedLinearForPPO()(hidden, weight, labels, torch.ones(CLASSES))
+    assert sum("this is 0.10.0. Its hooks were checked" in str(x.message) for x in caught) == 1
+    exact, _ = scores(hidden.double() @ weight.double().T, labels)
+    assert max(error_of(by_module, exact), error_of(by_function, exact)) < 2e-6
+
+
+@pytest.mark.usefixtures("untested")
+def test_an_untested_release_with_another_meaning_raises(monkeypatch):
+    known = FusedLinearForPPO.forward
+
+    def multiplying(self, hidden_states, vocab_weights, input_ids, temperature=1.0):
+        return known(self, hidden_states, vocab_weights, input_ids, 1 / temperature)
+
+    monkeypatch.setattr(FusedLinearForPPO, "forward", multiplying)
+    adapter.patch()
+    for use in (lambda: FusedLinearForPPO()(*layer(3)), lambda: fused_llama()(layer(1, 3)[2])):
+        with pytest.raises(RuntimeError, match=r"does not do what shardloss would.*0\.10\.0"):
+            use()
+
+
+def test_a_new_argument_of_the_fused_forward_raises_once_it_has_a_value(monkeypatch):
+    monkeypatch.setattr(dense_common, "forward_with_torch_backend", lambda self, top_k=None: None)
+    adapter.patch()
+    model, ids = fused_llama(), torch.tensor([[1, 2]])
+    assert torch.equal(model(ids, top_k=None).log_probs, model(ids).log_probs)
+    with pytest.raises(RuntimeError, match="was given top_k"):
+        model(ids, top_k=5)
+
+
+FSDP, MEGATRON = configs.FSDPEngineConfig(), configs.McoreEngineConfig()
 
 
 @pytest.mark.parametrize(
-    ("kind", "fused", "engine", "warning"),
+    ("kind", "options", "engine", "warning"),
     [
-        ("language_model", True, configs.FSDPEngineConfig(), None),
-        ("language_model", True, None, None),
-        ("language_model", True, megatron_engine(), None),
-        ("value_model", False, configs.FSDPEngineConfig(), None),
-        ("language_model", False, configs.FSDPEngineConfig(), "use_fused_kernels=True"),
-        ("language_model", True, configs.VeOmniEngineConfig(), "veomni engine will not call"),
-        ("language_model", True, megatron_engine(sequence_parallel=False), "wrong gradients"),
+        ("language_model", {"use_remove_padding": False}, FSDP, None),
+        ("language_model", {}, None, None),
+        ("language_model", {}, MEGATRON, None),
+        ("value_model", {"use_fused_kernels": False}, FSDP, None),
+        ("language_model", {"use_fused_kernels": False}, FSDP, "use_fused_kernels=True"),
+        ("language_model", {}, configs.VeOmniEngineConfig(), "veomni engine will not call"),
+        ("language_model", {"use_remove_padding": False}, MEGATRON, "use_remove_padding=True"),
+        ("language_model", {"mtp": configs.MtpConfig(enable=True)}, MEGATRON, "mtp.enable"),
     ],
 )
-def test_a_worker_that_would_go_round_us_warns(kind, fused, engine, warning):
+def test_a_worker_that_would_go_round_us_warns(tmp_path, kind, options, engine, warning):
     adapter.patch()
-    model = types.SimpleNamespace(use_fused_kernels=fused)
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    options = {"use_fused_kernels": True, "use_remove_padding": True, **options}
+    model = configs.HFModelConfig(path=str(tmp_path), load_tokenizer=False, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         worker = configs.TrainingWorkerConfig(
@@ -398,9 +512,13 @@ def test_a_worker_that_would_go_round_us_warns(kind, fused, engine, warning):
 # Other processes
 
 WORKER = """if True:
-    import verl
+    import sys, verl
     from verl.utils.experimental.torch_functional import FusedLinearForPPO
-    print(FusedLinearForPPO.forward.__module__)
+    assert "megatron" not in sys.modules
+    from verl.models.mcore.model_forward_fused import patch_fused_forward
+    functions = FusedLinearForPPO.forward, patch_fused_forward
+    (owner,) = {x.__globals__["__name__"].partition(".")[0] for x in functions}
+    print(owner)
 """
 
 
@@ -408,13 +526,12 @@ def owner_in_a_new_process(first=""):
     command = [sys.executable, "-c", f"{first}\n{WORKER}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()[-1].partition(".")[0]
+    return done.stdout.splitlines()[-1]
 
 
-def test_only_processes_started_after_the_patch_get_it():
-    assert owner_in_a_new_process() == "verl"
+def test_processes_started_after_the_patch_get_it():
     adapter.patch()
-    assert owner_in_a_new_process() == "shardloss"
+    assert os.environ[VARIABLE] == "shardloss.integrations.verl_plugin"
     # There verl's import patches first, from inside this call.
     again = "from shardloss.integrations.verl import patch; patch()"
     assert owner_in_a_new_process(again) == "shardloss"

@@ -2,9 +2,66 @@
 
 import contextlib
 import functools
+import importlib
+import os
+import sys
+import types
 from unittest import mock
 
 import torch
+import torch.distributed as dist
+from verl.plugin.platform.platform_cuda import PlatformCUDA
+from verl.plugin.platform.platform_manager import set_platform
+
+
+class _Device:
+    """A device module that has no memory in use, and does nothing."""
+
+    mem_get_info = staticmethod(lambda *args: (1, 1))
+    get_device_name = staticmethod(lambda *args: "CPU")
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: 0
+
+
+class _CPU(PlatformCUDA):
+    device_name, device_module = "cpu", _Device()
+
+    def current_device(self):
+        return "cpu"
+
+    def communication_backend_name(self):
+        return "gloo"
+
+    def empty_cache(self):
+        pass
+
+
+# verl's engines copy the device's name as they are imported. The ranks inherit them from here.
+set_platform(_CPU())
+importlib.import_module("verl.workers.engine_workers")
+importlib.import_module("verl.workers.engine")
+
+
+@contextlib.contextmanager
+def worker(bridge=None):
+    """What Ray gives a worker. `bridge` takes the place of mbridge's, which needs a GPU."""
+    environment = {
+        "RANK": str(dist.get_rank()),
+        "WORLD_SIZE": str(dist.get_world_size()),
+        "MASTER_ADDR": "127.0.0.1",  # only stored: the group exists
+        "MASTER_PORT": "0",
+        "VERL_ENGINE_DEVICE": "cuda",  # under which the engines are registered
+    }
+    mbridge = types.SimpleNamespace(
+        AutoBridge=bridge, freeze_moe_router=None, make_value_model=None
+    )
+    sys.modules["verl.models.mcore.mbridge"] = mbridge
+    no_cpu = "torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"
+    with mock.patch.dict(os.environ, environment), mock.patch(no_cpu):
+        yield
 
 
 @contextlib.contextmanager

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import inspect
 import logging
 import types
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -18,15 +20,18 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near, whole
 from tests.support.steps import follow_manual
-from tests.support.traffic import Traffic
+from tests.support.traffic import Largest, Traffic
 
 stock = pytest.importorskip("torchtitan.components.loss")
 
 import spmd_types as spmd  # noqa: E402
 from spmd_types.checker import typecheck  # noqa: E402
+from torchtitan.distributed import batch_invariant  # noqa: E402
 from torchtitan.distributed.spmd_types import set_current_spmd_mesh  # noqa: E402
+from torchtitan.rl.trainer.losses import DAPOLoss, GRPOLoss, dapo  # noqa: E402
 
-from shardloss.integrations.torchtitan import CrossEntropyLoss, FusedCrossEntropyLoss  # noqa: E402
+from shardloss.integrations import hooks  # noqa: E402
+from shardloss.integrations.torchtitan import CrossEntropyLoss, FusedCrossEntropyLoss, trials  # noqa: E402
 
 CLASSES, FEATURES, TOKENS = 13, 8, 16  # no TP degree divides the classes
 OPTIONS = {"label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.01}
@@ -34,7 +39,9 @@ FLOAT32 = 1e-5  # through a small model, not the loss alone
 
 
 def needs_models(name):
-    """torchtitan's losses import with spmd_types alone; its models need all its dependencies."""
+    """torchtitan's losses import with spmd_types alone; its models need more."""
+    if torch.__version__ < "2.16":
+        pytest.skip("torchtitan's models need torch 2.16")
     return pytest.importorskip(f"torchtitan.models.{name}", exc_type=ImportError)
 
 
@@ -336,12 +343,13 @@ def test_frozen(ranks, fsdp, frozen):
     ranks.run(lambda: assert_same(case.step("fused"), case.exact()))
 
 
+@pytest.mark.parametrize("fsdp", ["grouped", "root"])
 @pytest.mark.parametrize("head", [nn.Linear, Capped])
-def test_frozen_decoder_in_the_heads_fsdp_unit_raises_and_the_remedies_work(ranks, head):
-    skip_if_fsdp_cannot_split("grouped")
+def test_frozen_decoder_in_the_heads_fsdp_unit_raises_and_the_remedies_work(ranks, head, fsdp):
+    skip_if_fsdp_cannot_split(fsdp)
 
     def run():
-        case = Case(fsdp="grouped", head=head, frozen=("embedding", "norm"))
+        case = Case(fsdp=fsdp, head=head, frozen=("embedding", "norm"))
         with pytest.raises(ValueError, match="decoder is frozen"):
             case.step("fused")
         assert_same(case.step("logits"), case.exact())
@@ -371,7 +379,7 @@ def is_fused(case, step):
 
 @pytest.mark.parametrize("head", [nn.Linear, Capped, "Linear", "SoftCapped", "LoRA", "HiMidLo"])
 def test_only_a_plain_head_is_fused_and_all_are_exact(ranks, head):
-    plain = head in (nn.Linear, "Linear")
+    plain = head in (nn.Linear, "Linear", "HiMidLo")
     if isinstance(head, str):
         needs_models("muse_glimmer.model")
         head = titan_head(head)
@@ -544,6 +552,7 @@ def test_head_runs_once_with_its_hooks_and_is_left_as_it_was(operands):
     [
         lambda x: x * 2,
         lambda x: x / 2,
+        lambda x: x / torch.ones(TOKENS, 1),
         lambda x: x.float(),
         torch.tanh,
         lambda x: torch.ones(1) + x,
@@ -577,13 +586,187 @@ def test_replaced_forward_is_chunked_and_says_so(operands, caplog):
     ("option", "matmuls"), [({"skip_ignored": False}, TOKENS), ({}, TOKENS // 2 - 1)]
 )
 def test_skip_ignored(operands, option, matmuls):
+    loss_fn = FusedCrossEntropyLoss.Config(**option).build()
     with Traffic() as traffic:
-        call(FusedCrossEntropyLoss.Config(**option).build(), *operands)
+        call(loss_fn, *operands)
     assert traffic.multiplications == 3 * matmuls * FEATURES * CLASSES
 
 
 def test_bad_config(operands):
-    with pytest.raises(TypeError, match=r"loss_fn must be a cross entropy, got MSELoss\.Config"):
+    with pytest.raises(TypeError, match=r"must be a cross entropy, .* got MSELoss\.Config"):
         FusedCrossEntropyLoss.Config(loss_fn=stock.MSELoss.Config()).build()
     with pytest.raises(ValueError, match="workspace_bytes"):
         call(FusedCrossEntropyLoss.Config(workspace_bytes=0).build(), *operands)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+def test_scaling_the_fused_loss_raises_and_the_remedies_work(operands, frozen):
+    hidden, head, labels = operands
+    hidden.requires_grad_(not frozen)
+    exact = copy.deepcopy(head).double()
+    (0.25 * exact_sum(exact(hidden.detach().double()), labels) / 7).backward()
+    count = torch.tensor(7)
+    with pytest.raises(RuntimeError, match="scaled before backward"):
+        (0.25 * call(build("fused"), *operands, count)).backward()
+    for remedy in (
+        lambda: call(build("fused"), *operands, count / 0.25) + 1,
+        lambda: 0.25 * call(build("logits"), *operands, count),
+    ):
+        head.zero_grad()
+        remedy().backward()
+        assert_near(head.weight.grad, exact.weight.grad)
+
+
+# The RL trainer's losses
+
+POLICY_LOSSES = {
+    "DAPO": (DAPOLoss.Config(ratio_clip_high=0.28, global_vocab_size=CLASSES), 0.2, 0.28),
+    "GRPO": (GRPOLoss.Config(clip_eps=0.1, global_vocab_size=CLASSES), 0.1, 0.1),
+}
+
+
+def draw_rollout(logits, low=0.2, high=0.2):
+    """What the RL trainer gives its loss, and that loss and its entropy by the formula."""
+    labels, temperature = torch.randint(CLASSES, (TOKENS,)), 0.5 + torch.rand(TOKENS)
+    logp = (logits / temperature[:, None]).log_softmax(-1)
+    logprob, entropy = logp[range(TOKENS), labels], -(logp.exp() * logp).sum(-1)
+    old = logprob.detach().float() + torch.randn(TOKENS) / 3
+    advantages, mask = torch.randn(TOKENS), torch.arange(TOKENS) > TOKENS // 2
+    ratio = (logprob - old).exp()
+    surrogate = torch.min(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+    old[-1] = torch.nan
+    scored = mask & old.isfinite()
+    inputs = {
+        "generator_logprobs": old,
+        "temperature": temperature,
+        "advantages": advantages,
+        "loss_mask": mask,
+    }
+    return labels, scored.sum(), inputs, -surrogate[scored].mean(), entropy[scored].mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "shape"),
+    [
+        ("DAPO", nn.Linear, (2, 1, 2)),
+        ("GRPO", nn.Linear, (1, 1, 4)),
+        ("GRPO", Capped, (2, 1, 2)),
+        ("DAPO", "HiMidLo", (2, 1, 2)),
+    ],
+)
+def test_a_policy_loss_is_exact_and_sends_one_message(ranks, name, head, shape):
+    chunks = 2 if head is Capped else 1
+    if isinstance(head, str):
+        needs_models("common")
+        head = titan_head(head)
+
+    def run():
+        where, case = grid(*shape), Case(shape, "alone", head)
+        config, *clips = POLICY_LOSSES[name]
+        full, [(tokens, _)], _ = case.draw()
+        labels, total, inputs, exact, entropy = draw_rollout(full.double()(tokens).double(), *clips)
+        exact.backward()
+        model, rows = case.shard(full), tokens_of(where)
+
+        loss_fn = FusedCrossEntropyLoss.Config(loss_fn=config, num_chunks=2).build()
+        loss_fn.set_lm_head(model.lm_head)
+        model.skip_head = True
+        with set_current_spmd_mesh(where):
+            pred = model(tokens[rows, classes_of(where)])
+            model.lm_head.unshard()
+            with Traffic() as traffic:
+                mine = {key: x[rows] for key, x in inputs.items()}
+                loss, metrics = loss_fn(pred, labels[rows], total, **mine)
+            loss.backward()
+        assert [x for x in traffic.kinds if x != "reduce_scatter"] == ["all_gather"] * chunks
+        assert dapo.compute_logprobs is stock.compute_logprobs
+        assert_near(summed(loss, where, "dp"), exact, FLOAT32)
+        assert_near(summed(metrics["trainer/entropy/mean"], where, "dp"), entropy, FLOAT32)
+        for key in ("lm_head.weight", "lm_head.bias", "embedding.weight"):
+            expected = full.get_parameter(key).grad[classes_of(where)]
+            assert_near(model.get_parameter(key).grad, expected, FLOAT32)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, "HiMidLo"])
+def test_a_half_precision_policy_has_float32_logits_and_stores_none(kind):
+    if isinstance(kind, str):
+        needs_models("common")
+        kind = titan_head(kind)
+    head, hidden = kind(2, CLASSES, bias=False).bfloat16(), torch.randn(TOKENS, 2).bfloat16()
+    labels, total, inputs, exact, _ = draw_rollout(hidden.double() @ head.weight.double().T)
+    config = FusedCrossEntropyLoss.Config(loss_fn=GRPOLoss.Config(), workspace_bytes=128)
+    loss_fn = config.build()
+    loss_fn.set_lm_head(head)
+    with Largest() as seen:
+        loss, _ = loss_fn(hidden.requires_grad_(), labels, total, **inputs)
+    assert_near(loss, exact, FLOAT32)
+    assert seen.elements < TOKENS * CLASSES
+
+
+def test_a_policy_loss_in_batch_invariant_mode_raises(monkeypatch):
+    monkeypatch.setattr(batch_invariant, "_batch_invariant_enabled", True)
+    with pytest.raises(ValueError, match="batch-invariant"):
+        FusedCrossEntropyLoss.Config(loss_fn=GRPOLoss.Config()).build()
+
+
+# Other versions
+
+
+@pytest.fixture
+def release(monkeypatch):
+    """Gives a function that replaces one of torchtitan's, as a later release might."""
+
+    def forget():
+        for cached in (trials.check_cross_entropy, trials.checked_logprobs, hooks.say_if_untested):
+            cached.cache_clear()
+
+    def replace(name, function):
+        for module in (stock, dapo):
+            monkeypatch.setattr(module, name, function, raising=False)
+
+    forget()
+    monkeypatch.setattr(hooks, "installed_version", lambda name: "0.5.0")
+    yield replace
+    forget()
+
+
+def test_a_release_with_a_new_parameter_works_and_says_so_once(release, operands):
+    known = stock.cross_entropy_loss
+
+    def newer(pred, labels, sharpness=None, *, global_vocab_size=None):
+        return known(pred, labels, global_vocab_size=global_vocab_size)
+
+    release("cross_entropy_loss", newer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fused, plain = build("fused"), build("logits")
+    assert ["this is 0.5.0. Its hooks were checked" in str(x.message) for x in caught] == [True]
+    hidden, head, labels = operands
+    assert_near(call(fused, *operands), exact_sum(head(hidden).double(), labels))
+    with pytest.raises(RuntimeError, match="was given sharpness"):
+        plain.fn(head(hidden), labels, 2.0)
+
+
+@pytest.mark.filterwarnings("ignore:shardloss is tested with")
+@pytest.mark.parametrize("name", ["cross_entropy_loss", "compute_logprobs"])
+def test_a_release_with_another_meaning_raises(release, name):
+    known = getattr(stock, name).__wrapped__
+
+    def halving(logits, *args, **kwargs):
+        return known(logits / 2, *args, **kwargs)
+
+    halving.__signature__ = inspect.signature(known)
+    release(name, halving)
+    with pytest.raises(RuntimeError, match=r"does not do what shardloss would.*this is 0\.5\.0"):
+        FusedCrossEntropyLoss.Config(loss_fn=GRPOLoss.Config()).build()
+
+
+def test_a_head_whose_matmul_has_changed_makes_its_own_logits(monkeypatch, operands):
+    needs_models("common")
+    hidden, _, labels = operands
+    head = titan_head("HiMidLo")(FEATURES, CLASSES, bias=True)
+    monkeypatch.setattr(type(head), "_linear", lambda self, *args: F.linear(*args) / 2)
+    loss = call(build("fused"), hidden, head, labels)
+    assert_near(loss, exact_sum(head(hidden).double(), labels))

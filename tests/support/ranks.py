@@ -35,6 +35,7 @@ _SHARED_IMPORTS = (
     "peft",
     "lightning.pytorch",
     "torchtitan.components.loss",
+    "tests.frameworks.verl_on_cpu",
 )
 _lone_meshes = itertools.count()
 

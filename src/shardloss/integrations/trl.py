@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss._private import TRL_DIVERGENCE, TRL_KERNEL
-from shardloss.integrations.hooks import Hooks, StandIn, say_if_untested
+from shardloss.integrations.hooks import Hooks, StandIn
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.distillation import distillation_loss
 from shardloss.losses.support import logits_at
@@ -34,7 +34,7 @@ def patch() -> None:
         _HOOKS.install()
         from shardloss.integrations import trl_trainers
     trl_trainers.install()
-    say_if_untested("trl", "1.17", "1.21")
+    _HOOKS.say_if_untested()
 
 
 def unpatch() -> None:
@@ -221,7 +221,7 @@ def _trial() -> dict[str, object]:
 
 
 def _kernel(ours: Callable[..., object], stock: type[torch.autograd.Function]) -> object:
-    return types.SimpleNamespace(apply=StandIn(_HOOKS, stock, ours, _trial()))
+    return types.SimpleNamespace(apply=StandIn(_HOOKS, stock, ours).check(_trial()))
 
 
 _KERNEL, _DISTILLATION = f"trl.trainer.utils:{TRL_KERNEL}", "trl.trainer.distillation_trainer"
@@ -230,7 +230,6 @@ _GKD = "trl.experimental.gkd:GKDTrainer.generalized_jsd_loss"
 _HOOKS: Hooks = Hooks(
     "trl",
     "1.17 to 1.21",
-    parameters={},
     callers={
         "trl.trainer.utils:add_fused_lm_head": TRL_KERNEL,
         f"{_DISTILLATION}:{TRL_DIVERGENCE}": _DIVERGENCE,
@@ -239,6 +238,6 @@ _HOOKS: Hooks = Hooks(
     replacements={
         _KERNEL: functools.partial(_kernel, _score),
         f"{_DISTILLATION}:{_DIVERGENCE}": functools.partial(_kernel, _divergence),
-        _GKD: lambda stock: StandIn(_HOOKS, stock.__func__, _generalized_jsd, _trial()),
+        _GKD: lambda stock: StandIn(_HOOKS, stock.__func__, _generalized_jsd).check(_trial()),
     },
 )

@@ -1,0 +1,5 @@
+"""Losses for torchtitan's `config.loss`."""
+
+from shardloss.integrations.torchtitan.losses import CrossEntropyLoss, FusedCrossEntropyLoss
+
+__all__ = ["CrossEntropyLoss", "FusedCrossEntropyLoss"]

@@ -1,0 +1,49 @@
+"""What takes the place of verl's two fused functions, which are given only a weight."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shardloss._checks import check_choice
+from shardloss.integrations.verl import mcore
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.token_stats import token_stats
+from shardloss.sharding.vocab import Vocab
+
+
+def fused_linear_for_ppo(
+    self: object,
+    hidden_states: Tensor,
+    vocab_weights: Tensor,
+    input_ids: Tensor,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    logits = LinearLogits(hidden_states, vocab_weights)
+    stats: Any = token_stats(logits, input_ids.long(), entropy=True, temperature=temperature)
+    return stats.logprob, stats.entropy.to(hidden_states.dtype)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "none",
+    dist_process_group: dist.ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Flat results. Despite the name, the first is the log-probability and not its negative."""
+    reduction, group = reduction.lower(), dist_process_group
+    check_choice("reduction", reduction, ("none", "sum", "mean"))
+    # Shards are equal, and verl counts Megatron's padding rows as classes.
+    vocab = None if group is None else Vocab(len(weight) * group.size(), group)
+    bias, scale, hidden_grad = mcore.rest_of_head(hidden)
+    stats: Any = token_stats(
+        LinearLogits(hidden.reshape(-1, hidden.shape[-1]), weight, bias, hidden_grad=hidden_grad),
+        labels.reshape(-1),
+        entropy=True,
+        temperature=temperature / scale,
+        vocab=vocab,
+    )
+    logprob = stats.logprob if reduction == "none" else getattr(stats.logprob, reduction)()
+    return logprob, stats.entropy
