@@ -69,11 +69,26 @@ def pipeline_is_inferring_shapes() -> bool:
     return _call_of(_own_stack(), "torch.distributed.pipelining.stage", *functions) is not None
 
 
-def megatron_micro_batches() -> int | None:
-    """How many the step has, if one of Megatron's schedules is running this code."""
+class MegatronMicroBatch:
+    """One that a schedule of Megatron's is running. Keeping it keeps that call's tensors."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, given = frame, frame.f_locals
+        self.index: int | None = given.get("current_microbatch")  # not known inside `loss_func`
+        self.in_step = int(given["num_microbatches"])
+        # What the schedule divides a loss by, if `loss_func` returns two values.
+        self.loss_divisor = self.in_step / int(given["cp_group_size"] or 1)
+
+    def has_a_token_count(self) -> bool:
+        """Once `loss_func` has returned: whether it gave one. Megatron's stand-in is a CPU zero."""
+        count = self._frame.f_locals["num_tokens"]
+        return not getattr(count, "is_cpu", True) or bool(count)
+
+
+def megatron_micro_batch() -> MegatronMicroBatch | None:
     functions = ("forward_step", "forward_step_calc_loss")
     frame = _call_of(_own_stack(), "megatron.core.pipeline_parallel.schedules", *functions)
-    return None if frame is None else int(frame.f_locals["num_microbatches"])
+    return None if frame is None else MegatronMicroBatch(frame)
 
 
 # accelerate, Lightning and DeepSpeed

@@ -1,30 +1,44 @@
-"""Step means and the fused loss in Megatron-Core, against its own model in one float64 process."""
+"""`ForwardStep` and `fuse_loss`, against Megatron's own model in one float64 process."""
 
-import contextlib
 import functools
+import importlib.metadata
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from megatron.core import distributed, parallel_state
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe.router import TopKRouter
 
-import shardloss as sl
-from shardloss.integrations.megatron import fuse_loss
+from shardloss.integrations.megatron import ForwardStep, fuse_loss
 from tests.frameworks import megatron_on_cpu
+from tests.frameworks.megatron_steps import (
+    BALANCE,
+    CLASSES,
+    MOE,
+    MTP,
+    PER_TOKEN,
+    SP,
+    VERSION,
+    Step,
+    gpt,
+    hybrid,
+    since,
+)
 from tests.support.ranks import Pool
 from tests.support.reference import assert_near
-from tests.support.steps import follow_manual, manual_block
-from tests.support.traffic import Traffic
+from tests.support.steps import manual_block
 
-PADDED, CLASSES, FEATURES, LENGTH = 64, 29, 8, 6  # the second shard is all padding
-COUNTS = torch.tensor([6, 0, 1, 6, 0, 0, 2, 5])  # scored in each row
-MASK = torch.ones(1, 1, LENGTH, LENGTH).triu(1).bool()
-POSITIONS = torch.arange(LENGTH)[None]
+PADDING = {"inputs": ["padding_mask"]}
+EVERY_TERM = MOE | MTP | BALANCE
+RECOMPUTE = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,195 +48,197 @@ def ranks():
     pool.close()
 
 
-def gpt(tensor=1, stages=1, tied=False, **options):
-    settings = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "add_bias_linear": False}
-    settings |= {"use_cpu_initialization": True, "pipeline_dtype": torch.float32}
-    settings |= {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": stages}
-    config = TransformerConfig(
-        num_layers=2, hidden_size=FEATURES, num_attention_heads=2, **settings
-    )
-    for name, value in options.items():
-        setattr(config, name, value)
-    spec, extras = gpt_layer_specs.get_gpt_layer_local_spec(), {}
-    if config.mtp_num_layers:
-        extras["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
-    extras["pre_process"] = parallel_state.is_pipeline_first_stage()
-    extras["post_process"] = parallel_state.is_pipeline_last_stage()
-    return GPTModel(
-        config, spec, PADDED, LENGTH, share_embeddings_and_output_weights=tied, **extras
-    )
+def next_batch(data, model):
+    return next(data)
 
 
-class Step:
-    """The batch, the weights, and the loss and gradients of one float64 process."""
-
-    def __init__(self, classes=PADDED, **options):
-        self.tokens, labels = torch.randint(CLASSES, (2, 8, LENGTH))
-        self.labels = labels.masked_fill(COUNTS[:, None] <= POSITIONS, -100)
-        with megatron_on_cpu.parallel(1):
-            model = gpt(
-                **options | {"sequence_parallel": False, "gradient_accumulation_fusion": False}
-            )
-            self.weights = {k: torch.randn_like(x) * 0.5 for k, x in model.named_parameters()}
-            self.load(model).double()
-            model.compute_language_model_loss = lambda labels, z: F.cross_entropy(
-                z[..., :classes].permute(1, 2, 0), labels, reduction="none"
-            )
-            mask = self.labels != -100
-            total = model(self.tokens, POSITIONS, MASK, labels=self.labels, loss_mask=mask).sum()
-            megatron_on_cpu.reset_mtp_scale()
-            total.backward()
-        self.loss = total.detach() / mask.sum()
-        self.gradients = {k: x.grad / mask.sum() for k, x in model.named_parameters()}
-
-    def part(self, whole, name, like):
-        if (stage := parallel_state.get_pipeline_model_parallel_rank()) > 0:
-            name = name.replace("layers.0", f"layers.{stage}")
-        dims = [i for i, size in enumerate(like.shape) if size != whole[name].shape[i]]
-        rank = parallel_state.get_tensor_model_parallel_rank()
-        return whole[name].chunk(2, *dims)[rank] if dims else whole[name]
-
-    def load(self, model):
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(self.part(self.weights, name, parameter))
-        return model
-
-    def wrapped(self, model, **options):
-        model.config.finalize_model_grads_func = distributed.finalize_model_grads
-        settings = distributed.DistributedDataParallelConfig(**options)
-        return distributed.DistributedDataParallel(model.config, settings, self.load(model))
-
-    def batches(self):
-        rank = parallel_state.get_data_parallel_rank()
-        mine = [x.chunk(2)[rank].split(1) for x in (self.tokens, self.labels)]
-        return list(zip(*mine, strict=True))
-
-    def check(self, model):
-        largest = max(x.norm() for x in self.gradients.values())
-        for name, parameter in model.module.named_parameters():
-            exact = self.part(self.gradients, name, parameter)
-            assert_near(parameter.main_grad, exact, 2e-5, floor=largest / 100)
+def check_losses(step, forward_step):
+    found = [x for name, x in forward_step.losses().items() if name.endswith("loss")]
+    assert_near(torch.stack(found), torch.stack(step.losses))
 
 
-def run_schedule(model, batches, forward_step):
-    return get_forward_backward_func()(
-        forward_step_func=forward_step,
-        data_iterator=iter(batches),
-        model=[model],
-        num_microbatches=len(batches),
-        seq_length=LENGTH,
-        micro_batch_size=1,
-        forward_only=False,
-    )
+def without_logits():
+    """The output layer's matmul may not run."""
+    stock = ColumnParallelLinear.forward
+
+    def forward(layer, *args, **options):
+        assert "weight" not in options, "the logits were made"
+        return stock(layer, *args, **options)
+
+    return mock.patch.object(ColumnParallelLinear, "forward", forward)
 
 
-def tensor_vocab():
-    return sl.Vocab(PADDED, parallel_state.get_tensor_model_parallel_group())
+def case(name, layout, options, *marks):
+    return pytest.param(layout, options, id=name, marks=marks)
 
 
 @pytest.mark.parametrize("per_token", [False, True])
-@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 2)], ids=["tp x dp", "pp x dp"])
-def test_the_manuals_lines(ranks, tensor, stages, per_token):
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        case("dense", {"tp": 2}, {}),
+        case("tied", {"tp": 2}, {"tied": True, "gradient_accumulation_fusion": True}),
+        case("every term", {"tp": 2}, SP | EVERY_TERM | {"tied": True}),
+        case("padding", {"tp": 2, "ep": 2, "etp": 1}, SP | MOE | BALANCE | PADDING),
+        case("context", {"cp": 2, "ep": 2}, EVERY_TERM),
+        case("context and tensor", {"cp": 2, "tp": 2}, SP | MOE | BALANCE | PADDING),
+        case("pipeline", {"pp": 2}, EVERY_TERM | {"tied": True}),
+        case("pipeline and tensor", {"pp": 2, "tp": 2}, SP | MOE | PADDING),
+        case("virtual stages", {"pp": 2, "vpp": 2}, MOE | PADDING | RECOMPUTE | {"num_layers": 4}),
+        case("overlap", {"settings": {"overlap_grad_reduce": True}}, EVERY_TERM),
+        case("torch fsdp", {"wrapper": "torch fsdp", "tp": 2}, MTP),
+        case("torch fsdp, routers", {"wrapper": "torch fsdp", "cp": 2}, EVERY_TERM),
+        case("megatron fsdp", {"wrapper": "megatron fsdp", "tp": 2}, SP | EVERY_TERM),
+        case("megatron fsdp, experts", {"wrapper": "megatron fsdp", "ep": 2}, MOE | {"tied": True}),
+        case(
+            "megatron fsdp 2",
+            {"wrapper": "megatron fsdp", "settings": {"megatron_fsdp_version": 2}},
+            EVERY_TERM,
+            since((0, 21)),
+        ),
+        case("muP", {"tp": 2}, MTP | {"use_mup": True, "mup_base_hidden_size": 4}, since((0, 17))),
+        case("padding at depth", {"tp": 2, "cp": 2}, SP | EVERY_TERM | PADDING, since((0, 20))),
+        case(
+            "one multi-token layer",
+            {"tp": 2},
+            SP | EVERY_TERM | {"mtp_use_repeated_layer": True, "mtp_detach_heads": True},
+            since((0, 19)),
+        ),
+        case("masked inputs", {}, MTP | {"inputs": ["mtp_input_mask"]}, since((0, 21))),
+        case("hybrid", {"tp": 2}, SP | EVERY_TERM | PADDING | {"build": hybrid}, since((0, 21))),
+        case(
+            "hybrid pipeline",
+            {"pp": 2, "tp": 2},
+            SP | MOE | PADDING | {"build": hybrid},
+            since((0, 21)),
+        ),
+    ],
+)
+def test_a_forward_step_is_exact(ranks, layout, options, per_token):
     def run():
-        step = Step()
-        with megatron_on_cpu.parallel(tensor, stages):
-            model = step.wrapped(gpt(tensor, stages, calculate_per_token_loss=per_token))
-            batches, names = step.batches(), {"model": model, "vocab": tensor_vocab()}
-            names = follow_manual("Megatron", batches, **names)
-
-            def forward_step(data, model):
-                x, y = next(data)
-                return model(x, POSITIONS, MASK), functools.partial(names["loss_func"], y=y)
-
-            run_schedule(model, batches, forward_step)
-            assert_near(names["mean"].value(), step.loss)
-            step.check(model)
+        step = Step(**options, calculate_per_token_loss=per_token)
+        with step.on_ranks(**layout), without_logits():
+            forward_step = ForwardStep(next_batch)
+            for scale in (1, 64):  # the second step has a loss scale
+                for model in step.models:
+                    model.config.grad_scale_func = functools.partial(torch.mul, other=scale)
+                step.run(forward_step)
+                check_losses(step, forward_step)
+                step.check(scale)
 
     ranks.run(run)
 
 
-@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 2)], ids=["tp x dp", "pp x dp"])
-def test_a_deferred_mean_in_a_schedule(ranks, tensor, stages):
+def test_the_manuals_lines_log_the_steps_loss(ranks):
     def run():
-        step = Step()
-        with megatron_on_cpu.parallel(tensor, stages):
-            model = step.wrapped(gpt(tensor, stages))
-            mean = sl.DeferredMean(model=[model])
-            options = {"class_dim": -1, "vocab": tensor_vocab(), "normalizer": mean}
-
-            def forward_step(data, model):
-                x, y = next(data)
-                return model(x, POSITIONS, MASK), lambda z: (sl.cross_entropy(z, y, **options), {})
-
-            run_schedule(model, step.batches(), forward_step)
-            mean.scale_gradients()
-            assert_near(mean.value(), step.loss)
-            step.check(model)
+        step = Step(CLASSES, **SP | MOE | MTP)
+        with step.on_ranks(tp=2) as (model,):
+            keys, names = list(model.state_dict()), {"model": model}
+            exec(manual_block("megatron"), names)
+            fuse_loss(model, vocab_size=CLASSES)
+            logged = step.run(names["forward_step"], [tuple(x.values()) for x in step.batches()])
+            step.check()
+            assert list(model.state_dict()) == keys
+            for name, exact in zip(
+                ("lm loss", "mtp_1 lm loss", "mtp_2 lm loss"), step.losses, strict=True
+            ):
+                sums = sum(each[name] for each in logged)  # as Megatron's trainer does
+                dist.all_reduce(sums, group=parallel_state.get_data_parallel_group())
+                assert_near(sums[0] / sums[1], exact)
 
     ranks.run(run)
 
 
-@pytest.mark.parametrize("deferred", [False, True])
-def test_a_loop_of_ones_own(ranks, deferred):
+def test_an_evaluation_and_its_accuracy(ranks):
     def run():
-        step = Step()
-        with megatron_on_cpu.parallel(2):
-            model, batches = step.wrapped(gpt(2), overlap_grad_reduce=True), step.batches()
-            for _ in range(2):  # from the second step on, backward starts the reduction
-                model.zero_grad_buffer()
-                mean = sl.DeferredMean(model=model) if deferred else None
-                mean = mean or sl.GlobalMean([y for _, y in batches], model=model)
-                options = {"class_dim": -1, "vocab": tensor_vocab(), "normalizer": mean}
-                for x, y in batches:
-                    with contextlib.nullcontext() if x is batches[-1][0] else model.no_sync():
-                        sl.cross_entropy(model(x, POSITIONS, MASK), y, **options).backward()
-                if deferred and _:
-                    with pytest.raises(RuntimeError, match=r"call finish_grad_sync\(\) first"):
-                        mean.scale_gradients()
-                model.finish_grad_sync()
-                if deferred:
-                    mean.scale_gradients()
-                assert_near(mean.value(), step.loss)
-                step.check(model)
+        step = Step(**MTP)
+        step.batch["labels"] = step.batch["labels"] % 2  # of which a head of zeros predicts one
+        with step.on_ranks(tp=2) as (model,), torch.no_grad():
+            model.eval().module.output_layer.weight.zero_()
+            step.run(forward_step := ForwardStep(next_batch), forward_only=True)
+            found = forward_step.losses()
+        labels, mask = (step.batch[name][:, 2:] for name in ("labels", "loss_mask"))
+        assert_near(found["mtp_2 lm accuracy"], ((labels == 0) * mask).sum().double() / mask.sum())
+        assert_near(found["lm loss"], torch.tensor(64.0).double().log())
+
+    ranks.run(run)
+
+
+def test_stages_without_data_and_labels_that_mask(ranks):
+    def get_batch(data, model):
+        batch, stage = next(data), model.module
+        labels = batch["labels"].where(batch["loss_mask"] > 0, -100)
+        return (
+            {"input_ids": batch["input_ids"]}
+            if stage.pre_process
+            else {"labels": labels}
+            if stage.post_process
+            else {}
+        )
+
+    def run():
+        step = Step(**MOE, num_layers=4)
+        with step.on_ranks(pp=2, vpp=2):
+            step.run(forward_step := ForwardStep(get_batch))
+            check_losses(step, forward_step)
+            step.check()
+
+    ranks.run(run)
+
+
+def test_a_step_that_scores_nothing_gives_zeros(ranks):
+    def run():
+        step = Step(**MTP | PER_TOKEN)
+        step.batch["loss_mask"].zero_()
+        with step.on_ranks(tp=2) as (model,):
+            step.run(forward_step := ForwardStep(next_batch))
+            assert not any(forward_step.losses().values())
+            assert not any(x.main_grad.any() for x in model.parameters())
+
+    ranks.run(run)
+
+
+def usual_forward_step(data, model):
+    batch = next(data)
+
+    def loss_func(losses):
+        return (losses * batch["loss_mask"]).sum(), batch["loss_mask"].sum().int(), {}
+
+    return model(**batch), loss_func
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2}, {"pp": 2}, {"cp": 2}, {"wrapper": "megatron fsdp"}], ids=str
+)
+def test_megatrons_usual_loss_func_with_calculate_per_token_loss(ranks, layout):
+    def run():
+        step = Step(**PER_TOKEN, tied=True)
+        with step.on_ranks(**layout) as parts, without_logits():
+            fuse_loss(parts)
+            step.run(usual_forward_step)
+            step.check()
 
     ranks.run(run)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("wrapper", "options", "cause"),
     [
-        {},
-        {"tied": True, "sequence_parallel": True},
-        {"tied": True, "gradient_accumulation_fusion": True},
-        {"gradient_accumulation_fusion": True, "sequence_parallel": True},
-        {"classes": CLASSES},
-        {"mtp_num_layers": 2, "tied": True, "sequence_parallel": True, "classes": CLASSES},
-        {"stages": 2},
+        ("ddp", {}, "calculate_per_token_loss is off"),
+        ("ddp", PER_TOKEN | MOE, "a router z-loss"),
+        ("ddp", PER_TOKEN | BALANCE | {"num_moe_experts": 4}, "a balance loss"),
+        ("ddp", PER_TOKEN | MTP, "multi-token losses"),
+        (None, PER_TOKEN, "finalize_model_grads_func is None"),
+        ("torch fsdp", PER_TOKEN, "does not divide by the count"),
     ],
-    ids=str,
 )
-def test_fuse_loss(ranks, options):
+def test_otherwise_the_usual_loss_func_raises(ranks, wrapper, options, cause):
     def run():
-        stages, classes = options.pop("stages", 1), options.pop("classes", None)
-        options["calculate_per_token_loss"] = True
-        step = Step(classes or PADDED, **options)
-        with megatron_on_cpu.parallel(2 // stages, stages):
-            model = step.wrapped(gpt(2 // stages, stages, **options))
-            keys, names = list(model.state_dict()), {"model": model}
-            exec(manual_block("megatron"), names)
-            if classes:
-                fuse_loss(model, vocab_size=classes)
-            batches = [(x, POSITIONS, MASK, y, y != -100) for x, y in step.batches()]
-            with mock.patch.object(sl.integrations.megatron, "cross_entropy") as spy:
-                spy.side_effect = sl.cross_entropy
-                logged = run_schedule(model, batches, names["forward_step"])
-            losses = 4 * (1 + options.get("mtp_num_layers", 0)) * model.module.post_process
-            assert spy.call_count == losses
-            total = sum((each["loss"] for each in logged), torch.zeros(()))
-            dist.all_reduce(total)
-            assert_near(total * stages / 2 / COUNTS.sum(), step.loss)
-            step.check(model)
-            assert list(model.state_dict()) == keys
+        step = Step(**options)
+        with step.on_ranks(wrapper) as parts:
+            fuse_loss(parts)
+            with pytest.raises((ValueError, RuntimeError), match=f"{cause}.*ForwardStep"):
+                step.run(usual_forward_step)
 
     ranks.run(run)
 
@@ -230,38 +246,40 @@ def test_fuse_loss(ranks, options):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_it_equals_the_stock_model_and_steps_aside_without_labels(ranks, frozen):
     def run():
-        step = Step()
-        with megatron_on_cpu.parallel(2):
-            models, results = [step.load(gpt(2)), fuse_loss(step.load(gpt(2)))], []
-            inputs, labels = (step.tokens, POSITIONS, MASK), step.labels.clamp(min=0)
-            for model in models:
+        step = Step(**MOE | SP)
+        with step.on_ranks(tp=2) as (used,):
+            step.run(ForwardStep(next_batch))  # whose routers' weights must not outlast it
+            results, batch = [], step.batch
+            for model in (step.load(gpt(**MOE | SP)), used.module):
                 model.output_layer.requires_grad_(not frozen)
-                with Traffic() as traffic:
-                    losses = model(*inputs, labels=labels)
+                losses = model(**batch)
                 leaves = [x for x in model.parameters() if x.requires_grad]
-                gradients = torch.autograd.grad((losses * COUNTS[:, None]).sum(), leaves)
-                results.append((losses, gradients, model(*inputs)))
-                assert ("all_gather" in traffic.kinds) == (model is models[1])
+                gradients = torch.autograd.grad((losses * batch["loss_mask"]).sum(), leaves)
+                results.append((losses, gradients, model(**batch | {"labels": None})))
             torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
             with pytest.warns(UserWarning, match="gathers its logits"):
-                model(*inputs, labels=labels, runtime_gather_output=True)
+                model(**batch, runtime_gather_output=True)
 
     ranks.run(run)
 
 
-def test_what_it_cannot_do_exactly_is_refused(ranks):
+def test_what_it_cannot_fuse_is_refused(ranks):
     def run():
         step = Step()
         with megatron_on_cpu.parallel(2):
-            with pytest.raises(ValueError, match="defer_embedding_wgrad_compute"):
-                fuse_loss(gpt(2, defer_embedding_wgrad_compute=True))
+            model = gpt()
+            for name in ("defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm"):
+                with (
+                    mock.patch.object(model.config, name, True),
+                    pytest.raises(ValueError, match=name),
+                ):
+                    fuse_loss(model)
             with pytest.raises(ValueError, match="vocab_size is 65, but the model has 64"):
-                fuse_loss(gpt(2), vocab_size=65)
+                fuse_loss(model, vocab_size=65)
             with pytest.raises(TypeError, match="holds no Megatron GPTModel"):
                 fuse_loss(torch.nn.Linear(1, 1))
-            model = fuse_loss(gpt(2))
-            layer = model.output_layer
-            call = functools.partial(model, step.tokens, POSITIONS, MASK, labels=step.labels)
+            assert "forward" not in vars(model)
+            layer, call = model.output_layer, functools.partial(fuse_loss(model), **step.batch)
             with layer.register_forward_hook(lambda *_: None):  # noqa: SIM117
                 with pytest.raises(ValueError, match="its output layer has a hook"):
                     call()
@@ -271,8 +289,105 @@ def test_what_it_cannot_do_exactly_is_refused(ranks):
             layer.gradient_accumulation_fusion, layer.weight.main_grad = True, layer.weight * 0
             with pytest.raises(ValueError, match="no DistributedDataParallel of Megatron's"):
                 call()
-            with mock.patch.object(GPTModel, "compute_language_model_loss", lambda self, z: z):  # noqa: SIM117
-                with pytest.raises(RuntimeError, match=r"supports megatron\.core 0\.16"):
-                    fuse_loss(model)
+
+    ranks.run(run)
+
+
+def test_what_a_forward_step_cannot_make_exact_is_refused(ranks):
+    def run():
+        step = Step(**MOE)
+        with step.on_ranks("torch fsdp", ep=2) as parts:  # noqa: SIM117
+            with pytest.raises(ValueError, match="mixes up the experts"):
+                fuse_loss(parts)
+        with step.on_ranks(None), pytest.raises(ValueError, match="has no wrapper"):
+            step.run(ForwardStep(next_batch))
+        with step.on_ranks() as (model,):
+            for get_batch, error, message in [
+                (lambda *_: (), TypeError, "must return a dict"),
+                (lambda *_: {}, ValueError, "must return labels"),
+                (lambda x, _: next(x) | {"loss_mask": torch.ones(3)}, ValueError, "has shape"),
+            ]:
+                with pytest.raises(error, match=message):
+                    step.run(ForwardStep(get_batch))
+            with pytest.raises(RuntimeError, match="pass it as forward_step_func"):
+                ForwardStep(next_batch)(iter(step.batches()), model)
+            with pytest.raises(RuntimeError, match="has not run"):
+                ForwardStep(next_batch).losses()
+
+    ranks.run(run)
+
+
+def test_experts_under_an_averaging_collective_are_exact_or_refused(ranks):
+    def run():
+        step = Step(**MOE)
+        with step.on_ranks(
+            "megatron fsdp", ep=2, settings={"average_in_collective": True}
+        ) as parts:
+            if VERSION < (0, 21):
+                with pytest.raises(ValueError, match="experts' gradients too large"):
+                    fuse_loss(parts)
+            else:
+                step.run(ForwardStep(next_batch))
+                step.check()
+
+    ranks.run(run)
+
+
+# Releases to come
+
+
+def with_a_new_parameter(stock):
+    return lambda self, *args, new=None, **options: stock(self, *args, **options)
+
+
+def with_a_softcap(stock):
+    return lambda self, labels, logits, **_: stock(self, labels, 30 * (logits / 30).tanh())
+
+
+def with_other_labels(stock):
+    return lambda *args, **options: stock(*args, **options | {"labels": options["labels"].flip(1)})
+
+
+def with_a_new_loss(stock):
+    return lambda self, x: MoEAuxLossAutoScaler.apply(stock(self, x), self.weight.sum())
+
+
+def with_another_mask(stock):
+    return lambda self, x, padding_mask, **options: stock(
+        self, x, padding_mask=~padding_mask, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change", "message"),
+    [
+        (GPTModel, "forward", with_a_new_parameter, None),
+        (ColumnParallelLinear, "forward", with_a_new_parameter, None),
+        (
+            GPTModel.__base__,
+            "compute_language_model_loss",
+            with_a_softcap,
+            "not a plain cross entropy",
+        ),
+        (GPTModel, "_postprocess", with_other_labels, "not a plain cross entropy"),
+        (TopKRouter, "gating", with_a_new_loss, "attaches a loss through MoEAuxLossAutoScaler"),
+        (TopKRouter, "routing", with_another_mask, "other tokens than padding_mask"),
+    ],
+)
+def test_a_release_works_unless_it_does_something_else(ranks, owner, name, change, message):
+    def run():
+        step = Step(**MOE | PADDING)
+        changed = mock.patch.object(owner, name, change(getattr(owner, name)))
+        with (
+            step.on_ranks(),
+            changed,
+            mock.patch.object(importlib.metadata, "version", return_value="0.99"),
+        ):
+            if message:
+                with pytest.raises((RuntimeError, ValueError), match=message):
+                    step.run(ForwardStep(next_batch))
+            else:
+                step.run(ForwardStep(next_batch))
+                step.check()
 
     ranks.run(run)

@@ -29,6 +29,13 @@ TASKS = {
     "SpeechSeq2Seq": (modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, 2),
     "ImageTextToText": (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, 15),
 }
+COMMON = {
+    "CausalLM": ["llama", "qwen3", "qwen3_moe", "mixtral", "gemma2", "cohere", "gpt2", "bart"],
+    "MaskedLM": ["bert", "roberta", "mobilebert"],
+    "Seq2SeqLM": ["t5", "bart"],
+    "SpeechSeq2Seq": ["whisper"],
+    "ImageTextToText": ["llava"],
+}
 # One scales each class, one calls log_softmax, and one reads its head's weight.
 UNFUSED = {"dory", "prophetnet", "xlm-prophetnet", "mobilebert"}
 RAISING = {"prophetnet", "xlm-prophetnet"}  # with smoothing, which their loss cannot take
@@ -145,8 +152,11 @@ def outcomes(name, task):
 
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("task", TASKS)
-def test_architectures(two_ranks, task, capsys):
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_architectures(two_ranks, task, every, capsys):
     (names, least), found = TASKS[task], {}
+    if not every:
+        names, least = COMMON[task], len(COMMON[task])
     for name in names:
         try:
             first, second = two_ranks.run(outcomes, name, task)

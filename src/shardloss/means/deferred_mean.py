@@ -48,6 +48,7 @@ class DeferredMean(StepMean):
     tensor([-0.2500])
     """
 
+    _scales_gradients = True
     _provisional = 1  # what the losses are divided by until the count is known
     _has_other_terms = False
     _given: tuple[tuple[Tensor, str], ...] = ()  # by the losses since the last backward
@@ -154,7 +155,7 @@ class DeferredMean(StepMean):
 
     def _new_watch(self, parameters: list[torch.nn.Parameter]) -> Watch:
         at_step = functools.partial(_refuse_unscaled, self._sums)
-        watch = Watch(self, parameters, at_step, self._settled, scales=True)
+        watch = Watch(self, parameters, at_step, self._settled, self._scales_gradients)
         watch.over = self._value is not None
         return watch
 

@@ -42,7 +42,7 @@ class GlobalMean(StepMean):
             counts `token_weight` alone, for losses without targets.
         weight, token_weight, ignore_index: As the loss gets them; `token_weight` is laid out like
             `targets`.
-        model: From which to read the data ranks: a model under DDP, FSDP or Megatron's DDP, one
+        model: From which to read the data ranks: a model under DDP, FSDP or Megatron's wrappers, one
             that accelerate has prepared, a LightningModule, a DeepSpeed engine, or a list of this
             rank's parts.
         group: The data ranks, as a process group or 1-D mesh. Without `model`, it needs
@@ -63,6 +63,7 @@ class GlobalMean(StepMean):
     tensor(2.)
     """
 
+    _scales_gradients = False
     _window: Window | None = None
     _tokens_scored = 0
 
@@ -132,7 +133,7 @@ class GlobalMean(StepMean):
 
     def _new_watch(self, parameters: list[torch.nn.Parameter]) -> Watch:
         at_step = functools.partial(_end_step, self._sums, self._own)
-        return Watch(self, parameters, at_step, self._settled, scales=False)
+        return Watch(self, parameters, at_step, self._settled, self._scales_gradients)
 
     def _checksum(self, layout: Layout, scored: Scored) -> None:
         return None

@@ -37,6 +37,6 @@ def gradients_of(
     distinct = dict.fromkeys(parameters)  # a tied weight is scaled once
     if any(hasattr(x, name) for x in distinct for name in _private.ZERO_MARKS):
         raise ValueError(_OUT_OF_REACH)
-    # Megatron moves them to `main_grad`.
-    found = [x for each in distinct for x in (each.grad, getattr(each, "main_grad", None))]
+    names = ("grad", "main_grad", "decoupled_grad")  # Megatron's wrappers move them to the last two
+    found = [getattr(each, name, None) for each in distinct for name in names]
     return [x for x in found if x is not None], any(x.requires_grad and x.numel() for x in distinct)

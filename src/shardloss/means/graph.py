@@ -1,7 +1,7 @@
 """Reads the autograd graph around a loss, to see what has been done with it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -58,13 +58,17 @@ def _with_ancestors(nodes: list[Node], parents: dict[Node, list[Node]]) -> set[N
     return found
 
 
-def first_parameter(start: Node) -> nn.Parameter | None:
-    waiting, seen = [start], {start}
+def all_nodes(start: Node | None) -> Iterator[Node]:
+    """`start` and all that it was made from, first inputs first."""
+    waiting = [] if start is None else [start]
+    seen = set(waiting)
     while waiting:
-        node = waiting.pop()
-        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-            return leaf
+        yield (node := waiting.pop())
         new = [x for x in inputs_of(node) if x not in seen]
         seen.update(new)
         waiting += reversed(new)
-    return None
+
+
+def first_parameter(start: Node) -> nn.Parameter | None:
+    leaves = (getattr(node, "variable", None) for node in all_nodes(start))
+    return next((leaf for leaf in leaves if isinstance(leaf, nn.Parameter)), None)

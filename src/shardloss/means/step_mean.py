@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from shardloss import _frames, _private
 from shardloss._checks import is_dtensor
 from shardloss.kernels.token_contract import RECORD_SIZE
-from shardloss.means import graph, ledger, loops
+from shardloss.means import graph, ledger, loops, megatron
 from shardloss.means.data_parallel import Model, modules_of, read_data_ranks
 from shardloss.means.watch import Watch
 from shardloss.sharding import collectives
@@ -53,6 +53,7 @@ class Scored(NamedTuple):
 class StepMean(abc.ABC):
     """A `normalizer` that adds up the losses it is given."""
 
+    _scales_gradients: ClassVar[bool]  # all of them, after the last backward
     # What pickles of earlier releases lack.
     _stage_axes: Axes = ()
     _world: Axes = ()  # if there are ranks besides, which must hold copies of the same tokens
@@ -76,6 +77,7 @@ class StepMean(abc.ABC):
         local: bool,
     ) -> None:
         ranks = read_data_ranks(model, group, grad_reduction, schedule, local)
+        megatron.check_attached_losses(modules_of(model, schedule), self._scales_gradients)
         self._axes, self._divisor, self._settled = ranks.axes, ranks.divisor, ranks.settled
         self._read_loss_divisor, self._schedule = ranks.loss_divisor, schedule
         if (stages := ranks.stages) is not None:
@@ -140,9 +142,12 @@ class StepMean(abc.ABC):
         if not self._watch.knows_parameters and not self._watch.passes:
             self._watch.add_parameter(graph.first_parameter(node))
         node.metadata[_MARK] = self._made_at
-        loss.register_hook(functools.partial(self._in_backward, expected, kind))
+        in_megatron = megatron.follow(loss)
+        loss.register_hook(functools.partial(self._in_backward, expected, kind, in_megatron))
 
-    def _in_backward(self, expected: float, kind: str, gradient: Tensor | None) -> Tensor | None:
+    def _in_backward(
+        self, expected: float, kind: str, in_megatron: bool, gradient: Tensor | None
+    ) -> Tensor | None:
         if gradient is None:
             return None
         running = loops.running_loops()
@@ -151,11 +156,14 @@ class StepMean(abc.ABC):
         factor = loops.correction(running, expected)
         if not _private.is_batched(gradient):
             # Distillation is often multiplied by its temperature's square, which may well be 4.
-            self._check_use(running, gradient, 1 if kind == "distillation" else factor)
+            correction = 1 if kind == "distillation" else factor
+            self._check_use(running, gradient, correction, in_megatron)
         self._watch.note_backward()
         return None if factor == 1 else gradient * factor
 
-    def _check_use(self, running: list[loops.Loop], gradient: Tensor, correction: float) -> None:
+    def _check_use(
+        self, running: list[loops.Loop], gradient: Tensor, correction: float, in_megatron: bool
+    ) -> None:
         """A caller who allows for the micro-batches too would have them count twice."""
         if self._use is None or self._use[0] != _private.backward_id():  # once for all its losses
             self._use = _private.backward_id(), graph.use_of(_frames.backward_roots(), self._is_own)
@@ -165,7 +173,8 @@ class StepMean(abc.ABC):
             faults.check("multiplied", close(share, torch.full_like(share, correction)), share)
             faults.settle(share)
         divided = use.divisions > sum(loop.in_graph for loop in running)
-        divided = divided and self._read_loss_divisor is None  # Megatron's own is not in sight
+        # The divisions of Megatron and of DeepSpeed's own loop are not in sight.
+        divided = divided and self._read_loss_divisor is None and not in_megatron
         self._note_use(use, loops.callers_share(running, gradient) if divided else None)
 
     def _is_own(self, node: torch.autograd.graph.Node) -> bool:
@@ -188,8 +197,10 @@ class StepMean(abc.ABC):
         """What a schedule or an engine is expected to divide this loss, or its gradients, by."""
         eager = not torch.compiler.is_compiling()
         # A checkpoint's second run is outside the framework's call, and must get the same.
-        if self._read_loss_divisor is not None and not _private.in_backward():
-            self._loss_divisor = self._read_loss_divisor()
+        # Megatron's schedules also run models that have none of its wrappers.
+        read = self._read_loss_divisor or (megatron.loss_divisor if eager else None)
+        if read is not None and not _private.in_backward():
+            self._loss_divisor = read()
         if eager and torch.is_grad_enabled() and not _private.in_backward():
             self._check_one_run(_frames.running_schedule())
         if self._schedule is None or not self._schedule.scale_grads:

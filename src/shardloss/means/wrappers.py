@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardloss import _frames, _private
+from shardloss import _private
+from shardloss.means import megatron
 
 
 class Reduction(NamedTuple):
@@ -105,33 +106,56 @@ def _before_deepspeeds_step(engine: Any, function: Callable[[], None]) -> None:
     reference, engine.step = weakref.WeakMethod(function), step
 
 
-def _megatron(module: Any) -> list[Reduction]:
-    group = module.dp_cp_group
-    sequence_shards = group.size() / module.dp_group.size()
-
-    def loss_divisor() -> float:
-        micro_batches = _frames.megatron_micro_batches()
-        return 1 if micro_batches is None else micro_batches / sequence_shards
-
-    divisor = 1 if module.config.calculate_per_token_loss else group.size()
+def _megatron_ddp(module: Any) -> list[Reduction]:
     buckets = (*module.bucket_groups, *module.expert_parallel_bucket_groups)
     busy = any(each.grad_reduce_handle is not None for each in buckets)
-    unfinished = "finish_grad_sync()" if busy else None
-    return [Reduction([group], divisor, loss_divisor, module.pp_group, unfinished)]
+    reduction = _megatron(module, module.dp_cp_group, module.pp_group)
+    return [reduction._replace(unfinished="finish_grad_sync()" if busy else None)]
 
 
+def _megatron_fsdp(module: Any) -> list[Reduction]:
+    megatron.check_experts_under_fsdp(module)
+    groups = megatron.process_groups(module)
+    index = getattr(module, "megatron_fsdp_dist_index", None)  # its second version has none
+    return [_megatron(module, index.get_dp_group() if index else groups.dp_cp, groups.pp)]
+
+
+def _megatron_torch_fsdp(module: Any) -> list[Reduction]:
+    if module.config.expert_model_parallel_size > 1:
+        raise ValueError(
+            "TorchFullyShardedDataParallel mixes up the experts of different ranks; with expert "
+            "parallelism use Megatron's DistributedDataParallel or FullyShardedDataParallel"
+        )
+    stages = megatron.process_groups(module).pp
+    # It leaves the reduction to FSDP2, which does not know of calculate_per_token_loss.
+    return [
+        each._replace(loss_divisor=megatron.loss_divisor, stages=stages, settled=False)
+        for each in _fsdp2(module.module)
+    ]
+
+
+def _megatron(module: Any, group: dist.ProcessGroup, stages: dist.ProcessGroup) -> Reduction:
+    divisor = 1 if module.config.calculate_per_token_loss else group.size()
+    return Reduction([group], divisor, megatron.loss_divisor, stages)
+
+
+_MEGATRON_FSDP = "megatron.core.distributed.fsdp.mcore_fsdp_adapter"
 _WRAPPERS = {
     ("torch.nn.parallel", "DistributedDataParallel"): _ddp,
     ("torch.distributed.fsdp", "FullyShardedDataParallel"): _fsdp1,
     ("torch.distributed.fsdp", "FSDPModule"): _fsdp2,
     ("deepspeed", "DeepSpeedEngine"): _deepspeed,
-    ("megatron.core.distributed", "DistributedDataParallel"): _megatron,
+    ("megatron.core.distributed", "DistributedDataParallel"): _megatron_ddp,
+    ("megatron.core.distributed", "TorchFullyShardedDataParallel"): _megatron_torch_fsdp,
+    (_MEGATRON_FSDP, "FullyShardedDataParallel"): _megatron_fsdp,  # later, a function
+    (_MEGATRON_FSDP, "FullyShardedDataParallelV1"): _megatron_fsdp,
+    (_MEGATRON_FSDP, "FullyShardedDataParallelV2"): _megatron_fsdp,
 }
 
 
 def _loaded() -> dict[Any, Callable[[Any], list[Reduction]]]:
     found = {getattr(sys.modules.get(x), name, None): f for (x, name), f in _WRAPPERS.items()}
-    return {wrapper: read for wrapper, read in found.items() if wrapper is not None}
+    return {wrapper: read for wrapper, read in found.items() if isinstance(wrapper, type)}
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

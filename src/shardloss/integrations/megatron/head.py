@@ -1,0 +1,91 @@
+"""Runs a model's output layer and its cross entropy as one."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from shardloss.linear.logits import LinearLogits
+from shardloss.losses.token_stats import token_stats
+from shardloss.sharding.vocab import Vocab
+
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+
+
+class Scores(NamedTuple):
+    """Each is ``[batch, seq]``, like the labels."""
+
+    losses: Tensor
+    argmax: Tensor | None
+
+
+@dataclasses.dataclass(eq=False)
+class Head:
+    model: "GPTModel"
+    vocab_size: int
+    workspace_bytes: int | None
+
+    def __call__(
+        self, hidden: Tensor, labels: Tensor, *, argmax: bool = False, detached: bool = False
+    ) -> Scores:
+        """`hidden` is ``[seq, batch, features]``. With `detached`, the weight gets no gradient."""
+        model, layer = self.model, self.model.output_layer
+        tied = model.share_embeddings_and_output_weights
+        weight = model.shared_embedding_or_output_weight() if tied else None
+        # A real call of the layer, since the hooks of FSDP gather its weight around that.
+        layer.forward = functools.partial(self._in_layer, labels, argmax, detached)
+        try:
+            return Scores(*layer(hidden, weight=weight))
+        finally:
+            del layer.forward
+
+    def score(
+        self, logits: Tensor | LinearLogits, labels: Tensor, vocab: Vocab, argmax: bool
+    ) -> Scores:
+        config = self.model.config
+        scale = config.mup_output_mult if getattr(config, "use_mup", False) else 1
+        stats = token_stats(
+            logits,
+            labels.T.clamp(min=-1),
+            ignore_index=-1,
+            argmax=argmax,
+            temperature=1 / scale,
+            vocab=vocab,
+        )
+        assert stats.logprob is not None
+        return Scores(
+            -stats.logprob.T.contiguous(), None if stats.argmax is None else stats.argmax.T
+        )
+
+    def _in_layer(
+        self, labels: Tensor, argmax: bool, detached: bool, hidden: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+        layer, group = self.model.output_layer, self.model.output_layer.tp_group
+        weight = layer.weight if weight is None else weight
+        _expect_plain_gradient(weight, layer.gradient_accumulation_fusion)
+        if layer.sequence_parallel:  # this gather's backward sums the hidden gradient
+            hidden = gather_from_sequence_parallel_region(hidden, True, group=group)
+        logits = LinearLogits(
+            hidden,
+            weight.detach() if detached else weight,
+            layer.bias,
+            hidden_grad="partial" if layer.sequence_parallel else "reduce",
+            workspace_bytes=self.workspace_bytes,
+        )
+        vocab = Vocab(self.vocab_size, group, group.rank() * len(weight))
+        scores = self.score(logits, labels, vocab, argmax)
+        return scores.losses, scores.argmax
+
+
+def _expect_plain_gradient(weight: Tensor, accumulation_fusion: bool) -> None:
+    if hasattr(weight, "grad_added_to_main_grad"):
+        vars(weight)["zero_out_wgrad"] = True  # or after an unfused call, DDP would drop ours
+    elif accumulation_fusion and hasattr(weight, "main_grad"):
+        raise ValueError(
+            "the output weight has a main_grad, but no DistributedDataParallel of Megatron's "
+            "moves gradients there; wrap the model, or turn off gradient_accumulation_fusion"
+        )
