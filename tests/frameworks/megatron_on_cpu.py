@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.distributed.fsdp import mcore_fsdp_adapter
 from megatron.core.tensor_parallel import layers, random
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -107,6 +108,7 @@ def parallel(tensor, stages=1, **layout):
         (torch.cuda, "current_device", lambda: _Cpu("cpu")),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "get_rng_state", torch.get_rng_state),
+        (mcore_fsdp_adapter, "TELinear", ()),
         (dist, "new_group", _new_group),
         (dist, "all_to_all_single", _all_to_all),
         (random, "_get_all_rng_states", tuple),

@@ -284,7 +284,7 @@ def test_what_it_cannot_fuse_is_refused(ranks):
                 with pytest.raises(ValueError, match="its output layer has a hook"):
                     call()
             with mock.patch.object(layer, "forward", layer.forward):  # noqa: SIM117
-                with pytest.raises(ValueError, match="forward of its ColumnParallelLinear is not"):
+                with pytest.raises(ValueError, match="with a forward of its own"):
                     call()
             layer.gradient_accumulation_fusion, layer.weight.main_grad = True, layer.weight * 0
             with pytest.raises(ValueError, match="no DistributedDataParallel of Megatron's"):

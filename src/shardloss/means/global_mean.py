@@ -42,9 +42,9 @@ class GlobalMean(StepMean):
             counts `token_weight` alone, for losses without targets.
         weight, token_weight, ignore_index: As the loss gets them; `token_weight` is laid out like
             `targets`.
-        model: From which to read the data ranks: a model under DDP, FSDP or Megatron's wrappers, one
-            that accelerate has prepared, a LightningModule, a DeepSpeed engine, or a list of this
-            rank's parts.
+        model: From which to read the data ranks: a model under DDP, FSDP or a Megatron wrapper,
+            one that accelerate has prepared, a LightningModule, a DeepSpeed engine, or a list of
+            this rank's parts.
         group: The data ranks, as a process group or 1-D mesh. Without `model`, it needs
             `grad_reduction`.
         grad_reduction: ``"mean"`` if gradients are averaged over `group`, ``"sum"`` if added.

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardloss import _frames, _private
+from shardloss import _frames
 from shardloss._checks import as_integer
-from shardloss.integrations.hooks import say_if_untested
-from shardloss.integrations.megatron import trial
-from shardloss.integrations.megatron.head import Head
+from shardloss.integrations.megatron.head import Head, why_not_a_matmul
 from shardloss.integrations.megatron.routers import WeighedRouter
 from shardloss.integrations.megatron.targets import Targets
+from shardloss.integrations.megatron.trial import MEGATRON, check_end
 from shardloss.means import megatron
 from shardloss.means.wrappers import reductions_in
 
@@ -36,7 +35,6 @@ _REFUSED_OPTIONS = {
     "mtp_kl_loss_weight": "needs the logits",
     "overlap_moe_expert_parallel_comm": "goes round the model's forward",
 }
-_WRAPPERS_HOOKS = ("torch.distributed.", "megatron.core.distributed.")
 
 
 def fuse_loss(
@@ -47,15 +45,14 @@ def fuse_loss(
     A negative label gets a loss of zero. What cannot be fused exactly raises a `ValueError`.
 
     Args:
-        model: A GPTModel or HybridModel, a wrapper around one, or a list of a rank's virtual stages.
+        model: A GPTModel or HybridModel, a wrapper around one, or a list of virtual stages.
         vocab_size: The true class count, to keep padding out of the softmax. By default padded
             rows are classes, as in Megatron's own loss.
         workspace_bytes: As in `shardloss.LinearLogits`.
     """
     if importlib.util.find_spec("megatron") is None:
         raise ModuleNotFoundError(
-            f"megatron.core is not installed; shardloss supports {trial.DISTRIBUTION} "
-            f"{trial.OLDEST} to {trial.NEWEST}",
+            f"megatron-core is not installed; shardloss supports {MEGATRON.versions}",
             name="megatron.core",
         )
     given = model if isinstance(model, (list, tuple)) else [model]
@@ -129,8 +126,8 @@ class FusedForward:
             return self._stock(*args, **kwargs)
         _check_fusable(model)  # adapters and hooks may have come since
         if not self._tried:
-            trial.check_end(self.head, labels.device)
-            say_if_untested(trial.DISTRIBUTION, trial.OLDEST, trial.NEWEST)
+            check_end(self.head, labels.device)
+            MEGATRON.say_if_untested()
             self._tried = True
 
         def end(hidden_states: Tensor, **context: object) -> Tensor:
@@ -164,7 +161,6 @@ def _check_fusable(model: "GPTModel") -> None:
 
 def _obstacle(model: "GPTModel") -> str | None:
     from megatron.core.models.common.language_module.language_module import LanguageModule
-    from megatron.core.tensor_parallel import ColumnParallelLinear
 
     for name, reason in _REFUSED_OPTIONS.items():
         if getattr(model.config, name, None):
@@ -175,19 +171,10 @@ def _obstacle(model: "GPTModel") -> str | None:
         return "something else has replaced its forward"
     if not model.post_process:
         return None
-    layer = model.output_layer
-    for module, cls, name in (
-        (layer, ColumnParallelLinear, "forward"),
-        (model, LanguageModule, "compute_language_model_loss"),
-    ):
-        if name in vars(module) or getattr(type(module), name, None) is not getattr(
-            cls, name, None
-        ):
-            return f"the {name} of its {type(module).__name__} is not Megatron's own"
-    hooks = [getattr(hook, "func", hook) for hook in _private.output_hooks(layer)]
-    if not all(getattr(hook, "__module__", "").startswith(_WRAPPERS_HOOKS) for hook in hooks):
-        return "its output layer has a hook, which would need the logits"
-    return None
+    name = "compute_language_model_loss"
+    if name in vars(model) or getattr(type(model), name) is not getattr(LanguageModule, name):
+        return f"its {name} is not Megatron's own"
+    return why_not_a_matmul(model.output_layer)
 
 
 def _checked(model: "GPTModel", losses: Tensor) -> Tensor:

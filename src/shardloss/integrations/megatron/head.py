@@ -4,14 +4,17 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from shardloss import _private
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.token_stats import token_stats
 from shardloss.sharding.vocab import Vocab
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
+
+_WRAPPERS = ("torch.distributed.", "megatron.core.distributed.")  # their hooks change no output
 
 
 class Scores(NamedTuple):
@@ -44,14 +47,12 @@ class Head:
     def score(
         self, logits: Tensor | LinearLogits, labels: Tensor, vocab: Vocab, argmax: bool
     ) -> Scores:
-        config = self.model.config
-        scale = config.mup_output_mult if getattr(config, "use_mup", False) else 1
         stats = token_stats(
             logits,
             labels.T.clamp(min=-1),
             ignore_index=-1,
             argmax=argmax,
-            temperature=1 / scale,
+            temperature=1 / logit_scale(self.model),
             vocab=vocab,
         )
         assert stats.logprob is not None
@@ -79,6 +80,22 @@ class Head:
         vocab = Vocab(self.vocab_size, group, group.rank() * len(weight))
         scores = self.score(logits, labels, vocab, argmax)
         return scores.losses, scores.argmax
+
+
+def logit_scale(model: "GPTModel") -> float:
+    return float(model.config.mup_output_mult if getattr(model.config, "use_mup", False) else 1)
+
+
+def why_not_a_matmul(layer: nn.Module) -> str | None:
+    """What keeps a model's output layer from being fused, if anything."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    if type(layer).forward is not ColumnParallelLinear.forward or "forward" in vars(layer):
+        return f"its output layer is a {type(layer).__name__} with a forward of its own"
+    hooks = [getattr(hook, "func", hook) for hook in _private.output_hooks(layer)]
+    if not all(getattr(hook, "__module__", "").startswith(_WRAPPERS) for hook in hooks):
+        return "its output layer has a hook on its output"
+    return None
 
 
 def _expect_plain_gradient(weight: Tensor, accumulation_fusion: bool) -> None:

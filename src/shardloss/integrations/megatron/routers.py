@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from shardloss.integrations.megatron.trial import changed
+from shardloss.integrations.megatron.trial import MEGATRON
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -24,7 +24,7 @@ class WeighedRouter:
 
     def __init__(self, router: "TopKRouter", depths: list[int], device: torch.device) -> None:
         if missing := [x for x in (_Z_LOSS, _BALANCE) if not hasattr(type(router), x)]:
-            raise changed(f"{type(router).__name__} has no {missing[0]}")
+            raise MEGATRON.changed(f"{type(router).__name__} has no {missing[0]}")
         self.router, self.depths = router, depths  # those whose tokens it routes
         # For a token's z-loss without a padding mask and with one, and for a balance loss. It is
         # written in place, since a CUDA graph may have captured the router.

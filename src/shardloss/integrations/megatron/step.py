@@ -15,7 +15,7 @@ from shardloss.integrations.megatron.fuse import (
     is_language_model,
 )
 from shardloss.integrations.megatron.routers import routers_of
-from shardloss.integrations.megatron.trial import changed
+from shardloss.integrations.megatron.trial import MEGATRON
 from shardloss.means import graph, megatron
 from shardloss.means.data_parallel import read_data_ranks
 from shardloss.means.step_mean import default_device, size_of
@@ -147,7 +147,9 @@ class _Stage:
             )
         for name in _attached_in(output):
             if config.calculate_per_token_loss or name.startswith(("MoE", "MTP")):
-                raise changed(f"the model attaches a loss through {name}, which is not weighed")
+                raise MEGATRON.changed(
+                    f"the model attaches a loss through {name}, which is not weighed"
+                )
         self._is_checked = True
 
 

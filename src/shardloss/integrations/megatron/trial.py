@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardloss.integrations.hooks import installed_version
+from shardloss.integrations.hooks import Framework
 from shardloss.integrations.megatron.head import Head
 from shardloss.integrations.megatron.targets import targets_by_depth
 from shardloss.sharding import collectives
@@ -17,20 +17,13 @@ from shardloss.sharding.vocab import Vocab
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
 
-DISTRIBUTION, OLDEST, NEWEST = "megatron-core", "0.16", "0.21"
+MEGATRON = Framework("megatron-core", "0.16 to 0.21")
 _LENGTH, _CLASSES = 16, 128  # on each rank
 _STATEFUL_OPTIONS = (
     "mtp_loss_early_backward",
     "fine_grained_activation_offloading",
     "moe_paged_stash",
 )
-
-
-def changed(problem: str) -> RuntimeError:
-    return RuntimeError(
-        f"Megatron's hook has changed: {problem}. shardloss supports {DISTRIBUTION} {OLDEST} to "
-        f"{NEWEST}, and this is {installed_version(DISTRIBUTION)}"
-    )
 
 
 def check_end(head: Head, device: torch.device) -> None:
@@ -45,7 +38,7 @@ def check_end(head: Head, device: torch.device) -> None:
             stock = _stock_losses(model, logits, labels)
             (stock_gradient,) = torch.autograd.grad(stock.sum(), logits)
         except Exception as error:
-            raise changed(f"the model's end cannot be tried out ({error!r})") from error
+            raise MEGATRON.changed(f"the model's end cannot be tried out ({error!r})") from error
         ours = [
             head.score(part, each.labels, vocab, argmax=False).losses * each.weights
             for part, each in zip(
@@ -59,7 +52,7 @@ def check_end(head: Head, device: torch.device) -> None:
     differs |= ~torch.isclose(stock, ours[0], rtol=1e-3, atol=1e-3).all()
     axes = [x for each in (group, model.pg_collection.cp) for x in collectives.axes_of_group(each)]
     if collectives.all_reduce(differs.float().view(1), tuple(axes)):
-        raise changed("what follows the model's output layer is not a plain cross entropy")
+        raise MEGATRON.changed("what follows the model's output layer is not a plain cross entropy")
 
 
 class _StandIn:

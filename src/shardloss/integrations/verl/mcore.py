@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardloss import _private
+from shardloss.integrations.megatron.head import logit_scale, why_not_a_matmul
 
 _RUNNING: contextvars.ContextVar[Any] = contextvars.ContextVar("the GPTModel", default=None)
-_WRAPPERS = ("torch.distributed.", "megatron.core.distributed.")  # their hooks change no output
 # The options by which the bridges' configs change the logits, and the value that does not.
 _CHANGES = {
     "final_logit_softcapping": 0,
@@ -32,7 +32,7 @@ def follow(model: nn.Module) -> None:
         dist.all_gather_object(problems, problems[0], group)
     if problem := next(filter(None, problems), None):
         raise ValueError(
-            f"verl's fused kernels read only the output layer's weight, but {problem}; "
+            f"verl's fused kernels read only the weight of a model's head, but {problem}; "
             "set model.use_fused_kernels=False"
         )
     for each in last:
@@ -45,10 +45,9 @@ def rest_of_head(hidden: Tensor) -> tuple[Tensor | None, float, str]:
     model = _RUNNING.get()
     if model is None:
         return None, 1.0, "partial"  # as verl's own kernel
-    layer, config = model.output_layer, model.config
-    scale = config.mup_output_mult if getattr(config, "use_mup", False) else 1.0
+    layer, scale = model.output_layer, logit_scale(model)
     # The backward of verl's sequence-parallel gather sums the hidden gradient.
-    is_summed = config.sequence_parallel or _comes_from_a_copy(hidden)
+    is_summed = model.config.sequence_parallel or _comes_from_a_copy(hidden)
     return None if layer.skip_bias_add else layer.bias, scale, "partial" if is_summed else "reduce"
 
 
@@ -61,20 +60,14 @@ def _comes_from_a_copy(hidden: Tensor) -> bool:
 
 def _problem_with(model: Any) -> str | None:
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    layer, end = model.output_layer, _private.GPT_POSTPROCESS
+    end = _private.GPT_POSTPROCESS
     if getattr(type(model), end, None) is not getattr(GPTModel, end, None):
         return f"{type(model).__name__} makes its logits in a {end} of its own"
-    if type(layer).forward is not ColumnParallelLinear.forward or "forward" in vars(layer):
-        return f"that layer is a {type(layer).__name__} with a forward of its own"
-    hooks = [getattr(hook, "func", hook) for hook in _private.output_hooks(layer)]
-    if not all(getattr(hook, "__module__", "").startswith(_WRAPPERS) for hook in hooks):
-        return "that layer has a hook on its output"
     for name, neutral in _CHANGES.items():
         if (value := getattr(model.config, name, None)) not in (None, neutral):
             return f"the model has {name}={value}"
-    return None
+    return why_not_a_matmul(model.output_layer)
 
 
 def _enter(model: nn.Module, args: object) -> None:
