@@ -122,8 +122,8 @@ def count(forward):
     """The `Work` of ``forward().backward()`` on meta tensors."""
     tally = _Tally()
 
-    def launch(kernel, *args, **kwargs):
-        name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=True))
+    def launch(kernel, **given):
+        name = kernel.fn.__name__
         tally.launches.append(f"triton {name}")
         if name == "matmul_stats":
             tally.flops += 2 * given["count"] * given["width"] * given["features"]

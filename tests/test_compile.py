@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
@@ -216,8 +217,9 @@ class _Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "shardloss":
-            copies = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]
-            self.first.setdefault(op, copies)
+            self.first.setdefault(
+                op, tree_map_only(torch.Tensor, lambda x: x.detach().clone(), args)
+            )
         return op(*args, **(kwargs or {}))
 
 
@@ -242,7 +244,7 @@ def test_every_op_passes_opcheck(ranks):
             ctc._losses_and_gradient(
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False
             )
-            patch.setattr(_private, "is_traced", lambda tensor: True)  # so the loop runs as an op
+            patch.setattr(_private, "is_traced", lambda tensor: True)  # so each pass runs as an op
             # These logits fill the buffer that keeps them, whose padding would hold anything.
             sl.linear_cross_entropy(args[0], args[1].repeat(8, 1)[:64], args[3] % 9, z_loss=0.1)
             sl.linear_cross_entropy(*args[:2], args[3], reduction="none").sum().backward()

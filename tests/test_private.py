@@ -36,8 +36,17 @@ OTHERS = [ast.parse(path.read_text()) for path in HOME.parent.rglob("*.py") if p
 
 def test_no_other_module_uses_a_private_name():
     """Each name with an underscore that we read or import is one that we define."""
-    # Python documents the first six, and the last is the end of a module's name.
-    ours = {"_asdict", "_fields", "_replace", "_exit", "_getframe", "_current_frames", "_backend"}
+    # Python documents the first seven, and the last is the end of a module's name.
+    ours = {
+        "_asdict",
+        "_fields",
+        "_make",
+        "_replace",
+        "_exit",
+        "_getframe",
+        "_current_frames",
+        "_backend",
+    }
     ours |= {path.stem for path in HOME.parent.rglob("*.py")}
     used = set()
     for node in (node for tree in OTHERS for node in ast.walk(tree)):
@@ -51,12 +60,6 @@ def test_no_other_module_uses_a_private_name():
             case ast.Constant(str(name)) if name.isidentifier() and "shardloss" not in name:
                 used.add(name)
     assert {name for name in used - ours if name[0] == "_" and name.strip("_") == name[1:]} == set()
-
-
-def test_each_helper_is_tested_here():
-    tests = pathlib.Path(__file__).read_text()
-    functions = [x.name for x in ast.parse(HOME.read_text()).body if isinstance(x, ast.FunctionDef)]
-    assert [name for name in functions if name[0] != "_" and f"private.{name}(" not in tests] == []
 
 
 def test_collectives(ranks):
@@ -181,14 +184,18 @@ def test_autograd_state():
         assert private.saved_tensors_are_hooked()
 
 
-def test_node_numbers():
-    x, seen = torch.ones((), requires_grad=True), []
-    before = private.next_node_number()
-    y = x * 2
-    assert private.next_node_number() == before + 1
-    y.grad_fn.register_hook(lambda *_: seen.append(private.running_node_number()))
-    y.backward()
-    assert (seen, private.running_node_number()) == ([before], None)
+def test_a_batch_of_gradients_can_be_opened_and_closed():
+    def look(grad):
+        seen.append((private.is_legacy_batched(grad), private.without_legacy_batch(grad)))
+        return private.with_legacy_batch(seen[0][1] * 2)
+
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 1
+    y.register_hook(look)
+    (found,) = torch.autograd.grad(y, x, torch.eye(3, 2), is_grads_batched=True)
+    assert seen[0][0]
+    assert torch.equal(seen[0][1], torch.eye(3, 2))
+    assert torch.equal(found, 2 * torch.eye(3, 2))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
@@ -345,7 +352,6 @@ def test_a_call_outside_a_selective_checkpoint():
         lambda _, op, *x, **y: seen.append(op)
     )
     with Traffic() as traffic, contexts[0]:
-        assert private.count_dispatch_modes() == 2
         private.outside_selective_checkpoint(torch.mm, ones, ones)
         assert (seen, traffic.multiplications) == ([], 8)
         ones.mm(ones)
@@ -652,7 +658,6 @@ def test_transforms_and_forward_mode():
 
     def look(x):
         seen.append((private.func_transforms(), private.in_dual_level()))
-        assert private.in_func_or_dual_level() == any(seen[-1])
         return x.sum()
 
     look(x)

@@ -10,12 +10,13 @@ from shardloss.fusion.fuse import fuse_head, unfuse_head
 from shardloss.kernels.backends import use_backend
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.cross_entropy import cross_entropy
-from shardloss.losses.distillation import TopK, distillation_loss
+from shardloss.losses.distillation import distillation_loss
 from shardloss.losses.linear_cross_entropy import linear_cross_entropy
 from shardloss.losses.modules import CrossEntropyLoss, NLLLoss
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.losses.reduce_tokens import reduce_tokens
 from shardloss.losses.shift import shift_labels
+from shardloss.losses.sparse_teacher import TopK
 from shardloss.losses.token_loss import token_loss
 from shardloss.losses.token_stats import TokenStats, token_stats
 from shardloss.losses.top_k import top_k

@@ -3,11 +3,14 @@
 import numbers
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int64, torch.int32, torch.uint8)
@@ -15,7 +18,7 @@ INDICES = (torch.int64, torch.int32, torch.uint8)
 SMALLEST, LARGEST = 1e-30, 1e30
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     # Importing DTensor takes most of a second, which users of plain tensors should not pay.
     if type(value) is Tensor or not isinstance(value, Tensor):
         return False
@@ -30,24 +33,26 @@ def wants_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
-def check_tensor(name: str, value: Any) -> None:
+def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
+    return value
 
 
-def check_floats(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor) or value.dtype not in FLOATS:
-        check_tensor(name, value)
+def check_floats(name: str, value: object) -> Tensor:
+    tensor = check_tensor(name, value)
+    if tensor.dtype not in FLOATS:
         raise TypeError(
-            f"{name} must be float64, float32, bfloat16 or float16, got {value.dtype}; "
+            f"{name} must be float64, float32, bfloat16 or float16, got {tensor.dtype}; "
             "convert it with .float()"
         )
+    return tensor
 
 
-def check_indices(name: str, value: Any) -> None:
-    check_tensor(name, value)
-    if value.dtype not in INDICES:
-        raise TypeError(not_indices(name, value))
+def check_indices(name: str, value: object) -> None:
+    tensor = check_tensor(name, value)
+    if tensor.dtype not in INDICES:
+        raise TypeError(not_indices(name, tensor))
 
 
 def not_indices(name: str, value: Tensor) -> str:
@@ -64,7 +69,7 @@ def as_integer(name: str, value: object, *, least: int | None = None) -> int:
         raise TypeError(f"{name} must be an int, got {value!r}")
     if least is not None and not value >= least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
-    return value  # type: ignore[return-value]
+    return cast(int, value)
 
 
 def as_number(name: str, value: object, *, zero: bool = False, most: float = LARGEST) -> float:
@@ -84,8 +89,9 @@ def as_number(name: str, value: object, *, zero: bool = False, most: float = LAR
 
 def _python_scalar(value: object) -> object:
     """torch.compile shows a NumPy scalar as an array."""
-    is_numpy = isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0
-    return value.item() if is_numpy else value  # type: ignore[attr-defined]
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
+        return value.item()
+    return value
 
 
 def may_change(number: float) -> bool:
@@ -97,6 +103,6 @@ def may_change(number: float) -> bool:
     return not has_static_value(number)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")

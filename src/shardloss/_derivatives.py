@@ -4,7 +4,6 @@ Autograd cannot see into them, so any other would silently come out as zero.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +18,15 @@ _FORWARD_MODE = (
 )
 
 
-def refuse_transforms(arguments: Iterable[Any], can_map: bool = False) -> None:
+def under_transform() -> bool:
+    return bool(_private.func_transforms()) or _private.in_dual_level()
+
+
+def refuse_transforms(arguments: Iterable[object], can_map: bool = False) -> None:
     """For the start of a call. If it `can_map`, vmap may run it where no gradient is wanted."""
-    transforms = _private.func_transforms()
-    if not (transforms or _private.in_dual_level()):
+    if not under_transform():
         return
+    transforms = _private.func_transforms()
     blind = torch.compiler.is_compiling()  # to what a tensor wraps
     tensors = [torch.func.debug_unwrap(x) for x in arguments if not blind and isinstance(x, Tensor)]
     if "jvp" in transforms:
@@ -43,7 +46,7 @@ def refuse_transforms(arguments: Iterable[Any], can_map: bool = False) -> None:
         )
 
 
-def refuse_double_backward(*upstream: Tensor | None) -> None:
+def refuse_double_backward(*grads: Tensor | None) -> None:
     """For the start of a backward, where gradients are on only under ``create_graph=True``."""
     if torch.compiler.is_compiling():
         return
@@ -52,12 +55,12 @@ def refuse_double_backward(*upstream: Tensor | None) -> None:
             "shardloss does not support double backward; call backward without create_graph=True"
         )
     if _private.in_dual_level():
-        _refuse_duals(upstream)
+        _refuse_duals(grads)
 
 
-def refuse_to_spread(upstream: Tensor | None) -> None:
+def refuse_to_spread(grad: Tensor | None) -> None:
     """For a sum's gradient as it reaches one rank's term. Its own would lack the other terms."""
-    if upstream is not None and upstream.requires_grad:
+    if grad is not None and grad.requires_grad:
         refuse_double_backward()
 
 
@@ -65,12 +68,6 @@ def allow_first_order_only(tensor: Tensor) -> None:
     """For a result of plain torch, made so that only its first derivatives are right."""
     if not torch.compiler.is_compiling() and tensor.requires_grad:
         tensor.register_hook(refuse_double_backward)
-
-
-def savable(tensor: Tensor) -> Tensor:
-    """For backward. An inference tensor has no version to check, so it is copied."""
-    copies = not torch.compiler.is_compiling() and tensor.is_inference()
-    return tensor.clone() if copies else tensor
 
 
 def _refuse_duals(tensors: Iterable[Tensor | None]) -> None:

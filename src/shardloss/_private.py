@@ -7,13 +7,17 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 
 def runs_while_tracing(function: _Function) -> _Function:
@@ -67,8 +71,27 @@ def is_batched(gradient: Tensor | None) -> bool:
     """Whether autograd is running several upstream gradients at once, as for a Jacobian."""
     if gradient is None or torch.compiler.is_compiling():
         return False
-    kinds = torch._C._functorch
-    return kinds.is_legacy_batchedtensor(gradient) or kinds.is_batchedtensor(gradient)
+    return is_legacy_batched(gradient) or torch._C._functorch.is_batchedtensor(gradient)
+
+
+# `is_grads_batched` runs under the vmap that came before `torch.func`'s. This is its dispatch key.
+LEGACY_BATCHING = "Batched"
+_LEGACY_LEVEL = 1  # only a second derivative would nest it
+
+
+def is_legacy_batched(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def without_legacy_batch(tensor: Tensor) -> Tensor:
+    """With the batch, if it has one, as its first dimension."""
+    if not is_legacy_batched(tensor):
+        return tensor
+    return torch._remove_batch_dim(tensor, _LEGACY_LEVEL, 0, 0)
+
+
+def with_legacy_batch(tensor: Tensor) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, _LEGACY_LEVEL)
 
 
 def in_backward() -> bool:
@@ -129,17 +152,6 @@ def was_a_number(operand: Tensor | float) -> bool:
     )
 
 
-def next_node_number() -> int:
-    """Each thread numbers the autograd nodes that it makes, in order."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def running_node_number() -> int | None:
-    """The number of the node whose backward is running in this thread."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
-
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
@@ -149,11 +161,10 @@ def saved_tensors_are_hooked() -> bool:
     return saved_tensor_hooks() is not None
 
 
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-
-
-def outside_selective_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+def outside_selective_checkpoint(function: Callable[..., _Result], *args: object) -> _Result:
     """Call it unseen by a checkpoint's policy, which could keep a buffer that is written again."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return function(*args)
     from torch.utils import _python_dispatch as modes
     from torch.utils import checkpoint
 
@@ -208,12 +219,6 @@ def func_transforms() -> tuple[str, ...]:
 def in_dual_level() -> bool:
     """Whether forward-mode differentiation is on."""
     return torch.autograd.forward_ad._current_level >= 0
-
-
-def in_func_or_dual_level() -> bool:
-    """Either of the two above, in one quick call."""
-    dual = torch.autograd.forward_ad._current_level >= 0
-    return dual or torch._C._are_functorch_transforms_active()
 
 
 def is_eager() -> bool:
@@ -287,7 +292,7 @@ def is_strided_shard(placement: Any) -> bool:
     return isinstance(placement, _StridedShard)
 
 
-def moved_shard(placement: Any, dim: int) -> Any:
+def moved_shard(placement: Any, dim: int) -> "Placement":
     """A `Shard` or strided shard, on another tensor dimension."""
     from torch.distributed.tensor.placement_types import Shard, _StridedShard
 

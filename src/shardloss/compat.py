@@ -1,17 +1,20 @@
 """For teams that leave DTensor and must reproduce their loss curve bit for bit."""
 
-from typing import Any
+import functools
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardloss._autograd import Context
 from shardloss._checks import as_integer, check_choice, check_tensor
 from shardloss._derivatives import refuse_double_backward, refuse_transforms
 from shardloss.kernels.contract import locate
 from shardloss.kernels.token_contract import NO_TARGET
-from shardloss.losses.arguments import Call, class_indices, open_input
+from shardloss.losses.call import Call, Options
+from shardloss.losses.prepare import open_input
+from shardloss.losses.tokens import class_indices
 from shardloss.losses.typecheck import typechecked
 from shardloss.sharding.collectives import all_reduce
 from shardloss.sharding.layout import Layout
@@ -47,19 +50,19 @@ def loss_parallel_cross_entropy(
     ignore_index = as_integer("ignore_index", ignore_index)
     check_tensor("logits", logits)
     refuse_transforms([logits])
-    options: Any = {"ignore_index": ignore_index, "reduction": reduction, "class_dim": -1}
-    call = Call(logits, labels, {"logprob": -1.0}, vocab=Vocab(vocab_size, group), **options)
-    return typechecked(_run, call)  # type: ignore[no-any-return]
+    vocab = Vocab(vocab_size, group)
+    options = Options(ignore_index=ignore_index, reduction=reduction, class_dim=-1, vocab=vocab)
+    call = Call(logits, labels, options, {"logprob": -1.0})
+    return typechecked(functools.partial(_run, logits, vocab.size, group.size()), call)
 
 
-def _run(call: Any) -> Tensor:
-    logits, vocab_size, group = call.input, call.vocab.size, call.vocab.group
-    _, layout = open_input(logits, -1, call.vocab)
+def _run(logits: Tensor, vocab_size: int, ranks: int, call: Call) -> Tensor:
+    _, layout = open_input(logits, -1, call.options.vocab)
     classes = layout.classes
     if logits.is_cpu and torch.is_autocast_enabled("cpu") and logits.dtype != torch.float64:
         logits = logits.float()  # as autocast does before F.cross_entropy
     labels = class_indices(call, layout, None).targets
-    share = smaller(-(-vocab_size // group.size()), larger(vocab_size - classes.start, 0))
+    share = smaller(-(-vocab_size // ranks), larger(vocab_size - classes.start, 0))
     if classes.columns != share:
         layout.reject(
             f"logits has {classes.columns} classes, but this rank's chunk of vocab_size "
@@ -67,7 +70,7 @@ def _run(call: Any) -> Tensor:
         )
     logprobs, losses = _forward(logits.detach(), labels, layout)
     losses = _Losses.apply(logits, logprobs, losses, labels, classes.start)
-    return layout.faults.settle(losses.sum() if call.reduction == "sum" else losses)
+    return layout.faults.settle(losses.sum() if call.options.reduction == "sum" else losses)
 
 
 def _forward(logits: Tensor, labels: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -98,19 +101,24 @@ def _forward(logits: Tensor, labels: Tensor, layout: Layout) -> tuple[Tensor, Te
 class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, logprobs: Tensor, losses: Tensor, labels: Tensor, start: int
+        ctx: Context[int],
+        logits: Tensor,
+        logprobs: Tensor,
+        losses: Tensor,
+        labels: Tensor,
+        start: int,
     ) -> Tensor:
         ctx.save_for_backward(logprobs, labels)
-        ctx.start = start
+        ctx.state = start
         return losses.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        refuse_double_backward(upstream)
+    def backward(ctx: Context[int], grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        refuse_double_backward(grad)
         logprobs, labels = ctx.saved_tensors
         gradient, width = logprobs.exp(), logprobs.shape[1]
         if width:
-            columns, held = locate(labels.reshape(-1, 1), ctx.start, width)
+            columns, held = locate(labels.reshape(-1, 1), ctx.state, width)
             gradient.scatter_add_(1, columns, -held.to(gradient.dtype))
-        gradient.mul_(upstream.where(labels != NO_TARGET, 0).reshape(-1, 1))
+        gradient.mul_(grad.where(labels != NO_TARGET, 0).reshape(-1, 1))
         return gradient.view(*labels.shape, width), None, None, None, None

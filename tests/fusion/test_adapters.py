@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 import shardloss as sl
 from shardloss.linear import plan
-from tests.support.devices import also_on_triton
+from tests.support.devices import also_on_triton, half_operands
 from tests.support.models import Lora, assert_gradients, expected
 from tests.support.reference import assert_near
-from tests.support.schedules import half_operands, schedules
+from tests.support.schedules import schedules
 
 
 class Head(nn.Module):
@@ -65,10 +65,11 @@ class Three(nn.Module):
 @also_on_triton(dtype=[torch.bfloat16])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("mode", "workspace_bytes"), [(plan.KEPT, 10**6), (plan.AT_ONCE, 10_000), (plan.AGAIN, 20_000)]
+    ("strategy", "workspace_bytes"),
+    [(plan.SAVE_LOGITS, 10**6), (plan.GRAD_IN_FORWARD, 10_000), (plan.RECOMPUTE, 20_000)],
 )
-def test_each_schedule(device, dtype, mode, workspace_bytes):
-    model = Head(Three(), 24, 16, "none" if mode == plan.AGAIN else "sum").to(dtype)
+def test_each_schedule(device, dtype, strategy, workspace_bytes):
+    model = Head(Three(), 24, 16, "none" if strategy == plan.RECOMPUTE else "sum").to(dtype)
     model.register_forward_hook(lambda _, args, losses: losses.sum())
     labels = torch.randint(301, (24,)).index_fill(0, torch.tensor([2, 7]), -100)
     loss, gradients = expected(model, labels)
@@ -76,6 +77,6 @@ def test_each_schedule(device, dtype, mode, workspace_bytes):
     with half_operands(), schedules() as made:
         actual = model(labels.to(device))
         actual.backward()
-    assert {schedule.mode for schedule in made} == {mode}
+    assert {schedule.strategy for schedule in made} == {strategy}
     assert_near(actual, loss, 1e-5)
     assert_gradients(model, gradients, torch.finfo(dtype).eps)

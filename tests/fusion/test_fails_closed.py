@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils import checkpoint
 
 import shardloss as sl
+from tests.support.devices import half_operands
 from tests.support.models import CLASSES, Model, assert_gradients, batch, expected, stock_loss
 from tests.support.reference import assert_near
-from tests.support.schedules import half_operands
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardloss cannot fuse")
 
@@ -245,14 +245,14 @@ def test_what_follows_a_cast_is_applied_in_float32(dtype, change, loss):
 @pytest.mark.parametrize("name", ["a large scale", "a mask and a learned scale"])
 def test_and_the_matmuls_stay_in_half_precision(name):
     model, seen = sl.fuse_head(Head(IN_FLOAT32[name][0], torch.float16)), []
-    run = sl.linear.opening._with_settings
+    run = sl.linear.opening._source
 
-    def spy(layer, logits):
+    def spy(layer, *others):
         seen.append(layer.weight.dtype)
-        return run(layer, logits)
+        return run(layer, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sl.linear.opening, "_with_settings", spy)
+        patch.setattr(sl.linear.opening, "_source", spy)
         model(torch.randn(6, 4), LOSSES["cross entropy"])
     assert seen == [torch.float16]
 

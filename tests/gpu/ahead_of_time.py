@@ -22,8 +22,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardloss.kernels import dispatch, matmul, triton_backend
-from shardloss.kernels.contract import Asked, Bags, Coefficients, Logits, RowStats, SoftTargets
-from shardloss.kernels.token_contract import ALIKE, Alike, SoftmaxTerms
+from shardloss.kernels.contract import Bags, Coefficients, Logits, SoftTargets
+from shardloss.kernels.statistics import SUM_FOR, RowStats, Softmax, SoftmaxState, StatGrads, Stats
+from shardloss.kernels.token_contract import Consistency, Header
+from shardloss.kernels.triton_backend import layer
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -93,8 +95,9 @@ def call_all_kernels(case, tokens=ROWS, picks=1):
     targets = torch.empty(tokens, picks, dtype=torch.int64)
     scored = given("scored", torch.empty(tokens, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
+    needs = tuple(name for name in SUM_FOR if (entropy if name == "entropy" else argmax))
     numbers, out = torch.empty(tokens, 6), matrix(case.out_dtype, 1)
-    stats = dispatch.empty_stats(logits, soft, targets, Asked(entropy, argmax, argmax))
+    stats = dispatch.empty_sums(logits, soft, targets, needs)
     triton_backend.row_stats(logits, soft, targets, scored, stats)
     a = stats.peak if entropy or soft.used else None
     rows = Coefficients(stats.peak, stats.rest, stats.picked, a, stats.moment, stats.soft_sum)
@@ -115,23 +118,26 @@ def call_all_kernels(case, tokens=ROWS, picks=1):
 def call_token_kernels(case, stats, targets, scored, scale):
     many = "scale" in case.options  # then everything that is optional is given
     vector = stats.peak if many else None
-    *_, record = triton_backend.screen(
+    *_, record = triton_backend.validate_targets(
         targets, scored if many else None, None if many else -100, COLUMNS, 5, torch.float32
     )
     sent = [field for field in stats if field is not None]
     known = record if many else None
-    alike = Alike([1.0] * len(ALIKE), [targets, scale, None, targets[0, 0]]) if many else Alike()
-    message = triton_backend.write_message(sent, 0, known, 0, COLUMNS, COLUMNS, alike)
+    compared = Consistency(targets, scale, label_smoothing=targets[0, 0]) if many else None
+    message = triton_backend.write_message(sent, 0, Header(known, 0, COLUMNS, COLUMNS, compared))
     triton_backend.read_headers(message.repeat(2, 1), known)
     if many:
         stats = RowStats(*[x if x is None else x.double().expand(2, *x.shape) for x in stats])
-    triton_backend.normalize(stats, many, scale, many, many, many, torch.float32)
+    needs = [name for name, field in SUM_FOR.items() if getattr(stats, field) is not None]
+    needs += ["logsumexp", "squared_logsumexp"] if many else []
+    needs += [] if stats.soft_sum is None else ["mean_logit" if many else "soft_logprob"]
+    triton_backend.normalize(stats, many, scale, tuple(needs), torch.float32)
     norms = triton_backend.pair_norms(stats, stats, many, scale, torch.float32)
     triton_backend.compare(norms, norms[:, :2], False, case.beta)
     ones = torch.ones(len(targets))
     other = None if many else ones
-    terms = SoftmaxTerms(vector, vector, vector, other, vector, vector, other)
-    triton_backend.softmax_factors(ones, terms)
+    softmax = Softmax(Stats(logsumexp=vector, entropy=vector), SoftmaxState(ones, soft_mass=other))
+    triton_backend.softmax_factors(softmax, StatGrads(None, vector, vector, vector, other))
     triton_backend.weighted_sum(ones, other, -1.0, other)
 
 
@@ -147,9 +153,9 @@ def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):
         product = matmul.Product(hidden, matmul.Weight(weight, None, case.dtype), bias, scratch)
         sums = stats if given.used else stats._replace(soft_sum=None, soft_mass=None)
         with mock.patch.object(matmul, "multiply"):
-            peaks = triton_backend.read_layer(product, logits, given, picks, scored, sums, not many)
+            peaks = layer.read_layer(product, logits, given, picks, scored, sums, not many)
     source = logits._replace(values=wide[:, :COLUMNS]) if many else logits._replace(peaks=peaks)
-    triton_backend.write_layer_grad(source, bias, soft, picks, rows, packed.view(case.dtype), many)
+    layer.write_layer_grad(source, bias, soft, picks, rows, packed.view(case.dtype), many)
 
 
 def binaries(target, case, names):

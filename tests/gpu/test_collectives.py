@@ -119,7 +119,6 @@ def test_those_uses_reach_every_collective(grid):
 
     functions = [x for _, x in inspect.getmembers(collectives, inspect.isfunction)]
     unused = {x.__code__ for x in functions if "Axis" in str(inspect.signature(x).parameters)}
-    unused -= {collectives.axes_to_text.__code__}
     assert collectives.start_sum_.__code__ in unused
     sys.setprofile(watch)
     try:

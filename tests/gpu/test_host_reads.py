@@ -55,7 +55,7 @@ def test_a_float_that_changes_reaches_the_kernels_on_the_host_and_outside_cuda_g
         assert loss(batch.logits, batch.target, softcap=softcap).is_meta
     (call,) = [node for node in nodes if "row_stats" in str(node.target)]
     assert torch.Tag.cudagraph_unsafe in call.target.tags
-    assert [x.meta["example_value"].device.type for x in call.args[-1] if x] == ["cpu"]
+    assert [x.meta["example_value"].device.type for x in call.args[0]].count("cpu") == 1
 
 
 def test_a_fused_teacher_on_another_device():

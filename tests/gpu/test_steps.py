@@ -11,12 +11,11 @@ from torch.distributed.tensor import Shard
 
 import shardloss as sl
 from tests.gpu.steps import LOSSES, make_batch, redraw, step
-from tests.support.devices import on_backend, only_on_triton
+from tests.support.devices import half_operands, on_backend, only_on_triton
 from tests.support.placing import ClassShards, OnMesh, place
 from tests.support.problems import OPTIONS, check_loss, linear_problem, problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
-from tests.support.schedules import half_operands
 from tests.support.traffic import Traffic
 
 pytestmark = only_on_triton

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import shardloss as sl
 from shardloss.kernels import dispatch
-from shardloss.kernels.contract import Asked, Coefficients, Logits, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets, Teacher
+from shardloss.kernels.statistics import SUM_FOR
 from tests.support.devices import current_backend, sized
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, problem
@@ -240,9 +241,7 @@ def shard(columns, dtype=torch.float32, transformed=True, rows=3):
 
 
 def norms(logits):
-    exact = run(
-        dispatch.row_stats, (logits, SoftTargets(), no_targets(logits), None, Asked()), double
-    )
+    exact = run(dispatch.row_stats, (logits, SoftTargets(), no_targets(logits), None, ()), double)
     return torch.stack([exact.peak, exact.rest.log1p()], 1).float()
 
 
@@ -277,7 +276,7 @@ def test_row_stats(device, columns, dtype, transformed, picks):
     logits.values[0, [columns // 2, columns - 4, columns - 5]] = 20  # a tie
     targets, scored = repeating_targets(logits, picks), torch.tensor([True, False, True])
     logits.values[1] = math.nan
-    arguments = (logits, soft_targets(logits), targets, scored, Asked(True, True, True))
+    arguments = (logits, soft_targets(logits), targets, scored, tuple(SUM_FOR))
     stats, exact = both(device, dispatch.row_stats, *arguments)
     for field, exact_field in zip(stats[:-1], exact[:-1], strict=True):
         assert_near(field, exact_field)
@@ -292,7 +291,7 @@ def test_row_stats_at_the_ends_of_float32(device):
     values[2], values[2, 1030] = lowest, 1.0
     values[3, :2] = torch.tensor([0, highest])
     logits = Logits(values, 10, 2000)
-    arguments = (logits, SoftTargets(), no_targets(logits), None, Asked(True, True, True))
+    arguments = (logits, SoftTargets(), no_targets(logits), None, tuple(SUM_FOR))
     stats, exact = both(device, dispatch.row_stats, *arguments)
     for name in ("peak", "rest", "moment", "squares"):
         assert getattr(stats, name).tolist() == getattr(exact, name).tolist()
@@ -303,17 +302,15 @@ def test_row_stats_at_the_ends_of_float32(device):
 def test_a_shard_with_no_classes(device, columns):
     logits = Logits(torch.full((2, columns), math.nan), 10, 10)
     targets, soft = torch.tensor([[3], [9]]), SoftTargets(torch.ones(10), None, 0.9, 0.01)
-    stats, _ = both(
-        device, dispatch.row_stats, logits, soft, targets, None, Asked(True, True, True)
-    )
+    stats, _ = both(device, dispatch.row_stats, logits, soft, targets, None, tuple(SUM_FOR))
     assert stats.peak.tolist() == [-math.inf] * 2
     assert not any(field.any() for field in stats[1:-1])
     ones = torch.ones(2)
     arguments = (logits, soft, targets, Coefficients(ones, ones, ones[:, None], ones, ones, ones))
     assert not both(device, dispatch.logit_grad, logits.values, *arguments)[0].any()
-    pair = (logits, logits.values, None)
-    assert not both(device, dispatch.divergence_terms, *pair, torch.ones(2, 4), None, 0.5)[0].any()
-    arguments = (*pair, torch.ones(2, 6), 0.5)
+    pair = (logits, Teacher(logits.values, None, 0.5))
+    assert not both(device, dispatch.divergence_terms, *pair, torch.ones(2, 4), None)[0].any()
+    arguments = (*pair, torch.ones(2, 6))
     assert not both(device, dispatch.divergence_grad, logits.values, *arguments)[0].any()
 
 
@@ -358,11 +355,11 @@ def test_divergence_kernels(device, beta, columns, dtype, transformed):
     teacher = student._replace(values=shard(columns, torch.bfloat16).values, softcap=softcap)
     numbers = torch.cat([norms(student), norms(teacher), torch.rand(3, 2) + 0.1], 1)
     student.values[1], numbers[1, 4] = math.nan, 0
-    pair = (student, teacher.values, softcap)
+    pair = (student, Teacher(teacher.values, softcap, beta))
     scored = torch.tensor([True, False, True])
-    assert_near(*both(device, dispatch.divergence_terms, *pair, numbers[:, :4], scored, beta))
+    assert_near(*both(device, dispatch.divergence_terms, *pair, numbers[:, :4], scored))
     out = torch.full_like(student.values, math.nan)
-    assert_near(*both(device, dispatch.divergence_grad, out, *pair, numbers, beta))
+    assert_near(*both(device, dispatch.divergence_grad, out, *pair, numbers))
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 
 import shardloss as sl
-from shardloss.linear.plan import AGAIN, AT_ONCE, KEPT
+from shardloss.linear.plan import GRAD_IN_FORWARD, RECOMPUTE, SAVE_LOGITS
 from tests.support import reference
-from tests.support.devices import current_device, only_on_triton
+from tests.support.devices import current_device, half_operands, only_on_triton
 from tests.support.harness import check, evaluate, expected
 from tests.support.heads import entropy_of
 from tests.support.placing import ClassShards, place
 from tests.support.problems import OPTIONS, check_loss
 from tests.support.ranks import mesh
-from tests.support.schedules import MODES, half_operands, scheduled, schedules
+from tests.support.schedules import STRATEGIES, scheduled, schedules
 
 NAME = "linear_cross_entropy"
 # A learned option's gradient is float32, so it would be judged as if nothing were rounded.
@@ -45,31 +45,31 @@ def route(request, device):
     return block
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     ("options", "dtype"), [((), torch.bfloat16), (MOST, torch.float16)], ids=["plain", "options"]
 )
 @each_route
-def test_each_schedule(device, route, mode, options, dtype):
+def test_each_schedule(device, route, strategy, options, dtype):
     with route() as made:
-        check_loss(NAME, scheduled(mode, (2, 3, 301), options, dtype=dtype, skip=False, seed=3))
+        check_loss(NAME, scheduled(strategy, (2, 3, 301), options, dtype=dtype, skip=False, seed=3))
     for schedule in made:
-        assert (schedule.mode, schedule.count > 1) == (mode, mode == AT_ONCE)
+        assert (schedule.strategy, schedule.count > 1) == (strategy, strategy == GRAD_IN_FORWARD)
         assert schedule.block < schedule.columns
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_probability_targets(device, mode):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_probability_targets(device, strategy):
     options = MOST | {"probabilities"}
     with half_operands(), schedules() as made:
-        check_loss(NAME, scheduled(mode, (4, 301), options, skip=True, seed=3))
-    assert made[0].mode == mode
+        check_loss(NAME, scheduled(strategy, (4, 301), options, skip=True, seed=3))
+    assert made[0].strategy == strategy
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @each_route
-def test_nan_in_ignored_tokens_and_in_padding_that_is_multiplied(device, route, mode):
-    call = scheduled(mode, (5, 392), ("bias", "padding"), skip=mode == KEPT)
+def test_nan_in_ignored_tokens_and_in_padding_that_is_multiplied(device, route, strategy):
+    call = scheduled(strategy, (5, 392), ("bias", "padding"), skip=strategy == SAVE_LOGITS)
     call["target"][3] = -100
     poisoned = place(call)
     with torch.no_grad():
@@ -77,13 +77,13 @@ def test_nan_in_ignored_tokens_and_in_padding_that_is_multiplied(device, route, 
         poisoned["linear_weight"][261:] = poisoned["linear_bias"][261:] = math.nan
     with route() as made:
         check_loss(NAME, call, given=poisoned)
-    assert (made[0].mode, made[0].columns) == (mode, 264)
+    assert (made[0].strategy, made[0].columns) == (strategy, 264)
 
 
 @pytest.mark.parametrize("summed", [False, True])
 @each_route
 def test_statistics_of_many_targets_with_masked_tiles(device, route, summed):
-    call = scheduled(KEPT if summed else AGAIN, (3, 400), ("bias",))
+    call = scheduled(SAVE_LOGITS if summed else RECOMPUTE, (3, 400), ("bias",))
     call = {key: call[key] for key in ("input", "linear_weight", "linear_bias", "workspace_bytes")}
     call["target"] = torch.randint(256, 400, (3, 34))
     call["target"][:, -1] = call["target"][:, 0]
@@ -110,13 +110,13 @@ def test_statistics_of_many_targets_with_masked_tiles(device, route, summed):
 
     with route() as made:
         check(ours, exact, call)
-    assert made[0].mode == (KEPT if summed else AGAIN)
+    assert made[0].strategy == (SAVE_LOGITS if summed else RECOMPUTE)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @each_route
-def test_confident_tokens_at_a_large_offset_keep_relative_precision(device, route, mode):
-    call = scheduled(mode, (4, 301), ("bias",), features=8)
+def test_confident_tokens_at_a_large_offset_keep_relative_precision(device, route, strategy):
+    call = scheduled(strategy, (4, 301), ("bias",), features=8)
     call["target"] = torch.tensor([5, 130, 299, 300])
     with torch.no_grad():
         call["input"].copy_(torch.eye(4, 8) * 4 + 0.1 * call["input"])
@@ -138,12 +138,12 @@ def test_confident_tokens_at_a_large_offset_keep_relative_precision(device, rout
         reference.assert_near(found[key], gradient, 2**-7)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("softcap", [30.0, 4.0])
 @each_route
-def test_each_class_keeps_the_slope_of_the_softcap(device, route, mode, softcap):
+def test_each_class_keeps_the_slope_of_the_softcap(device, route, strategy, softcap):
     """Smoothing sends every class a gradient, however unlikely. Each is judged by its own size."""
-    call = scheduled(mode, (2, 301), ("label_smoothing",), features=2) | {"softcap": softcap}
+    call = scheduled(strategy, (2, 301), ("label_smoothing",), features=2) | {"softcap": softcap}
     with torch.no_grad():
         call["input"].copy_(torch.eye(2))
         call["linear_weight"][:, 0] = torch.linspace(-7, 7, 301)[torch.randperm(301)] * softcap
@@ -173,10 +173,10 @@ def test_a_saturated_logit_beside_an_ordinary_one(device, route, sign):
     torch.testing.assert_close(found.cpu().double(), exact, rtol=2**-7, atol=2**-22)
 
 
-@pytest.mark.parametrize("mode", [KEPT, AGAIN])
+@pytest.mark.parametrize("strategy", [SAVE_LOGITS, RECOMPUTE])
 @each_route
-def test_a_second_backward_gives_the_same_bits(device, route, mode):
-    call = place(scheduled(mode, (3, 301), ("bias",)))
+def test_a_second_backward_gives_the_same_bits(device, route, strategy):
+    call = place(scheduled(strategy, (3, 301), ("bias",)))
     operands = [call[key] for key in ("input", "linear_weight", "linear_bias")]
     with route():
         loss = sl.linear_cross_entropy(**call).sum()
@@ -190,7 +190,7 @@ def test_a_second_backward_gives_the_same_bits(device, route, mode):
 @only_on_triton
 @pytest.mark.parametrize("features", [5, 136])
 def test_its_own_matmul_over_several_tiles_with_strided_operands(device, features):
-    call = scheduled(KEPT, (130, 131), features=features)
+    call = scheduled(SAVE_LOGITS, (130, 131), features=features)
     call["input"] = (call["input"].detach() / features**0.5).requires_grad_()
     strided = place(call, arrange={"linear_weight": lambda x: x.T.contiguous().T})
     with sl.use_backend("triton_matmul"), torch.no_grad():
@@ -205,10 +205,10 @@ def test_uneven_and_empty_class_shards(device, ranks, backend):
     def run():
         group = mesh(4).get_group()
         layout = ClassShards(group, [(300, 221), (0, 300), (0, 0), (521, 2)][group.rank()])
-        for mode in MODES:
-            call = scheduled(mode, (2, 523), ("bias", "label_smoothing"), shards=4)
+        for strategy in STRATEGIES:
+            call = scheduled(strategy, (2, 523), ("bias", "label_smoothing"), shards=4)
             with sl.use_backend(backend), schedules() as made:
                 loss = check_loss(NAME, call, layout)
-            assert (made[0].mode, loss.device.type) == (mode, current_device())
+            assert (made[0].strategy, loss.device.type) == (strategy, current_device())
 
     ranks.run(run)

@@ -9,15 +9,8 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardloss.kernels import backends, torch_tokens
-from shardloss.kernels.contract import RowStats
-from shardloss.kernels.token_contract import (
-    ALIKE,
-    HEADER_SIZE,
-    SHARD_FAULTS,
-    Alike,
-    Normalized,
-    SoftmaxTerms,
-)
+from shardloss.kernels.statistics import SUM_FOR, RowStats, Softmax, SoftmaxState, StatGrads, Stats
+from shardloss.kernels.token_contract import HEADER_SIZE, SHARD_FAULTS, Consistency, Header
 from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near, double
 
@@ -44,12 +37,14 @@ def agreed(device, function, *arguments):
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("bad", [None, -5, 2**40])
-def test_screen(device, tokens, masked, bad):
+def test_validate_targets(device, tokens, masked, bad):
     indices = torch.randint(9, (2, tokens)).T  # strided
     allowed = torch.rand(tokens, 1).expand(-1, 2) < 0.7 if masked else None
     if bad and tokens:
         indices[-2:] = torch.tensor([[3, bad], [99, 1]])
-    results = agreed(device, "screen", indices, allowed, None if masked else 3, 9, 6, torch.float32)
+    results = agreed(
+        device, "validate_targets", indices, allowed, None if masked else 3, 9, 6, torch.float32
+    )
     if not masked:
         assert results[-1].tolist() == ([1, 6, bad, 9] if bad and tokens else [0] * 4)
 
@@ -60,18 +55,18 @@ def test_write_message(device, tokens, picks):
     targets = torch.randint(-1, 2**33, (tokens, picks))
     values = [torch.randn(tokens), torch.randn(tokens, picks), torch.randint(2**40, (tokens,))]
     record = torch.tensor([1.0, 5, 77, 9], dtype=torch.float64) if picks else None
-    alike = Alike([slot / 4 for slot in range(len(ALIKE))], [targets] + [None] * (len(ALIKE) - 1))
-    for compared in (alike, Alike()):
-        agreed(device, "write_message", values, picks * 500, record, 30, 20, 45, compared)
+    numbers = Consistency(*[slot / 4 for slot in range(len(Consistency._fields))])
+    for compared in (numbers._replace(targets=targets), None):
+        agreed(device, "write_message", values, picks * 500, Header(record, 30, 20, 45, compared))
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_tensors_in_a_header(device, tokens):
-    tensors = [torch.zeros(tokens, dtype=torch.int64), torch.randn(2, tokens).T, None]
+    tensors = [torch.zeros(tokens, dtype=torch.int64), torch.randn(2, tokens).T, 0.1]
     tensors += [torch.tensor(7), torch.rand(tokens).bfloat16(), torch.tensor(0.3)]
-    on_device = [x if x is None else x.to(device) for x in tensors[:-1]] + tensors[-1:]
+    on_device = tree_map_only(torch.Tensor, lambda x: x.to(device), tensors[:-1]) + tensors[-1:]
     found, exact = (
-        kernels.write_message([x[0]], 0, None, 0, 1, 1, Alike([0.1] * len(ALIKE), x))
+        kernels.write_message([x[0]], 0, Header(None, 0, 1, 1, Consistency(*x)))
         for kernels, x in ((backends.load("triton"), on_device), (torch_tokens, tensors))
     )
     torch.testing.assert_close(found.cpu(), exact, rtol=2**-24, atol=0)
@@ -82,7 +77,8 @@ def test_tensors_in_a_header(device, tokens):
 @given(
     widths=st.lists(st.integers(0, 3), min_size=2, max_size=5),
     changes=st.lists(
-        st.tuples(st.integers(0, 4), st.sampled_from([0, 4, 5, 6, 7, 8, 19])), max_size=2
+        st.tuples(st.integers(0, 4), st.sampled_from([0, 4, 5, 6, 7, 8, HEADER_SIZE - 1])),
+        max_size=2,
     ),
     known=st.sampled_from([None, 0, 0, 1]),
     seed=st.integers(0, 99),
@@ -99,7 +95,8 @@ def test_read_headers(device, widths, changes, known, seed):
 
 
 @pytest.mark.parametrize(
-    ("slot", "kind"), [(6, "size"), (4, "tiling"), (5, "coverage"), *enumerate(ALIKE, 7)]
+    ("slot", "kind"),
+    [(6, "size"), (4, "tiling"), (5, "coverage"), *enumerate(Consistency._fields, 7)],
 )
 def test_each_fault_of_many_shards(device, slot, kind):
     messages = torch.zeros(35, HEADER_SIZE, dtype=torch.float64)
@@ -147,11 +144,13 @@ def test_normalize(device, tokens, shards, picks, everything):
     found, scale = sums(shards, tokens, picks, everything), torch.rand(tokens) + 0.5
     if shards == 1:
         found = RowStats(*[x if x is None else x[0].float() for x in found[:-1]], None)
-    asked = (scale if everything else None, everything, everything, picks == (3,), torch.float32)
+    needs = ["logsumexp", "squared_logsumexp", "mean_logit" if picks == (3,) else "soft_logprob"]
+    needs += [name for name, field in SUM_FOR.items() if getattr(found, field) is not None]
+    asked = (scale, tuple(needs), torch.float32) if everything else (None, (), torch.float32)
     results = agreed(device, "normalize", found, shards > 1, *asked)
     if shards == 1:  # a confident token's, which a norm over all tokens would not show
         exact = found.rest.double().log1p()
-        torch.testing.assert_close(results.log_sum.cpu().double(), exact, rtol=3e-7, atol=0)
+        torch.testing.assert_close(results.state.log_sum.cpu().double(), exact, rtol=3e-7, atol=0)
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
@@ -171,8 +170,10 @@ def test_softmax_factors(device, missing):
     for arrived in fields[1:4]:
         arrived[:9] = 0
     fields[0] = torch.ones(()).expand(1100)
-    terms = SoftmaxTerms(*[None if i == missing < 4 else x for i, x in enumerate(fields)])
-    agreed(device, "softmax_factors", torch.empty(1100), terms)
+    grads = StatGrads(None, *[None if i == missing else x for i, x in enumerate(fields[:4])])
+    logsumexp, entropy, soft_mass = fields[4:]
+    state = SoftmaxState(peak=torch.zeros(1100), soft_mass=soft_mass)
+    agreed(device, "softmax_factors", Softmax(Stats(None, logsumexp, None, entropy), state), grads)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -187,5 +188,5 @@ def test_weighted_sum(device, tokens, weights, mean):
 def test_a_row_that_is_empty_on_every_shard(device):
     peaks = torch.full((3, 2), -math.inf, dtype=torch.float64, device=device)
     empty = RowStats(peaks, torch.zeros_like(peaks), torch.zeros_like(peaks))
-    found = backends.load("triton").normalize(empty, True, None, True, False, False, torch.float32)
-    assert Normalized(*found).logsumexp.tolist() == [-math.inf] * 2
+    found = backends.load("triton").normalize(empty, True, None, ("logsumexp",), torch.float32)
+    assert found.stats.logsumexp.tolist() == [-math.inf] * 2

@@ -11,7 +11,8 @@ import torch
 
 import shardloss as sl
 from shardloss.kernels import backends, dispatch
-from shardloss.kernels.contract import Asked, Coefficients, Logits, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets, Teacher
+from shardloss.kernels.statistics import SUM_FOR
 from tests.support.devices import only_on_triton
 from tests.support.reference import assert_near
 
@@ -30,7 +31,7 @@ def all_stats(values):
     logits = Logits(values, 0, columns, 30.0, torch.full((rows,), 1.3, device=values.device))
     targets = torch.zeros(rows, 1, dtype=torch.long, device=values.device)
     stats = dispatch.row_stats(
-        logits, SoftTargets(uniform=0.01), targets, None, Asked(True, True, True), "triton"
+        logits, SoftTargets(uniform=0.01), targets, None, tuple(SUM_FOR), "triton"
     )
     return [field[-1].tolist() for field in stats]
 
@@ -65,7 +66,9 @@ def test_divergences_have_the_same_bits_at_any_address(device):
     norms = torch.tensor([[4.0, 4.8, 4.0, 4.8]], device=device)
     results = {
         tuple(
-            dispatch.divergence_terms(logits, other, None, norms, None, 0.3, "triton")[0].tolist()
+            dispatch.divergence_terms(logits, Teacher(other, None, 0.3), norms, None, "triton")[
+                0
+            ].tolist()
         )
         for other in placed(teacher, [0, 3])
         for logits in (Logits(copy, 0, 4111) for copy in placed(student, [0, 3, 62]))
@@ -104,7 +107,7 @@ def test_a_row_that_starts_past_two_to_the_31(device):
 def test_softcap_keeps_float32_precision(device):
     x = torch.cat([torch.logspace(-6, 3, 96), torch.linspace(-60, 60, 160)])[None]
     logits, every = Logits(x.to(device), 0, 256, 30.0), torch.arange(256, device=device)[None]
-    y = dispatch.row_stats(logits, SoftTargets(), every, None, Asked(), "triton").picked
+    y = dispatch.row_stats(logits, SoftTargets(), every, None, (), "triton").picked
     # The bound allows for a GPU's exp2 and reciprocal, each two units in the last place off.
     torch.testing.assert_close(y.cpu().double(), 30 * (x.double() / 30).tanh(), rtol=5e-7, atol=0)
 
@@ -113,7 +116,7 @@ def test_softcap_keeps_float32_precision(device):
 def test_the_interpreter_catches_a_false_alignment_hint(device, monkeypatch):
     if device != "cpu":
         pytest.skip("a GPU would fault")
-    monkeypatch.setattr(backends.load("triton"), "aligned_with", lambda *_: True)
+    monkeypatch.setattr("shardloss.kernels.triton_backend.stored.aligned_with", lambda *_: True)
     (student,), (teacher,) = (placed(torch.randn(99), [offset]) for offset in (0, 1))
     with pytest.raises(Exception, match="a wide access is misaligned"):
         sl.distillation_loss(student, teacher)

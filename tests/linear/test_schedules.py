@@ -1,4 +1,4 @@
-"""The three schedules: in float32 and on ranks, under the compiler, and what they cost."""
+"""The strategies: in float32 and on ranks, under the compiler, and what they cost."""
 
 import contextlib
 import itertools
@@ -8,27 +8,31 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardloss as sl
-from shardloss.linear.plan import AGAIN, AT_ONCE, KEPT
+from shardloss.linear.plan import GRAD_IN_FORWARD, RECOMPUTE, SAVE_LOGITS
 from tests.support import reference
+from tests.support.devices import half_operands
 from tests.support.harness import evaluate, expected
 from tests.support.placing import ClassShards, OnMesh, place
 from tests.support.problems import OPTIONS, check_loss, linear_problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
-from tests.support.schedules import MODES, half_operands, scheduled, schedules
+from tests.support.schedules import STRATEGIES, scheduled, schedules
 from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
-CASES = [(mode, torch.bfloat16) for mode in MODES] + [(x, torch.float32) for x in (AT_ONCE, AGAIN)]
-each_case = pytest.mark.parametrize(("mode", "dtype"), CASES, ids=str)
+CASES = [(strategy, torch.bfloat16) for strategy in STRATEGIES] + [
+    (x, torch.float32) for x in (GRAD_IN_FORWARD, RECOMPUTE)
+]
+each_case = pytest.mark.parametrize(("strategy", "dtype"), CASES, ids=str)
 
 
+@seed(0)  # or any edit of this test would draw other cases
 @settings(max_examples=60)
 @given(
     case=st.sampled_from(CASES),
@@ -41,31 +45,31 @@ each_case = pytest.mark.parametrize(("mode", "dtype"), CASES, ids=str)
 )
 def test_any_combination(case, tokens, classes, options, half, skip, seed):
     settings = {"dtype": case[1], "skip": skip, "seed": seed}
-    with half_operands() if half or case[0] == KEPT else contextlib.nullcontext():
+    with half_operands() if half or case[0] == SAVE_LOGITS else contextlib.nullcontext():
         check_loss(NAME, scheduled(case[0], (*tokens, classes), options, **settings))
 
 
 @each_case
-def test_on_shards(ranks, mode, dtype):
+def test_on_shards(ranks, strategy, dtype):
     def run():
         group, layer = mesh(4).get_group(), {"linear_weight": [Replicate(), Shard(0)]}
         spans = [(0, 600), (600, 0), (600, 500), (1100, 1)]
         for skip in (False, True):
             options = ("bias", "ignored", "weight", "softcap")
-            call = scheduled(mode, (9, 1101), options, shards=4, dtype=dtype, skip=skip)
+            call = scheduled(strategy, (9, 1101), options, shards=4, dtype=dtype, skip=skip)
             with half_operands(), schedules() as made:
                 check_loss(NAME, call, ClassShards(group, spans[group.rank()]))
-            assert made[-1].mode == mode
+            assert made[-1].strategy == strategy
             if dtype == torch.float32:  # data ranks would round a weight's gradient twice
                 check_loss(NAME, call, OnMesh(mesh(2, 2), [Shard(0), Replicate()], layer))
 
     ranks.run(run)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_one_class_shard_may_be_frozen(ranks, mode):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_class_shard_may_be_frozen(ranks, strategy):
     def run():
-        call, layout = scheduled(mode, (9, 600), shards=2), ClassShards(mesh(2))
+        call, layout = scheduled(strategy, (9, 600), shards=2), ClassShards(mesh(2))
         gradients = expected(reference.linear_cross_entropy, call).gradients
         placed = place(call, layout)
         placed["linear_weight"].requires_grad_(dist.get_rank() % 2 == 0)
@@ -77,10 +81,10 @@ def test_one_class_shard_may_be_frozen(ranks, mode):
 
 
 @pytest.mark.parametrize(
-    ("mode", "order"),
-    [(KEPT, "mmmgmrm"), (AT_ONCE, "mgmrmmgmrm"), (AGAIN, "mgmgmgmgmmmmmmmmrm")],
+    ("strategy", "order"),
+    [(SAVE_LOGITS, "mmmgmrm"), (GRAD_IN_FORWARD, "mgmrmmgmrm"), (RECOMPUTE, "mgmgmgmgmmmmmmmmrm")],
 )
-def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, mode, order):
+def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, strategy, order):
     class Order(Traffic):
         steps = ""
 
@@ -91,8 +95,8 @@ def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, mode, order)
             return super().__torch_dispatch__(function, types, args, kwargs)
 
     def run():
-        dtype = torch.bfloat16 if mode == KEPT else torch.float32
-        call = scheduled(mode, (8, 768), shards=2, dtype=dtype, skip=False)
+        dtype = torch.bfloat16 if strategy == SAVE_LOGITS else torch.float32
+        call = scheduled(strategy, (8, 768), shards=2, dtype=dtype, skip=False)
         placed = place(call, ClassShards(mesh(2)))
         with half_operands(), Order() as seen:
             sl.linear_cross_entropy(**placed).sum().backward()
@@ -102,14 +106,14 @@ def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, mode, order)
 
 
 @each_case
-def test_compiled(mode, dtype):
+def test_compiled(strategy, dtype):
     torch.compiler.reset()
     compiled = torch.compile(sl.linear_cross_entropy, backend="aot_eager", fullgraph=True)
     with half_operands(), schedules() as made:
         check_loss(
-            NAME, scheduled(mode, (9, 301), ("bias", "ignored"), dtype=dtype), None, compiled
+            NAME, scheduled(strategy, (9, 301), ("bias", "ignored"), dtype=dtype), None, compiled
         )
-    assert made[0].mode == mode
+    assert made[0].strategy == strategy
 
 
 def test_a_workspace_smaller_than_a_half_precision_weight_takes_four_matmuls():
@@ -122,7 +126,7 @@ def test_a_workspace_smaller_than_a_half_precision_weight_takes_four_matmuls():
 
 
 @half_operands()
-def test_kept_logits_need_the_weight_but_not_the_hidden_states():
+def test_saved_logits_need_the_weight_but_not_the_hidden_states():
     def loss_of_copies():
         hidden, weight = call["input"] * 1, call["linear_weight"] * 1
         return hidden, weight, sl.linear_cross_entropy(hidden, weight, call["target"])
@@ -145,9 +149,9 @@ def test_kept_logits_need_the_weight_but_not_the_hidden_states():
         loss.backward()
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_the_gradient_error_is_under_half_that_of_bf16_logits(mode):
-    call = scheduled(mode, (128, 8192), features=128, skip=False)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_gradient_error_is_under_half_that_of_bf16_logits(strategy):
+    call = scheduled(strategy, (128, 8192), features=128, skip=False)
     call["input"] = (call["input"].detach() * 5 / 128**0.5).requires_grad_()  # logits of spread 5
     gradients = expected(reference.linear_cross_entropy, call).gradients
 
@@ -173,18 +177,18 @@ class Matmuls(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("rows", "mode"), list(itertools.product([50257, 50304], MODES)))
-def test_an_odd_vocabulary_is_multiplied_in_aligned_parts(rows, mode):
-    tokens = 8192 if mode == AT_ONCE else 1024
+@pytest.mark.parametrize(("rows", "strategy"), list(itertools.product([50257, 50304], STRATEGIES)))
+def test_an_odd_vocabulary_is_multiplied_in_aligned_parts(rows, strategy):
+    tokens = 8192 if strategy == GRAD_IN_FORWARD else 1024
     hidden, weight = (
         torch.empty(n, 1024, dtype=torch.bfloat16, device="meta", requires_grad=True)
         for n in (tokens, rows)
     )
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
-    options = {"vocab": sl.Vocab(50257), "reduction": "none" if mode == AGAIN else "sum"}
+    options = {"vocab": sl.Vocab(50257), "reduction": "none" if strategy == RECOMPUTE else "sum"}
     with half_operands(), schedules() as made, Matmuls() as seen:
         sl.linear_cross_entropy(hidden, weight, target, **options).sum().backward()
-    assert made[0].mode == mode
+    assert made[0].strategy == strategy
     capacity, ragged = made[0].capacity, []
     for operands in seen.calls:
         assert all(max(x.stride()) % 8 == 0 and x.storage_offset() % 8 == 0 for x in operands)
@@ -195,19 +199,19 @@ def test_an_odd_vocabulary_is_multiplied_in_aligned_parts(rows, mode):
     assert all(depth == 1 for _, depth in ragged) == (rows == 50304)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @half_operands()
-def test_skipping_asks_the_device_once(mode):
-    call = scheduled(mode, (9, 301), ("ignored",), skip=True)
+def test_skipping_asks_the_device_once(strategy):
+    call = scheduled(strategy, (9, 301), ("ignored",), skip=True)
     with mock.patch.object(torch, "nonzero", wraps=torch.nonzero) as nonzero:
         check_loss(NAME, call)
     assert nonzero.call_count == 1
 
 
-@pytest.mark.parametrize("mode", [KEPT, AT_ONCE])
-def test_one_class_shard_may_be_all_that_trains(ranks, mode):
+@pytest.mark.parametrize("strategy", [SAVE_LOGITS, GRAD_IN_FORWARD])
+def test_one_class_shard_may_be_all_that_trains(ranks, strategy):
     def run():
-        call, layout = scheduled(mode, (9, 600), shards=2), ClassShards(mesh(2))
+        call, layout = scheduled(strategy, (9, 600), shards=2), ClassShards(mesh(2))
         answer, _, gradients = expected(reference.linear_cross_entropy, call)
         placed = place(call | {"input": call["input"].detach()}, layout)
         trains = placed["linear_weight"].requires_grad_(dist.get_rank() % 2 == 0).requires_grad
@@ -233,12 +237,12 @@ def test_in_float32_the_weight_is_free_once_a_mean_has_returned():
         assert_near(call[key].grad, gradient)
 
 
-@pytest.mark.parametrize("mode", [KEPT, AT_ONCE])
-def test_a_function_that_uses_no_statistic_gives_zero_gradients(mode):
-    call = scheduled(mode, (9, 300))
+@pytest.mark.parametrize("strategy", [SAVE_LOGITS, GRAD_IN_FORWARD])
+def test_a_function_that_uses_no_statistic_gives_zero_gradients(strategy):
+    call = scheduled(strategy, (9, 300))
     leaves = call["input"], call["linear_weight"]
     logits = sl.LinearLogits(*leaves, workspace_bytes=call["workspace_bytes"])
     with half_operands(), schedules() as made:
         loss = sl.token_loss(logits, call["target"], lambda stats: torch.ones_like(stats.logprob))
         assert not any(x.any() for x in torch.autograd.grad(loss, leaves))
-    assert (loss, made[0].mode) == (1, mode)
+    assert (loss, made[0].strategy) == (1, strategy)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from tests.support import reference
 from tests.support.devices import also_on_triton, current_device
 from tests.support.harness import check, expected
@@ -37,7 +38,8 @@ def test_tensor_parallel_collectives(ranks, reduction):
         for sharded in (plain, placed):
             with Traffic() as traffic:
                 sl.linear_cross_entropy(**sharded).sum().backward()
-            assert traffic.sent == [("all_gather", 20 + 3 * 4)] * 3 + [("all_reduce", 12 * 6)]
+            gathers = [("all_gather", HEADER_SIZE + values) for values in (4 * 12, 3 * 4, 3 * 4)]
+            assert traffic.sent == [*gathers, ("all_reduce", 12 * 6)]
 
     ranks.run(run)
 
@@ -71,7 +73,7 @@ def test_sequence_parallel_gathers_the_smaller_operand(ranks, shards, tokens, cl
                 "linear_weight": distribute(call["linear_weight"], mesh(shards), [Shard(0)]),
             }
             sl.linear_cross_entropy(**sharded).backward()
-        assert all(sent.elements <= 8 * 6 for sent in traffic.sent)
+        assert all(sent.elements <= HEADER_SIZE + 8 * 6 for sent in traffic.sent)
         assert traffic.kinds.count("reduce_scatter") == (shards > 1)
         check_loss(NAME, call, OnMesh(mesh(shards), [Shard(1)], {"linear_weight": [Shard(0)]}))
 

@@ -56,7 +56,7 @@ def test_the_caller_may_change_statistics_before_backward():
     logits = torch.randn(4, 6, requires_grad=True)
 
     def gradient(double):
-        *stats, argmax = sl.token_stats(logits, torch.arange(4), entropy=True, argmax=True)
+        *stats, argmax = sl.token_stats(logits, torch.arange(4), entropy=True, argmax=True)[:4]
         argmax.zero_()
         return torch.autograd.grad(sum(double(field, 2).sum() for field in stats), logits)[0]
 
@@ -110,7 +110,7 @@ def test_a_vectorised_jacobian(loss):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("on_another_thread", [False, True])  # as a GPU's backward runs
-def test_a_checkpoint_runs_again_on_the_backend_of_its_forward(
+def test_a_checkpoint_runs_again_on_the_backend_of_the_block(
     monkeypatch, reentrant, on_another_thread
 ):
     requested = []
@@ -119,46 +119,17 @@ def test_a_checkpoint_runs_again_on_the_backend_of_its_forward(
         requested.append(name)
         return "torch"
 
-    def forward():
-        logits = torch.randn(4, 6, requires_grad=True)
-        return checkpoint(sl.cross_entropy, logits, torch.arange(4), use_reentrant=reentrant)
-
-    monkeypatch.setattr(backends, "resolve", resolve)
-    losses = {"auto": forward()}
-    with sl.use_backend("numba"):
-        with sl.use_backend("torch"):
-            losses["torch"] = forward()
-        losses["numba"] = forward()
-    for name, loss in losses.items():
-        requested.clear()
-        if on_another_thread:
-            (thread := threading.Thread(target=loss.backward)).start()
-            thread.join()
-        else:
-            loss.backward()
-        assert requested == [name, name]  # the second forward, and the gradient
-
-
-def test_a_block_in_another_thread_leaves_a_checkpoint_alone():
-    def elsewhere():
-        with sl.use_backend("triton"):
-            for _ in range(20):
-                torch.ones(1, requires_grad=True).exp()
-
-    def here():
-        logits = torch.randn(4, 6, requires_grad=True)
-        loss = checkpoint(sl.cross_entropy, logits, torch.arange(4), use_reentrant=True)
-        loss.grad_fn.register_prehook(
-            lambda _: seen.append(backends.requested_backend(loss.device))
-        )
-        loss.backward()
-
-    seen = []
-    backends._recent_blocks.clear()  # other tests' blocks have served the CPU
-    for work in (elsewhere, here):  # each new thread numbers its nodes from zero
+    def in_a_thread(work):
         (thread := threading.Thread(target=work)).start()
         thread.join()
-    assert seen == ["auto"]
+
+    monkeypatch.setattr(backends, "resolve", resolve)
+    logits, target = torch.randn(4, 6, requires_grad=True), torch.arange(4)
+    with sl.use_backend("torch"), sl.use_backend("numba"):
+        loss = checkpoint(sl.cross_entropy, logits, target, use_reentrant=reentrant)
+        in_a_thread(loss.backward) if on_another_thread else loss.backward()
+        in_a_thread(lambda: sl.cross_entropy(logits, target))
+    assert requested == ["numba"] * 3 + ["auto"]  # both forwards, the gradient, and the last loss
 
 
 def test_the_entropy_that_a_learned_temperature_needs_is_not_shown():

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from tests.support import reference
 from tests.support.devices import also_on_triton
 from tests.support.heads import LAYOUTS, check_head, computed, described, head, weighted
@@ -162,7 +163,7 @@ def check_top_k(fused, renormalize, layout=None):
         teacher = sl.TopK(indices, logprobs, **choice)
         with Traffic() as traffic:
             result = sl.distillation_loss(student, teacher, temperature=2, **options)
-        most = (20 + 8 * 6) * (2 if layout == "classes twice" else 1)
+        most = (HEADER_SIZE + 9 * 6) * (2 if layout == "classes twice" else 1)
         assert all(sent.elements <= most for sent in traffic.sent)
         return result
 

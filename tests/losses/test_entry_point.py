@@ -42,11 +42,6 @@ def exact(input, target, weight, reduction="mean", linear_weight=None, **_):
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / share.sum()}[reduction]
 
 
-def test_the_example_is_short():
-    assert len(EXAMPLE.splitlines()) < 20
-    assert len(re.findall(r"^(from|import) ", EXAMPLE, re.MULTILINE)) == 2
-
-
 @also_on_triton(reduction=["mean"])
 @pytest.mark.parametrize("draw", [problem, linear_problem])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from shardloss.losses.support import logits_at
 from tests.support import reference
 from tests.support.heads import LAYOUTS, check_head, described, entropy_of, head
@@ -196,7 +197,7 @@ def test_what_class_shards_send_does_not_grow_with_the_sets(ranks):
         call = place(kept_sets((6, 40), 30, True), ClassShards(mesh(4)))
         with Traffic() as traffic:
             ours(described(call), **call)[0].sum().backward()
-        assert traffic.sent == [("all_gather", 20 + 3 * 6), ("all_reduce", 6 * 5)]
+        assert traffic.sent == [("all_gather", HEADER_SIZE + 4 * 6), ("all_reduce", 6 * 5)]
 
     ranks.run(run)
 

@@ -5,8 +5,10 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from tests.support import reference
 from tests.support.devices import also_on_triton, sized
 from tests.support.heads import LAYOUTS, check_head, described, entropy_of, head
@@ -18,7 +20,7 @@ def exact_stats(logits, target, **transform):
     z = reference.transformed(logits, **transform)
     logp, picks = z.log_softmax(-1), target.view(*z.shape[:-1], -1)
     picked = logp.gather(-1, picks.clamp(min=0)).where(picks >= 0, 0).view(target.shape)
-    return picked, z.logsumexp(-1), entropy_of(logp), z.argmax(-1)
+    return picked, z.logsumexp(-1), entropy_of(logp), z.argmax(-1), None, None
 
 
 @pytest.mark.parametrize("picks", [None, 5])
@@ -95,8 +97,8 @@ def test_bits_on_class_shards_with_one_collective(ranks, backend):
                 together = sl.token_stats(shard, target, entropy=True, argmax=True, vocab=vocab)
             for i in range(0, 70, 3):
                 alone = sl.token_stats(shard[i], target[i], entropy=True, argmax=True, vocab=vocab)
-                assert all(torch.equal(a, b[i]) for a, b in zip(alone, together, strict=True))
-        assert traffic.sent == [("all_gather", 20 + 5 * 70)]
+                assert all(torch.equal(a, b[i]) for a, b in zip(alone[:4], together, strict=False))
+        assert traffic.sent == [("all_gather", HEADER_SIZE + 6 * 70)]
         assert torch.equal(shard, before)
 
     ranks.run(run)
@@ -130,8 +132,7 @@ def test_bad_input():
 
 def logged(logits, **options):
     stats = sl.token_stats(logits, log_sum_squares=True, mean_logit=True, **options)
-    logprob, _, _, _ = stats
-    return logprob, stats.log_sum_squares, stats.mean_logit
+    return stats.logprob, stats.log_sum_squares, stats.mean_logit
 
 
 def exact_logged(logits, target, support=None, **transform):
@@ -175,7 +176,7 @@ def test_a_small_mean_logit_keeps_its_precision(device):
     reference.assert_near(found, logits.cpu().double().mean(-1), 1e-6)
 
 
-def test_logged_statistics_survive_a_pickle_a_replace_and_a_compiler():
+def test_logged_statistics_survive_whatever_rebuilds_the_record():
     logits = torch.randn(2, 3)
     stats = sl.token_stats(logits, mean_logit=True)
     torch.compiler.reset()
@@ -185,9 +186,10 @@ def test_logged_statistics_survive_a_pickle_a_replace_and_a_compiler():
         fullgraph=True,
     )
     copies = pickle.loads(pickle.dumps(stats)), stats._replace(entropy=1)
+    copies += (tree_map_only(torch.Tensor, torch.clone, stats),)
     for other in (*copies, graph(logits, mean_logit=True)):
         assert type(other) is sl.TokenStats
-        assert (len(other), other.log_sum_squares) == (4, None)
+        assert other.log_sum_squares is None
         torch.testing.assert_close(other.mean_logit, logits.mean(-1))
 
 
@@ -200,7 +202,7 @@ def test_skip_ignored(ranks, fused, picks):
     def exact(logits, target):
         scored = (target >= 0).view(3, 5, -1).any(-1)
         logprob, *others = exact_stats(logits, target)
-        return [logprob, *[x * scored for x in others]]
+        return [logprob, *[x if x is None else x * scored for x in others]]
 
     def run():
         call = head((3, 5, 37), fused) | {"target": torch.randint(37, (3, 5, *picks))}

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from shardloss.patching.patch import LOSS_NAMES
 from tests.patching.calls import CALLS, check_patched, fraction, function_of, pair, real
 from tests.support.devices import also_on_triton, sized
@@ -65,7 +66,7 @@ def test_nothing_is_gathered_and_the_dtype_is_torchs(ranks):
             for autocast in (False, True):
                 with sl.patch(), Traffic() as traffic, torch.autocast("cpu", enabled=autocast):
                     assert function(sharded, target).dtype == function(logits, target).dtype
-                assert [sent.elements <= 20 + 3 * 4 for sent in traffic.sent] == [True]
+                assert [sent.elements <= HEADER_SIZE + 4 * 4 for sent in traffic.sent] == [True]
 
     ranks.run(run)
 

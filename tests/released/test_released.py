@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import shardloss as sl
 from tests.released.write import TARGET, TOKENS, parameters
@@ -64,6 +65,16 @@ def test_arguments_and_results(load):
     assert (type(layer), type(top), type(stats)) == (sl.LinearLogits, sl.TopK, sl.TokenStats)
     assert (layer.workspace_bytes, top.renormalize_student) == (99, True)
     torch.testing.assert_close(sl.token_stats(layer, TARGET, entropy=True, vocab=vocab), stats)
+
+
+def test_statistics_that_were_stored_as_attributes():
+    layer, stats = torch.load(RELEASES[1] / "statistics.pt", weights_only=False)
+    expected = sl.token_stats(layer, TARGET, log_sum_squares=True, mean_logit=True)
+    assert isinstance(stats, sl.TokenStats)
+    copies = pickle.loads(pickle.dumps(stats)), tree_map_only(torch.Tensor, torch.clone, stats)
+    for found in (stats, stats._replace(), *copies):
+        torch.testing.assert_close(found._asdict(), expected._asdict())
+        torch.testing.assert_close(found.mean_logit, expected.mean_logit)
 
 
 def check_fused(model, run):

@@ -75,6 +75,9 @@ def main(folder):
     stats = sl.token_stats(layer, TARGET, entropy=True, vocab=sl.Vocab(5))
     torch.save((sl.Vocab(5), layer, top, stats), folder / "arguments.pt")
 
+    logged = sl.token_stats(layer, TARGET, log_sum_squares=True, mean_logit=True)
+    torch.save((layer, logged), folder / "statistics.pt")
+
     options = {"strict": True, "workspace_bytes": 99, "skip_ignored": False}
     model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
     torch.save(sl.fuse_head(model, "1", **options), folder / "fuse_head.pt")

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from tests.support.devices import also_on_triton
 from tests.support.placing import ClassShards
 from tests.support.problems import check_loss, problem
@@ -77,6 +78,6 @@ def test_one_collective_forward_and_none_backward(ranks):
         shard = torch.randn(64, 500, requires_grad=True)
         with Traffic() as traffic:
             sl.cross_entropy(shard, torch.arange(64), vocab=sl.Vocab(2000, mesh(4))).backward()
-        assert traffic.sent == [("all_gather", 20 + 3 * 64)]
+        assert traffic.sent == [("all_gather", HEADER_SIZE + 4 * 64)]
 
     ranks.run(run)

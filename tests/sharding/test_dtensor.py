@@ -6,6 +6,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardloss as sl
+from shardloss.kernels.token_contract import HEADER_SIZE
 from tests.support import reference
 from tests.support.devices import also_on_triton, sized
 from tests.support.placing import ClassShards, OnMesh, distribute, place
@@ -120,7 +121,7 @@ def test_collectives(ranks, name, reduction):
             token_axes = len(placements) - class_axes if reduction == "mean" else 0
             assert forward.kinds == ["all_gather"] * class_axes + ["all_reduce"] * token_axes
             tokens = logits.to_local()[:, 0].numel()
-            message = 20 + tokens * (1 if name == "nll_loss" else 5)
+            message = HEADER_SIZE + tokens * (1 if name == "nll_loss" else 6)
             sizes = [message, 2 * message][:class_axes] + [6] * token_axes
             assert [sent.elements for sent in forward.sent] == sizes
             assert backward.sent == []

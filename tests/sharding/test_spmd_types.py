@@ -145,7 +145,7 @@ def test_token_stats_top_k_and_sequences(groups, typed):
         stats = sl.token_stats(x, t, entropy=True, argmax=True, vocab=vocab)
         sums = sl.reduce_sequences(stats.logprob, group=groups[1], grad_reduction="sum")
         distilled = sl.distillation_loss(x, sl.TopK(*parts), vocab=vocab, reduction="sum")
-    assert all(types_of(field, groups) == [V, V, I] for field in stats)
+    assert all(types_of(field, groups) == [V, V, I] for field in stats[:4])
     assert types_of(sums, groups) == [V, I, I]
     assert types_of(distilled, groups) == [P, P, I]
 

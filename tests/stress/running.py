@@ -14,12 +14,11 @@ import shardloss as sl
 from tests.stress import losses
 from tests.stress.arguments import arguments
 from tests.stress.cases import DrawnMesh, DrawnShards, naming
-from tests.support.devices import on_backend
+from tests.support.devices import half_operands, on_backend
 from tests.support.harness import evaluate
 from tests.support.placing import STUDENT, TEACHER, ClassShards, OnMesh, class_dims, place
 from tests.support.ranks import mesh
 from tests.support.reference import whole
-from tests.support.schedules import half_operands
 
 
 def run_all(cases):

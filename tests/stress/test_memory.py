@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
-from shardloss.kernels import backends
 from tests.support.placing import distribute
 from tests.support.ranks import mesh
 
@@ -128,8 +127,6 @@ def test_other_losses_on_dtensors(ranks, name):
             for backend, logits in inputs.items():
                 with sl.use_backend(backend):
                     LOSSES[name](logits, target, teacher).to_local().sum().backward()
-            assert backends._recent_blocks.maxlen  # so it cannot leak
-            backends._recent_blocks.clear()
 
         return leaks(step, 6)
 

@@ -36,11 +36,18 @@ def meshes(request):
 @pytest.fixture(autouse=True)
 def _deaf(monkeypatch):
     """Fake ranks answer nonsense, which would be reported as their bad input."""
-    monkeypatch.setattr(Faults, "receive", lambda self, record: None)
+    for method in ("receive", "hear"):
+        monkeypatch.setattr(Faults, method, lambda self, record: None)
 
 
 def gather(n, tokens=TOKENS):
-    return ("all_gather", 8 * (20 + n * tokens))
+    return ("all_gather", 8 * (29 + n * tokens))
+
+
+def first_gather(name, n):
+    """It has room for a learned temperature's sum, where there could be one."""
+    has_room = name != "nll_loss" and len(LOSSES[name][1]) == 1
+    return gather(n + has_room)
 
 
 def total(values):
@@ -127,7 +134,7 @@ def test_plain_class_shards(meshes, name):
     (loss, sizes), mesh = LOSSES[name], meshes[0]
     logits, vocab = real(TOKENS, width(mesh)), sl.Vocab(CLASSES, mesh)
     found = sent(lambda: loss(logits, logits.detach(), reduction="mean", vocab=vocab))
-    assert found == [[gather(n) for n in sizes], []]
+    assert found == [[first_gather(name, n) for n in sizes], []]
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -137,7 +144,7 @@ def test_dtensors_sharded_by_token_and_class(meshes, name):
     logits = placed(real(TOKENS, width(mesh, 1)), mesh, [Shard(0), Shard(1)], shape)
     found = sent(lambda: loss(logits, logits.detach(), reduction="mean"))
     mean = [] if name == "token_stats" else [total(6)]
-    assert found == [[gather(n) for n in sizes] + mean, []]
+    assert found == [[first_gather(name, n) for n in sizes] + mean, []]
 
 
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "nll_loss"])
@@ -157,13 +164,15 @@ def test_linear_logits(meshes, name, reduction):
     may_skip = name in ("indices", "ignored, capped, z_loss", "smoothing", "token_loss")
     rows = [0, 0, TOKENS] if may_skip else [7, 8, 8]
     if reduction == "mean" and name != "token_stats":
-        assert found == [[x for count in rows for x in gathers + hidden_sum(count)], []]
+        expected = [[x for count in rows for x in gathers + hidden_sum(count)], []]
     elif mesh.size() == 64 and len(sizes) == 1 and name != "probabilities":  # a tile fits
         # A frozen shard would finish its gradient for these in forward, a chunk at a time.
         by_chunk = name in ("indices", "token_loss")
-        assert found == [gathers * chunks if by_chunk else [gather(*sizes)], hidden_sum(TOKENS)]
+        expected = [gathers * (chunks if by_chunk else 1), hidden_sum(TOKENS)]
     else:
-        assert found == [gathers * chunks, [x for count in rows for x in hidden_sum(count)]]
+        expected = [gathers * chunks, [x for count in rows for x in hidden_sum(count)]]
+    expected[0][0] = first_gather(name, sizes[0])  # with room for all tokens
+    assert found == expected
 
 
 def hidden_sum(tokens):
@@ -176,12 +185,12 @@ def test_linear_logits_on_dtensors(meshes):
     hidden = placed(real(TOKENS, FEATURES), mesh, [Shard(0), Replicate()], shape)
     weight = placed(real(columns, FEATURES), mesh, [Replicate(), Shard(0)], (CLASSES, FEATURES))
     assert sent(lambda: sl.linear_cross_entropy(hidden, weight, targets(hidden))) == [
-        [gather(3), *hidden_sum(TOKENS), total(6)],
+        [gather(4), *hidden_sum(TOKENS), total(6)],
         [("all_reduce", 4 * columns * FEATURES)],
     ]
 
 
-def test_a_learned_temperature_counts_as_entropy(meshes):
+def test_a_learned_temperature_takes_the_room_that_is_left_for_it(meshes):
     logits, vocab = real(TOKENS, width(meshes[0])), sl.Vocab(CLASSES, meshes[0])
     options = {"temperature": real(TOKENS) + 1, "vocab": vocab}
     assert sent(lambda: sl.cross_entropy(logits, targets(logits), **options)) == [[gather(4)], []]
@@ -190,7 +199,7 @@ def test_a_learned_temperature_counts_as_entropy(meshes):
 def test_classes_on_two_axes(meshes):
     mesh = meshes[1]
     logits = placed(real(TOKENS, 3), mesh, [Shard(1), Shard(1)], (TOKENS, 3 * mesh.size()))
-    kind, size = gather(3)
+    kind, size = gather(4)
     found = sent(lambda: sl.cross_entropy(logits, targets(logits)))
     assert found == [[(kind, size), (kind, DATA_RANKS * size)], []]
 
@@ -208,7 +217,7 @@ def test_token_shards(meshes, options, expected):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("cross_entropy", [gather(4), total(6)]),
+        ("cross_entropy", [gather(5), total(6)]),
         ("multilabel_soft_margin_loss", [gather(1), total(6)]),
         ("mse_loss", [total(6), total(6)]),
         ("binary_cross_entropy_with_logits", [total(6), total(6)]),

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardloss as sl
+from shardloss.kernels import matmul
 from tests.gpu import interpreter
 
 # Triton reads this when it is imported.
@@ -59,12 +61,29 @@ def on_backend(name):
         _backend = previous
 
 
+@contextlib.contextmanager
+def half_operands():
+    """A block in which a CPU multiplies half-precision operands, as a GPU does."""
+    multiply = matmul.multiply
+
+    def widening(out, a, b, **options):  # torch has no such matmul for a CPU
+        wide = a.is_cpu and a.dtype != out.dtype
+        multiply(out, a.float() if wide else a, b.float() if wide else b, **options)
+
+    with (
+        mock.patch.object(matmul, "operand_dtype", lambda device, precision: precision),
+        mock.patch.object(matmul, "multiply", widening),
+    ):
+        yield
+
+
 def _prepare_triton(stack):
     # TF32, which a GPU's fused attention uses too, would add its error to the one being measured.
     torch.set_float32_matmul_precision("highest")
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
     if INTERPRETED:
         interpreter.prepare()
+        stack.enter_context(half_operands())
     else:
         torch.cuda.init()  # or a DeviceMesh would guess this rank's GPU
         torch.cuda.set_device(0)

@@ -57,7 +57,9 @@ def check(ours, exact, call, layout=None, *, given=None, floor=0.0, floors=None,
     answer, _, gradients = expected(exact, call, draw)
     found = evaluate(ours, place(call, layout) | (given or {}), draw)
     for mine, theirs in zip(tree_leaves(found.result), tree_leaves(answer), strict=True):
-        if theirs.is_floating_point():
+        if theirs is None:
+            assert mine is None
+        elif theirs.is_floating_point():
             assert_near(mine, theirs, floor=floor)
         else:
             assert torch.equal(whole(mine).cpu(), theirs)

@@ -192,7 +192,9 @@ class _PutOffLinear(TorchFunctionMode):
             self._scope.obstacle = "the head's DTensors are not sharded by class or by token"
             return None
         folded = folded if torch.is_grad_enabled() else detached(folded)
-        return hand_out(Recipe(self._scope, folded, (F.linear, layer.tensors[:3], {})))
+        return hand_out(
+            Recipe(self._scope, folded, (F.linear, (layer.hidden, layer.weight, layer.bias), {}))
+        )
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:

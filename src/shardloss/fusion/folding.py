@@ -20,11 +20,11 @@ def _is_one(factor: float | Tensor) -> bool:
     return not isinstance(factor, Tensor) and math.isclose(factor, 1, rel_tol=1e-15)
 
 
-def _times(layer: Any, factor: float | Tensor, widen: bool) -> Layer:
+def _times(layer: Layer, factor: float | Tensor, widen: bool) -> Layer:
     """With `widen`, half-precision operands become float32, unless the product is exact."""
     if _is_one(factor):
-        return layer  # type: ignore[no-any-return]
-    hidden, weight, bias, adapter = layer.tensors
+        return layer
+    hidden, weight, bias, adapter = layer
     if widen and (isinstance(factor, Tensor) or abs(factor) != 1):
         hidden, weight = _wide(hidden), _wide(weight)
     return Layer(hidden * factor, weight, None if bias is None else _wide(bias) * factor, adapter)
@@ -83,10 +83,10 @@ class FoldedLogits(NamedTuple):
 
 def of_layer(layer: Any) -> FoldedLogits | None:
     """`layer` as logits, unless its classes or tokens would need a reduction."""
-    hidden, weight, bias, _ = layer.tensors
+    hidden, weight, bias, _ = layer
     meta = torch.empty((*hidden.shape[:-1], weight.shape[0]), dtype=hidden.dtype, device="meta")
     folded = FoldedLogits(lambda: layer, meta, hidden.device, hidden.dim() - 1)
-    distributed = [isinstance(tensor, DTensor) for tensor in layer.tensors if tensor is not None]
+    distributed = [isinstance(tensor, DTensor) for tensor in layer if tensor is not None]
     if not any(distributed):
         return folded
     if not all(distributed) or hidden.device_mesh != weight.device_mesh:
@@ -329,9 +329,13 @@ def _to_local(
     if all(placement.is_replicate() for placement in placements):
         return _full_tensor(folded, name, grad_placements=grad_placements)
     layer = folded.layer()
-    hidden, weight = layer.tensors[:2]
+    hidden, weight = layer.hidden, layer.weight
     by_class = [p == _BY_CLASS for p in placements]
-    splits = [[p.is_shard() for p in x.placements] for x in layer.tensors[1:] if x is not None]
+    splits = [
+        [p.is_shard() for p in x.placements]
+        for x in (weight, layer.bias, layer.adapter)
+        if x is not None
+    ]
     if grad_placements or any(split != by_class for split in splits):
         return None
 

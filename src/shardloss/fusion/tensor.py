@@ -14,8 +14,8 @@ from shardloss import _private
 from shardloss.fusion import folding
 from shardloss.fusion.loss_call import call_loss
 from shardloss.fusion.recipe import Recipe
-from shardloss.losses.arguments import Call
-from shardloss.losses.per_token import LazyLogits
+from shardloss.losses.call import Call
+from shardloss.losses.entry import LazyLogits
 from shardloss.patching.torch_losses import exact_loss
 
 # What can be answered without values.

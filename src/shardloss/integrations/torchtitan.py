@@ -199,7 +199,9 @@ def _summed_loss(
     if isinstance(pred, _UnmadeLogits):
         # The layer that replicated the hidden states over TP sums their gradient.
         logits = LinearLogits(
-            *pred.tensors[:3],
+            pred.hidden,
+            pred.weight,
+            pred.bias,
             hidden_grad="partial",
             workspace_bytes=workspace_bytes,
             skip_ignored=skip_ignored,
@@ -217,7 +219,7 @@ def _summed_loss(
     )
     if vocab is not None:
         # torchtitan has no padding columns. Checked last, so that no peer is left in a collective.
-        width = len(pred.tensors[1]) if isinstance(pred, _UnmadeLogits) else pred.shape[-1]
+        width = len(pred.weight) if isinstance(pred, _UnmadeLogits) else pred.shape[-1]
         if width and (end := place(vocab)[0] + width) > vocab.size:
             raise ValueError(
                 f"global_vocab_size is {vocab.size}, but this rank's logits end at class {end}; "

@@ -1,22 +1,20 @@
 """Which backend runs a call."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
 import importlib
-import math
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from shardloss import _private
-from shardloss.kernels import torch_tokens
+from shardloss.kernels import torch_backend, torch_tokens
 from shardloss.kernels.contract import Backend
+from shardloss.kernels.statistics import RowStats
+from shardloss.kernels.token_contract import TokenBackend
 
 _NAMES = ("torch", "numba", "triton", "triton_matmul")
 # Below this, a call is too quick to be worth a wait for the JIT.
@@ -24,31 +22,20 @@ _NUMBA_MIN_ELEMENTS = 2**19
 _NUMBA_MIN_CLASSES = 256  # where the number of rows may not count
 
 
-@dataclasses.dataclass
-class _Block:
-    """One `use_backend` block, with the numbers of the autograd nodes made under it."""
-
-    name: str
-    first: int
-    end: float = math.inf
-    device_types: set[str] = dataclasses.field(default_factory=set)  # of its losses
-
-
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name = "auto"
-        self.block: _Block | None = None
 
 
 _choice = _Choice()
-_recent_blocks: collections.deque[_Block] = collections.deque(maxlen=4096)
+_open_blocks: list[str] = []  # of all threads
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's losses, and their backward passes, on the named kernels.
 
-    That includes a checkpoint's second forward, wherever and whenever it runs.
+    A checkpoint runs its losses again in backward, so call ``backward()`` inside the block too.
 
     Without it, CUDA and ROCm inputs use ``"triton"``, large CPU inputs ``"numba"`` and the rest
     ``"torch"``. float64 always runs on ``"torch"``. ``"triton_matmul"`` is ``"triton"``, but makes
@@ -63,31 +50,22 @@ def use_backend(name: str) -> Iterator[None]:
     previous, _choice.name = _choice.name, name
     eager = not torch.compiler.is_compiling()
     if eager:
-        outer, block = _choice.block, _Block(name, _private.next_node_number())
-        _choice.block = block
-        _recent_blocks.append(block)
+        _open_blocks.append(name)
     try:
         yield
     finally:
         _choice.name = previous
         if eager:
-            _choice.block, block.end = outer, _private.next_node_number()
+            _open_blocks.remove(name)
 
 
-def requested_backend(device: torch.device) -> str:
+def requested_backend() -> str:
     """The name given to `use_backend`, or ``"auto"``. Backward reuses its forward's answer."""
-    if torch.compiler.is_compiling():
+    if _choice.name != "auto" or torch.compiler.is_compiling():
         return _choice.name
-    if _choice.block is not None:
-        _choice.block.device_types.add(device.type)
-    # A checkpoint runs its forward again inside a node's backward: after the block has ended, or
-    # on a GPU's own thread. The node's number says in which block it was made.
-    elif _recent_blocks and (node := _private.running_node_number()) is not None:
-        for block in reversed(list(_recent_blocks)):
-            # Another thread's block may hold the same numbers, so it must have served this device.
-            if block.first <= node < block.end and device.type in block.device_types:
-                return block.name
-    return _choice.name
+    # On a GPU, a checkpoint's second forward runs on a thread of autograd's, which has no block.
+    latest = _open_blocks[-1:]
+    return latest[0] if latest and _private.in_backward() else "auto"
 
 
 def for_any_rows(name: str, device: torch.device, classes: int) -> str:
@@ -117,30 +95,39 @@ def resolve(name: str, logits: Tensor, *others: Tensor | None) -> str:
     return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
 
 
-def run_for_tokens(function: str, *arguments: Any) -> Any:
-    """Call this `function` of the `TokenBackend` that the last argument asks for.
+def resolve_for_sums(name: str, out: RowStats, logits: Tensor, *others: Tensor | None) -> str:
+    """`resolve`, for `row_stats`. numba leaves to torch any sum that it has no code for."""
+    name = resolve(name, logits, *others)
+    if name != "numba":
+        return name
+    from shardloss.kernels.numba_backend import SUMS
 
-    Plain torch serves even where that backend cannot, since `nll_loss` needs no other kernel.
-    """
-    *rest, name = arguments
-    first = rest[0] if isinstance(rest[0], Tensor) else rest[0][0]
-    kernels: Any = torch_tokens
-    if name.startswith("triton") or not first.is_cpu:
-        with contextlib.suppress(ValueError):
-            if resolve(name, first.new_empty(0, dtype=torch.bool)) == "triton":
-                kernels = load("triton")
-    results = getattr(kernels, function)(*rest)
-    if isinstance(results, Tensor):
-        return results
-    contiguous = []  # as a compiler expects them
-    for result in results:
-        contiguous.append(result if result is None else result.contiguous())
-    return tuple(contiguous)
+    known = all(x is None or field in SUMS for field, x in out._asdict().items())
+    return name if known else "torch"
 
 
 @functools.cache
 def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"shardloss.kernels.{name}_backend"))
+    if name == "triton":
+        from shardloss.kernels import triton_backend
+
+        return triton_backend
+    if name == "numba":
+        from shardloss.kernels import numba_backend
+
+        return numba_backend
+    return torch_backend
+
+
+def load_for_tokens(name: str, like: Tensor) -> TokenBackend:
+    """Plain torch serves even where that backend cannot, since `nll_loss` needs no other kernel."""
+    if name.startswith("triton") or not like.is_cpu:
+        with contextlib.suppress(ValueError):
+            if resolve(name, like.new_empty(0, dtype=torch.bool)) == "triton":
+                from shardloss.kernels import triton_backend
+
+                return triton_backend
+    return torch_tokens
 
 
 @functools.cache  # so it warns once

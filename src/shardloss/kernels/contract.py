@@ -16,6 +16,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from shardloss.kernels.statistics import RowStats
+
 TILE = 128  # columns that share a peak in packed logits
 # For packed logits under a softcap. The least height stays above 0, which stands for the peak.
 HEIGHT_UNIT, LEAST_HEIGHT, LOWEST_GAP = 2.0**15, 2.0**-24, -65504.0
@@ -58,7 +60,7 @@ class Logits(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(0, min(self.values.shape[-1], self.size - self.start))
+        return class_count(self.start, self.values.shape[-1], self.size)
 
 
 class SoftTargets(NamedTuple):
@@ -78,33 +80,6 @@ class SoftTargets(NamedTuple):
         return self.probs is not None or self.uniform != 0
 
 
-class RowStats(NamedTuple):
-    """One shard's sums for each row, with ``d = (y - peak) * scale``. None if not asked for.
-
-    A term whose first factor is zero is zero, even at ``d = -inf``. A row that is not scored
-    gets zeros.
-    """
-
-    peak: Tensor  # the largest y; -inf for an empty or wholly -inf row, whose d is centred on 0
-    # The sum of exp(d) without one largest element. Leaving out that 1 keeps a confident token's
-    # tiny loss precise. NaN if the row holds a NaN.
-    rest: Tensor
-    picked: Tensor  # like the targets: y at each that this shard holds, and zero at the others
-    moment: Tensor | None = None  # the sum of exp(d) * d, for the entropy
-    soft_sum: Tensor | None = None  # the sum of r * d, if `SoftTargets.used`
-    soft_mass: Tensor | None = None  # the sum of r, likewise
-    squares: Tensor | None = None  # the sum of exp(2 * d), without that element too
-    argmax: Tensor | None = None  # int64: the lowest class at the peak
-
-
-class Asked(NamedTuple):
-    """Which optional fields of `RowStats` to fill: `moment`, `argmax` and `squares`."""
-
-    entropy: bool = False
-    argmax: bool = False
-    squares: bool = False
-
-
 class Coefficients(NamedTuple):
     """Each row's gradient for ``z``. With ``logp = d - log_sum``, and None for zero::
 
@@ -117,6 +92,14 @@ class Coefficients(NamedTuple):
     a: Tensor | None = None
     b: Tensor | None = None
     c: Tensor | None = None
+
+
+class Teacher(NamedTuple):
+    """Logits beside a student's, with the same classes and scale."""
+
+    values: Tensor
+    softcap: float | None
+    beta: float  # picks the divergence, as in `Backend.divergence_terms`
 
 
 class Bags(NamedTuple):

@@ -3,33 +3,24 @@
 Logits are ``[..., columns]`` with any strides. Targets are ``[...]`` or ``[..., K]``.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from shardloss.kernels import backends, memory
-from shardloss.kernels.contract import (
-    Asked,
-    Coefficients,
-    Logits,
-    RowStats,
-    SoftTargets,
-    compute_dtype,
-)
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets, Teacher, compute_dtype
 from shardloss.kernels.memory import blocks
+from shardloss.kernels.statistics import SUM_FOR, Needs, RowStats
 
 
-def empty_stats(logits: Logits, soft: SoftTargets, targets: Tensor, asked: Asked) -> RowStats:
-    values, has_soft = logits.values, soft.used
+def empty_sums(logits: Logits, soft: SoftTargets, targets: Tensor, needs: Needs) -> RowStats:
+    values = logits.values
     tokens, dtype = values.shape[:-1], compute_dtype(values.dtype)
-    fields: list[Any] = []
-    filled = (True, True, True, asked.entropy, has_soft, has_soft, asked.squares, asked.argmax)
-    for name, fills in zip(RowStats._fields, filled, strict=True):
-        shape = targets.shape if name == "picked" else tokens
-        kind = torch.int64 if name == "argmax" else dtype
-        fields.append(values.new_empty(shape, dtype=kind) if fills else None)
-    return RowStats(*fields)
+    names = ["peak", "rest", *[SUM_FOR[name] for name in needs if name in SUM_FOR]]
+    names += ["soft_sum", "soft_mass"] if soft.used else []
+    fields = {
+        x: values.new_empty(tokens, dtype=torch.int64 if x == "argmax" else dtype) for x in names
+    }
+    return RowStats(picked=values.new_empty(targets.shape, dtype=dtype), **fields)
 
 
 def empty_terms(values: Tensor) -> Tensor:
@@ -41,20 +32,23 @@ def row_stats(
     soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
-    asked: Asked,
+    needs: Needs,
     backend: str,
 ) -> RowStats:
-    stats = empty_stats(logits, soft, targets, asked)
-    name = backends.resolve(backend, logits.values, logits.scale, soft.probs)
-    out = stats
+    out = sums = empty_sums(logits, soft, targets, needs)
+    name = backends.resolve_for_sums(backend, sums, logits.values, logits.scale, soft.probs)
     if targets.dim() < logits.values.dim():
-        targets, out = targets.unsqueeze(-1), stats._replace(picked=stats.picked.unsqueeze(-1))
-    for values, probs, _, scale, *rows in blocks(
-        (logits.values, soft.probs), None, (logits.scale, targets, scored, *out), name == "torch"
-    ):
-        part = logits._replace(values=values, scale=scale), soft._replace(probs=probs)
-        backends.load(name).row_stats(*part, rows[0], rows[1], RowStats(*rows[2:]))
-    return stats
+        targets, out = targets.unsqueeze(-1), sums._replace(picked=sums.picked.unsqueeze(-1))
+    whole = (logits.values, soft.probs), (logits.scale, targets, scored, out)
+    for (values, probs), (scale, picks, rows, part) in blocks(*whole, bounded=name == "torch"):
+        backends.load(name).row_stats(
+            logits=logits._replace(values=values, scale=scale),
+            soft=soft._replace(probs=probs),
+            targets=picks,
+            scored=rows,
+            out=part,
+        )
+    return sums
 
 
 def ascending(targets: Tensor, coefficients: Coefficients) -> tuple[Tensor, Coefficients]:
@@ -80,52 +74,52 @@ def logit_grad(
         coefficients = coefficients._replace(sparse=coefficients.sparse.unsqueeze(-1))
     else:
         targets, coefficients = ascending(targets, coefficients)
-    for values, probs, matrix, scale, peaks, *rows in blocks(
-        (logits.values, soft.probs),
-        out,
-        (logits.scale, logits.peaks, targets, *coefficients),
-        name == "torch",
+    whole = (out, logits.values, soft.probs), (logits.scale, logits.peaks, targets, coefficients)
+    for (part, values, probs), (scale, peaks, picks, rows) in blocks(
+        *whole, bounded=name == "torch", writes=True
     ):
-        part = logits._replace(values=values, scale=scale, peaks=peaks), soft._replace(probs=probs)
-        backends.load(name).logit_grad(*part, rows[0], Coefficients(*rows[1:]), matrix)
+        backends.load(name).logit_grad(
+            logits=logits._replace(values=values, scale=scale, peaks=peaks),
+            soft=soft._replace(probs=probs),
+            targets=picks,
+            rows=rows,
+            out=part,
+        )
     return out
 
 
 def divergence_terms(
-    student: Logits,
-    teacher: Tensor,
-    teacher_softcap: float | None,
-    norms: Tensor,
-    scored: Tensor | None,
-    beta: float,
-    backend: str,
+    student: Logits, teacher: Teacher, norms: Tensor, scored: Tensor | None, backend: str
 ) -> Tensor:
     terms = empty_terms(student.values)
-    name = backends.resolve(backend, student.values, student.scale, teacher)
-    for values, others, _, scale, rows, kept, out in blocks(
-        (student.values, teacher), None, (student.scale, norms, scored, terms), name == "torch"
-    ):
-        part = student._replace(values=values, scale=scale)
-        other = part._replace(values=others, softcap=teacher_softcap)
-        backends.load(name).divergence_terms(part, other, rows, kept, beta, out)
+    name = backends.resolve(backend, student.values, student.scale, teacher.values)
+    whole = (student.values, teacher.values), (student.scale, norms, scored, terms)
+    for (values, others), (scale, numbers, rows, part) in blocks(*whole, bounded=name == "torch"):
+        backends.load(name).divergence_terms(
+            student=student._replace(values=values, scale=scale),
+            teacher=student._replace(values=others, scale=scale, softcap=teacher.softcap),
+            norms=numbers,
+            scored=rows,
+            beta=teacher.beta,
+            out=part,
+        )
     return terms
 
 
 def divergence_grad(
-    out: Tensor | None,
-    student: Logits,
-    teacher: Tensor,
-    teacher_softcap: float | None,
-    coefficients: Tensor,
-    beta: float,
-    backend: str,
+    out: Tensor | None, student: Logits, teacher: Teacher, coefficients: Tensor, backend: str
 ) -> Tensor:
     out = memory.empty_like(student.values) if out is None else out
-    name = backends.resolve(backend, student.values, student.scale, teacher, out)
-    for values, others, matrix, scale, rows in blocks(
-        (student.values, teacher), out, (student.scale, coefficients), name == "torch"
+    name = backends.resolve(backend, student.values, student.scale, teacher.values, out)
+    whole = (out, student.values, teacher.values), (student.scale, coefficients)
+    for (part, values, others), (scale, rows) in blocks(
+        *whole, bounded=name == "torch", writes=True
     ):
-        part = student._replace(values=values, scale=scale)
-        other = part._replace(values=others, softcap=teacher_softcap)
-        backends.load(name).divergence_grad(part, other, rows, beta, matrix)
+        backends.load(name).divergence_grad(
+            student=student._replace(values=values, scale=scale),
+            teacher=student._replace(values=others, scale=scale, softcap=teacher.softcap),
+            coefficients=rows,
+            beta=teacher.beta,
+            out=part,
+        )
     return out

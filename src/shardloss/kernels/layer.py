@@ -5,25 +5,24 @@ pack the logits on their way. Otherwise each block is treated like stored logits
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardloss._records import filled, hollow, tensors_in
 from shardloss.kernels import backends, dispatch
 from shardloss.kernels.contract import (
     HEIGHT_UNIT,
     LEAST_HEIGHT,
     LOWEST_GAP,
     TILE,
-    Asked,
     Coefficients,
     Logits,
-    RowStats,
     SoftTargets,
 )
 from shardloss.kernels.matmul import Product
 from shardloss.kernels.merge import merge_shards
+from shardloss.kernels.statistics import Needs, RowStats
 from shardloss.kernels.torch_backend import capped
 
 
@@ -38,7 +37,7 @@ def layer_stats(
     soft: SoftTargets,
     targets: Tensor,
     scored: Tensor | None,
-    asked: Asked,
+    needs: Needs,
     backend: str,
 ) -> tuple[RowStats, Logits]:
     """`row_stats` of `product`, which `logits` describe.
@@ -47,12 +46,12 @@ def layer_stats(
     returns them with their peaks. Otherwise only their shape is read.
     """
     if has_own_kernels(product.rows, soft, backend):
-        sums = dispatch.empty_stats(logits, soft, targets, asked)
-        out = sums
+        from shardloss.kernels.triton_backend.layer import read_layer
+
+        out = sums = dispatch.empty_sums(logits, soft, targets, needs)
         if targets.dim() == 1:
             targets, out = targets.unsqueeze(1), sums._replace(picked=sums.picked.unsqueeze(1))
-        kernels: Any = backends.load("triton")
-        peaks = kernels.read_layer(product, logits, soft, targets, scored, out, packs)
+        peaks = read_layer(product, logits, soft, targets, scored, out, packs)
         return sums, logits._replace(peaks=peaks) if packs else logits
 
     parts, all_peaks = [], []
@@ -60,14 +59,14 @@ def layer_stats(
         classes = slice(first, first + values.shape[1])
         block = logits._replace(values=values, start=logits.start + first)
         soft_part = soft if soft.probs is None else soft._replace(probs=soft.probs[:, classes])
-        parts.append(dispatch.row_stats(block, soft_part, targets, scored, asked, backend))
+        parts.append(dispatch.row_stats(block, soft_part, targets, scored, needs, backend))
         if packs:
             all_peaks.append(_pack(block, logits.values[:, classes]))
     logits = logits._replace(peaks=torch.cat(all_peaks, 1)) if packs else logits
     if len(parts) == 1:
         return parts[0], logits
-    stacked: Any = [x[0] if x[0] is None else torch.stack(x) for x in zip(*parts, strict=True)]
-    return merge_shards(RowStats(*stacked), logits.scale), logits
+    stacked = map(torch.stack, zip(*map(tensors_in, parts), strict=True))
+    return merge_shards(filled(hollow(parts[0]), stacked), logits.scale), logits
 
 
 def layer_grad(
@@ -88,18 +87,19 @@ def layer_grad(
         backend = backend if logits.peaks is None else "torch"
         dispatch.logit_grad(out, logits, soft, targets, coefficients, backend)
         return out if sums_columns else None
+    from shardloss.kernels.triton_backend.layer import write_layer_grad
+
     if targets.dim() == 1:
         targets = targets.unsqueeze(1)
     targets, coefficients = dispatch.ascending(targets, coefficients)
-    kernels: Any = backends.load("triton")
-    return kernels.write_layer_grad(logits, bias, soft, targets, coefficients, out, sums_columns)  # type: ignore[no-any-return]
+    return write_layer_grad(logits, bias, soft, targets, coefficients, out, sums_columns)
 
 
 def _pack(block: Logits, out: Tensor) -> Tensor:
     """Returns the peaks."""
     width = block.width
     y = capped(block, width, torch.float32)
-    tiles = torch.nn.functional.pad(y, (0, -width % TILE), value=-math.inf).unflatten(
+    tiles: Tensor = torch.nn.functional.pad(y, (0, -width % TILE), value=-math.inf).unflatten(
         1, (-(-width // TILE), TILE)
     )
     peaks = tiles.amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
@@ -108,4 +108,4 @@ def _pack(block: Logits, out: Tensor) -> Tensor:
         height = ((1 + y / block.softcap) * HEIGHT_UNIT).clamp_(min=LEAST_HEIGHT)
         gap = torch.where(y + block.softcap < -gap, height, gap.clamp(min=LOWEST_GAP))
     out[:, :width] = gap
-    return peaks.squeeze(2)  # type: ignore[no-any-return]
+    return peaks.squeeze(2)

@@ -13,12 +13,6 @@ ALIGNMENT = 8  # half-precision elements; the GPU libraries' fast kernels want s
 
 
 @_private.runs_while_tracing
-def operands(device: torch.device, precision: torch.dtype, backend: str) -> torch.dtype:
-    """`operand_dtype`, but Triton's interpreter takes a GPU's route."""
-    interpreted = backend.startswith("triton") and device.type == "cpu"
-    return precision if interpreted else operand_dtype(device, precision)
-
-
 def operand_dtype(device: torch.device, precision: torch.dtype) -> torch.dtype:
     """The dtype in which to multiply values that are rounded to `precision`.
 
@@ -38,13 +32,12 @@ def _widens(device: torch.device, precision: torch.dtype) -> bool:
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
     """``out = a @ b``, or ``out += a @ b``. Autocast does not touch calls with ``out=``."""
-    if a.is_cpu and a.dtype != out.dtype:
-        a, b = a.float(), b.float()
-    widen = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
-    if accumulate:
-        torch.addmm(out, a, b, out=out, **widen)  # type: ignore[call-overload]
+    if a.dtype == out.dtype:
+        torch.addmm(out, a, b, out=out) if accumulate else torch.mm(a, b, out=out)
+    elif accumulate:
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     else:
-        torch.mm(a, b, out=out, **widen)  # type: ignore[call-overload]
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
 
 
 def spans(weight: Tensor, operand: torch.dtype, in_blocks: bool) -> Iterator[slice]:

@@ -1,13 +1,18 @@
 """How logits lie in memory: making room for them, and cutting any layout into matrices."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from shardloss import _private
+from shardloss._records import map_tensors, tensors_in
+
+_Matrices = TypeVar("_Matrices", bound=tuple[Tensor | None, ...])
+_PerToken = TypeVar("_PerToken", bound=tuple[object, ...])
 
 # glibc serves anything larger from fresh pages on every call; smaller blocks it recycles.
 _FRESH_PAGES_BYTES = 32 * 2**20
@@ -49,55 +54,40 @@ def check_not_freed(weight: Tensor) -> None:
 
 
 def blocks(
-    inputs: Sequence[Tensor | None],
-    out: Tensor | None,
-    per_token: Sequence[Tensor | None],
-    bounded: bool,
-) -> Iterable[list[Any]]:
-    """For each run of tokens, its rows of `inputs`, of `out` and of `per_token`, in one list.
+    matrices: _Matrices, per_token: _PerToken, *, bounded: bool, writes: bool = False
+) -> Iterator[tuple[_Matrices, _PerToken]]:
+    """For each run of tokens, its rows of the tensors in `matrices` and in `per_token`.
 
-    `inputs` and `out` are ``[..., columns]``, and become matrices with unit column stride. Where
-    no view has that, they are copied, and `out` is copied back. A block that needs a copy has a
-    bounded size. All have if `bounded`, for a kernel with temporaries as large as its block.
-    `per_token` tensors become contiguous, so one that is written to must be so already.
+    The former are ``[..., columns]``, and become matrices with unit column stride. Where no view
+    has that they are copied, and if the caller `writes` to the first, it is copied back. A block
+    that needs a copy has a bounded size. All have if `bounded`, for a kernel with temporaries as
+    large as its block. The latter become contiguous, so one that is written to must be so already.
     """
-    matrices: list[Any] = [*inputs, out]
-    *tokens, columns = matrices[0].shape
-    rows = math.prod(tokens)
+    given = tensors_in(matrices)
+    *tokens, columns = given[0].shape
+    rows, plain = math.prod(tokens), all(map(_is_matrix, given))
     # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
-    most_rows = max(1, (2**20 if matrices[0].is_cpu else 2**25) // max(1, columns))
-    if rows > most_rows and (bounded or not all(map(_is_matrix, matrices))):
-        return _in_runs(matrices, per_token, most_rows // (rows // tokens[0]), bounded)
-    block: list[Any] = []
-    for x in matrices:
-        block.append(x if x is None or x.is_contiguous() or _is_matrix(x) else x.contiguous())
-    for x in per_token:
-        block.append(x if x is None else x.contiguous())
-    written = block[len(inputs)]
-    if rows and len(tokens) != 1:
-        block = [x if x is None else x.view(rows, *x.shape[len(tokens) :]) for x in block]
-    found = [block] if rows else []
-    return found if out is None or written is out else _copied_back(found, written, out)
+    most_rows = max(1, (2**20 if given[0].is_cpu else 2**25) // max(1, columns))
+    if rows > most_rows and (bounded or not plain):
+        # Runs along the first dimension; or if one index of it is too much, each to be cut further.
+        step = most_rows // (rows // tokens[0])
+        for i in range(0, tokens[0], step or 1):
+            take = operator.itemgetter(slice(i, i + step) if step else i)
+            parts = map_tensors((matrices, per_token), take)
+            yield from blocks(*parts, bounded=bounded, writes=writes)
+    elif rows:
+        if not plain:
+            matrices = map_tensors(matrices, lambda x: x if _is_matrix(x) else x.contiguous())
+        block = matrices, map_tensors(per_token, Tensor.contiguous)
+        if len(tokens) != 1:
+            block = map_tensors(block, lambda x: x.view(rows, *x.shape[len(tokens) :]))
+        yield block
+        if writes and not _is_matrix(given[0]):
+            given[0].copy_(tensors_in(matrices)[0])
 
 
-def _in_runs(
-    matrices: list[Any], per_token: Sequence[Tensor | None], step: int, bounded: bool
-) -> Iterator[list[Any]]:
-    """Runs of `step` along the first dimension; or at 0, each index of it, to be cut further."""
-    cut = len(matrices) - 1
-    for i in range(0, len(matrices[0]), step or 1):
-        key = slice(i, i + step) if step else i
-        parts = [None if x is None else x[key] for x in (*matrices, *per_token)]
-        yield from blocks(parts[:cut], parts[cut], parts[cut + 1 :], bounded)
-
-
-def _copied_back(found: list[list[Any]], written: Tensor, out: Tensor) -> Iterator[list[Any]]:
-    yield from found
-    out.copy_(written)
-
-
-def _is_matrix(tensor: Tensor | None) -> bool:
-    if tensor is None or tensor.is_contiguous():
+def _is_matrix(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
         return True
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         return False

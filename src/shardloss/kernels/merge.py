@@ -1,18 +1,18 @@
-"""Merges the sums of class shards, or of blocks of classes, in plain torch."""
+"""From the sums of class shards, or of blocks of classes, to statistics, in plain torch."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import RowStats
+from shardloss._records import map_tensors, present
+from shardloss.kernels.statistics import Needs, RowStats, Softmax, SoftmaxState, Stats
 
 _NO_CLASS = 2**62
 
 
-def merge_shards(shards: Any, scale: Tensor | None) -> RowStats:
-    """`shards` is a `RowStats` whose fields are ``[shards, ...]``."""
+def merge_shards(shards: RowStats, scale: Tensor | None) -> RowStats:
+    """The fields of `shards` are ``[shards, ...]``."""
     peaks, rests = shards.peak, shards.rest
     peak = peaks.amax(0)
     at_peak = peaks == peak
@@ -20,27 +20,63 @@ def merge_shards(shards: Any, scale: Tensor | None) -> RowStats:
 
     centre = peak.masked_fill(peak == -math.inf, 0)  # these may be one shard's blocks
 
-    def below_peak(values: Tensor) -> Any:
+    def below_peak(values: Tensor) -> Tensor:
         return values - centre if scale is None else (values - centre) * scale
 
     shift = below_peak(peaks)
     factor = shift.exp()
     exps = (rests + 1) * factor
     rest = add_shards(torch.where(holds_top, rests, exps))
-    moment = soft_sum = soft_mass = squares = argmax = None
+    found = {}
     if shards.moment is not None:
-        moment = add_shards(shards.moment * factor + product(exps, shift))
-    if shards.soft_sum is not None:
+        found["moment"] = add_shards(shards.moment * factor + product(exps, shift))
+    if shards.soft_sum is not None and shards.soft_mass is not None:
         offset = below_peak(peaks.masked_fill(peaks == -math.inf, 0))
-        soft_sum = add_shards(shards.soft_sum + shards.soft_mass * offset)
-        soft_mass = add_shards(shards.soft_mass)
+        found["soft_sum"] = add_shards(shards.soft_sum + shards.soft_mass * offset)
+        found["soft_mass"] = add_shards(shards.soft_mass)
     if shards.squares is not None:
         moved = (shards.squares + 1) * factor.square()
-        squares = add_shards(torch.where(holds_top, shards.squares, moved))
+        found["squares"] = add_shards(torch.where(holds_top, shards.squares, moved))
     if shards.argmax is not None:
         argmax = shards.argmax.masked_fill(~at_peak, _NO_CLASS).amin(0)
-        argmax = argmax.masked_fill(argmax == _NO_CLASS, 0)  # a row with a NaN
-    return RowStats(peak, rest, shards.picked.sum(0), moment, soft_sum, soft_mass, squares, argmax)
+        found["argmax"] = argmax.masked_fill(argmax == _NO_CLASS, 0)  # a row with a NaN
+    return RowStats(peak=peak, rest=rest, picked=shards.picked.sum(0), **found)
+
+
+def merge_message(shards: RowStats, scale: Tensor | None, dtype: torch.dtype) -> RowStats:
+    """`merge_shards`, for sums that have travelled as float64."""
+    argmax = None if shards.argmax is None else shards.argmax.long()
+    sums = map_tensors(shards._replace(argmax=None), lambda x: x.to(dtype))
+    return merge_shards(sums._replace(argmax=argmax), scale)
+
+
+def normalize(
+    sums: RowStats, stacked: bool, scale: Tensor | None, needs: Needs, dtype: torch.dtype
+) -> Softmax:
+    sums = merge_message(sums, scale, dtype) if stacked else sums
+    # The peak and the sum stay apart: their total would round away a small loss at large logits.
+    peak, log_sum = sums.peak.clone(), sums.rest.log1p()
+    each = (..., None) if sums.picked.dim() > peak.dim() else ...
+    centred = sums.picked - peak[each]
+    centred = centred if scale is None else centred.mul_(scale[each])
+    found, soft_mass = {"logprob": centred.sub_(log_sum[each])}, None
+    if "logsumexp" in needs:
+        found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
+    if "squared_logsumexp" in needs:
+        found["squared_logsumexp"] = found["logsumexp"].square()
+    if "entropy" in needs:
+        # The last term is NaN for a row with no finite peak, which has no softmax.
+        found["entropy"] = log_sum - present(sums.moment) / (sums.rest + 1) + (peak - peak)
+    if "soft_logprob" in needs:
+        soft_mass = present(sums.soft_mass).clone()
+        found["soft_logprob"] = present(sums.soft_sum) - soft_mass * log_sum
+    if "mean_logit" in needs:
+        found["mean_logit"] = (peak if scale is None else peak * scale) + present(sums.soft_sum)
+    if "log_sum_squares" in needs:
+        found["log_sum_squares"] = present(sums.squares).log1p() - 2 * log_sum + (peak - peak)
+    if "argmax" in needs:
+        found["argmax"] = present(sums.argmax).clone()
+    return Softmax(Stats(**found), SoftmaxState(peak=peak, log_sum=log_sum, soft_mass=soft_mass))
 
 
 def add_shards(parts: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
 """A few of each token's logits, from a stored class shard. That costs too little for a backend."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from shardloss._autograd import Context
 from shardloss._derivatives import refuse_double_backward
 from shardloss._ops import define
 from shardloss.kernels import memory
@@ -32,7 +31,7 @@ def _place(values: Tensor, classes: Tensor, start: int, grad: Tensor) -> Tensor:
     return out
 
 
-def _columns_of_set(support: Tensor, targets: Tensor, start: int, columns: int) -> Tensor:
+def _columns_of_support(support: Tensor, targets: Tensor, start: int, columns: int) -> Tensor:
     targets, ids = targets.unsqueeze(-1), support.sort(-1).values
     before = torch.cat([targets, ids], -1)[..., :-1]
     ids = ids.masked_fill_((ids == before) | (ids == targets), NO_TARGET)
@@ -44,23 +43,28 @@ _pick_op = define("pick", _pick, _zeros)
 _place_op = define("place", _place, lambda values, *_: torch.empty_like(values))
 # ``[..., 1 + K]``: the column of each token's target, and those of the other classes in `support`,
 # each once. `NO_TARGET` stands for padding, a repeat, or a class of another shard.
-columns_of_set = define(
-    "columns_of_set",
-    _columns_of_set,
+columns_of_support = define(
+    "columns_of_support",
+    _columns_of_support,
     lambda support, *_: support.new_empty((*support.shape[:-1], 1 + support.shape[-1])),
 )
 
 
-class Pick(torch.autograd.Function):
+def pick(values: Tensor, classes: Tensor, start: int) -> Tensor:
     """The `values` at ``[..., K]`` `classes`, and zero at those that are not in this shard."""
+    picked: Tensor = _Pick.apply(values, classes, start)
+    return picked
 
+
+class _Pick(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, classes: Tensor, start: int) -> Any:
+    def forward(ctx: Context[int], values: Tensor, classes: Tensor, start: int) -> Tensor:
         ctx.save_for_backward(values, classes)
-        ctx.start = start
+        ctx.state = start
         return _pick_op(values, classes, start)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Context[int], grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_double_backward(grad)
-        return _place_op(*ctx.saved_tensors, ctx.start, grad), None, None
+        values, classes = ctx.saved_tensors
+        return _place_op(values, classes, ctx.state, grad), None, None

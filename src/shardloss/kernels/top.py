@@ -1,7 +1,7 @@
 """The largest logits of each token: those of one shard, and their ranking among all shards'."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ class Top(NamedTuple):
 def _empty(logits: Logits, k: int, backend: str) -> Top:
     values, shape = logits.values, (*logits.values.shape[:-1], k)
     return Top(
-        *[values.new_empty(shape, dtype=x) for x in (compute_dtype(values.dtype), torch.long)]
+        values=values.new_empty(shape, dtype=compute_dtype(values.dtype)),
+        classes=values.new_empty(shape, dtype=torch.long),
     )
 
 
@@ -30,18 +31,22 @@ def _of_shard(logits: Logits, k: int, backend: str) -> Top:
     top, count = _empty(logits, k, backend), min(k, logits.width)
     kernels = backends.load(backends.resolve(backend, logits.values))
     if count:
-        for values, _, *out in blocks((logits.values,), None, top, bounded=False):
-            kernels.largest_columns(values[:, : logits.width], *[x[:, :count] for x in out])
+        for (values,), out in blocks((logits.values,), top, bounded=False):
+            kernels.largest_columns(
+                logits=values[:, : logits.width],
+                values=out.values[:, :count],
+                columns=out.classes[:, :count],
+            )
         top.classes.add_(logits.start)
     if count < k:
         top.values[..., count:], top.classes[..., count:] = -math.inf, logits.size
     return top
 
 
-of_shard = define("top_of_shard", _of_shard, _empty, results=2)
+of_shard = define("top_of_shard", _of_shard, _empty)
 
 
-def ranked(top: Any, stacked: bool, logits: Logits, log_sum: Tensor) -> tuple[Tensor, Tensor]:
+def ranked(top: Top, stacked: bool, logits: Logits, log_sum: Tensor) -> tuple[Tensor, Tensor]:
     """The classes and their log-probabilities: largest first, and the lowest class among equals."""
     k = top.values.shape[-1]
     values, classes = (x.movedim(0, -2).contiguous().flatten(-2) for x in top) if stacked else top

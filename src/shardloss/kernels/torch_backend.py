@@ -12,11 +12,11 @@ from shardloss.kernels.contract import (
     Bags,
     Coefficients,
     Logits,
-    RowStats,
     SoftTargets,
     locate,
 )
 from shardloss.kernels.merge import product
+from shardloss.kernels.statistics import RowStats
 
 
 def row_stats(

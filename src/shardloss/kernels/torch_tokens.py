@@ -1,23 +1,25 @@
 """The `TokenBackend` in plain torch. It serves the numba backend too: a CPU has no launches."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import RowStats, class_count
-from shardloss.kernels.merge import add_shards, merge_shards, product
+from shardloss._records import present
+from shardloss.kernels.contract import class_count
+from shardloss.kernels.merge import add_shards, merge_message, product
+from shardloss.kernels.merge import normalize as normalize
+from shardloss.kernels.statistics import RowStats, Softmax, StatGrads
 from shardloss.kernels.token_contract import (
-    ALIKE,
     HEADER_SIZE,
     ID_STEP,
     NO_TARGET,
     PLACE_STEP,
     RECORD_SIZE,
     ROUNDING,
-    Alike,
-    Normalized,
+    Consistency,
+    Header,
+    ValidTargets,
     target_count,
 )
 
@@ -40,14 +42,14 @@ def note(
     return torch.tensor([1, kind, *values], dtype=torch.float64, device="cpu")
 
 
-def screen(
+def validate_targets(
     indices: Tensor,
     allowed: Tensor | None,
     ignore_index: int | None,
     size: int,
     kind: int,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> ValidTargets:
     if ignore_index is None:
         used = torch.ones_like(indices, dtype=torch.bool)
     else:
@@ -55,32 +57,26 @@ def screen(
     used = used if allowed is None else used.logical_and_(allowed)
     inside = indices.clamp(0, size - 1)
     record = note(None, kind, used & (inside != indices), indices, None, size)
-    return torch.where(used, inside, NO_TARGET), used, used.to(dtype), record
+    return ValidTargets(torch.where(used, inside, NO_TARGET), used, used.to(dtype), record)
 
 
-def write_message(
-    values: Sequence[Tensor],
-    spare: int,
-    record: Tensor | None,
-    start: int,
-    columns: int,
-    size: int,
-    alike: Alike,
-) -> Tensor:
-    numbers = [start, class_count(start, columns, size), size, *(alike.numbers or [0] * len(ALIKE))]
+def write_message(values: Sequence[Tensor], spare: int, header: Header) -> Tensor:
+    compared = Consistency() if header.consistency is None else header.consistency
+    bounds = [header.start, class_count(header.start, header.columns, header.size), header.size]
+    numbers = [*bounds, *[0 if isinstance(x, Tensor) else x for x in compared]]
     if values[0].is_cpu:
-        header = values[0].new_tensor([0] * RECORD_SIZE + numbers, dtype=torch.float64)
+        head = values[0].new_tensor([0] * RECORD_SIZE + numbers, dtype=torch.float64)
     else:  # a copy from the host would wait for the device
-        header = values[0].new_zeros(HEADER_SIZE, dtype=torch.float64)
+        head = values[0].new_zeros(HEADER_SIZE, dtype=torch.float64)
         for slot, number in enumerate(numbers, RECORD_SIZE):
             if number:
-                header[slot].fill_(number)
-    if record is not None:
-        header[:RECORD_SIZE] = record
-    for slot, tensor in enumerate(alike.tensors):
-        if tensor is not None:
-            header[RECORD_SIZE + 3 + slot].fill_(_digest(tensor) if slot else checksum(tensor))
-    return torch.cat([header, *(x.flatten().double() for x in values), header.new_zeros(spare)])
+                head[slot].fill_(number)
+    if header.record is not None:
+        head[:RECORD_SIZE] = header.record
+    for slot, x in enumerate(compared):
+        if isinstance(x, Tensor):
+            head[RECORD_SIZE + len(bounds) + slot].fill_(_digest(x) if slot else checksum(x))
+    return torch.cat([head, *(x.flatten().double() for x in values), head.new_zeros(spare)])
 
 
 def _scrambled(like: Tensor, ids: Tensor | None) -> Tensor:
@@ -90,7 +86,7 @@ def _scrambled(like: Tensor, ids: Tensor | None) -> Tensor:
 
 
 def checksum(targets: Tensor) -> Tensor:
-    """As `Alike` describes it."""
+    """As `Consistency` describes it."""
     return (_scrambled(targets, targets).sum() >> 11) + target_count(targets)
 
 
@@ -125,45 +121,10 @@ def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
     return note(record, len(checks) + first, differs, differs, None, 0)
 
 
-def normalize(
-    sums: RowStats,
-    stacked: bool,
-    scale: Tensor | None,
-    logsumexp: bool,
-    squared_logsumexp: bool,
-    mean_logit: bool,
-    dtype: torch.dtype,
-) -> Normalized:
-    sums = _merged(sums, scale, dtype) if stacked else sums
-    # The peak and the sum stay apart: their total would round away a small loss at large logits.
-    peak, log_sum = sums.peak.clone(), sums.rest.log1p()
-    each = (..., None) if sums.picked.dim() > peak.dim() else ...
-    centred = sums.picked - peak[each]
-    centred = centred if scale is None else centred.mul_(scale[each])
-    found = {}
-    if logsumexp:
-        found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
-    if squared_logsumexp:
-        found["squared_logsumexp"] = found["logsumexp"].square()
-    if sums.moment is not None:
-        # The last term is NaN for a row with no finite peak, which has no softmax.
-        found["entropy"] = log_sum - sums.moment / (sums.rest + 1) + (peak - peak)
-    if sums.soft_sum is not None and mean_logit:
-        found["mean_logit"] = (peak if scale is None else peak * scale) + sums.soft_sum
-    elif sums.soft_sum is not None and sums.soft_mass is not None:
-        found["soft_logprob"] = sums.soft_sum - sums.soft_mass * log_sum
-        found["soft_mass"] = sums.soft_mass.clone()
-    if sums.squares is not None:
-        found["log_sum_squares"] = sums.squares.log1p() - 2 * log_sum + (peak - peak)
-    if sums.argmax is not None:
-        found["argmax"] = sums.argmax.clone()
-    return Normalized(centred.sub_(log_sum[each]), peak, log_sum, **found)
-
-
 def pair_norms(
     student: RowStats, teacher: RowStats, stacked: bool, scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    sides = [_merged(sums, scale, dtype) if stacked else sums for sums in (student, teacher)]
+    sides = [merge_message(sums, scale, dtype) if stacked else sums for sums in (student, teacher)]
     return torch.stack([x for sums in sides for x in (sums.peak, sums.rest.log1p())], -1)
 
 
@@ -174,15 +135,20 @@ def compare(norms: Tensor, terms: Tensor, stacked: bool, beta: float) -> tuple[T
     return mixed.clone(), torch.cat([norms, terms], -1)
 
 
-def softmax_factors(like: Tensor, terms: Any) -> tuple[Tensor, Tensor | None]:
-    a = torch.zeros_like(like) if terms.for_logsumexp is None else terms.for_logsumexp.clone()
-    if terms.for_squared_logsumexp is not None:
-        a.add_(product(terms.for_squared_logsumexp, terms.logsumexp), alpha=2)
-    if terms.for_entropy is not None:
-        a -= product(terms.for_entropy, terms.entropy)
-    if terms.for_soft_logprob is not None:
-        a -= product(terms.for_soft_logprob, terms.soft_mass)
-    return a, None if terms.for_entropy is None else -terms.for_entropy
+def softmax_factors(softmax: Softmax, grads: StatGrads) -> tuple[Tensor, Tensor | None]:
+    stats, state = softmax
+    a = (
+        torch.zeros_like(present(state.peak))
+        if grads.logsumexp is None
+        else grads.logsumexp.clone()
+    )
+    if grads.squared_logsumexp is not None:
+        a.add_(product(grads.squared_logsumexp, present(stats.logsumexp)), alpha=2)
+    if grads.entropy is not None:
+        a -= product(grads.entropy, present(stats.entropy))
+    if grads.soft_logprob is not None:
+        a -= product(grads.soft_logprob, present(state.soft_mass))
+    return a, None if grads.entropy is None else -grads.entropy
 
 
 def weighted_sum(
@@ -194,9 +160,3 @@ def weighted_sum(
         return total, slopes
     count = shares.sum()
     return total.div_(count), slopes.div_(count).masked_fill_(count.logical_not(), 0)
-
-
-def _merged(shards: RowStats, scale: Tensor | None, dtype: torch.dtype) -> RowStats:
-    *sums, argmax = shards
-    sums = [None if x is None else x.to(dtype) for x in sums]
-    return merge_shards(RowStats(*sums, None if argmax is None else argmax.long()), scale)  # type: ignore[arg-type, call-arg]

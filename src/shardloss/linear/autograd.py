@@ -1,106 +1,142 @@
-"""Joins the loop to autograd, in the way that the plan calls for."""
+"""Runs the passes that the plan calls for, and joins them to autograd."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardloss import _private
+from shardloss._autograd import Context, restore, save
 from shardloss._checks import wants_gradient
 from shardloss._derivatives import refuse_double_backward
+from shardloss._records import present, tensors_in
 from shardloss.kernels import memory
-from shardloss.linear import frozen, loop, plan
-from shardloss.linear.layer import Layer
-from shardloss.linear.projection import Kept
-from shardloss.linear.schedule import ScoredRows
+from shardloss.kernels.contract import compute_dtype
+from shardloss.kernels.merge import product
+from shardloss.kernels.statistics import Softmax, StatGrads
+from shardloss.kernels.token_contract import NO_TARGET
+from shardloss.linear import ops, plan
+from shardloss.linear.gradients import Grads, HiddenSum, inputs_of
+from shardloss.linear.layer import Linear, Source, rows_of
+from shardloss.linear.passes import ForwardState, SumGrads
+from shardloss.linear.plan import Job, NeedsGrad, Sizes
+from shardloss.linear.schedule import Schedule
 from shardloss.sharding.faults import Faults
-from shardloss.softmax.gradient import with_backward
-from shardloss.softmax.statistics import Request, Stats
+from shardloss.softmax.autograd import Outputs, for_backward, outputs, with_outputs
+from shardloss.softmax.statistics import Request
 
 
 def read(
-    student: Layer, teacher: Layer, request: Request, faults: Faults, upstream: loop.Upstream | None
-) -> tuple[Stats, Tensor | None]:
+    student: Source,
+    teacher: Source | None,
+    request: Request,
+    faults: Faults,
+    sum_grads: SumGrads | None,
+) -> tuple[Softmax, Tensor | None]:
     """Differentiable statistics; or constant ones, and a zero to add to their losses' sum.
 
-    `upstream` is the gradient of that sum, if there is one. What arrives for a sum is one number,
-    so each chunk can then finish its gradients, and backward only scales them.
+    `sum_grads` are the gradients of that sum, if there is one. What arrives for a sum is one
+    number, so each chunk can then finish its gradients, and backward only scales them.
     """
-    wanted = [wants_gradient(tensor) for tensor in (*student.tensors, request.soft.probs)]
-    # Class shards cut their tokens alike, whichever of them are frozen or under `no_grad`.
-    trains = wanted[1] or bool(request.classes.axes)
-    # A logit-sized gradient is not worth holding, and a function cannot cross into the loop's op.
-    summed = upstream is not None and student.weight is not None and not wanted[-1]
-    summed = summed and (trains or any(wanted))
-    can_finish = isinstance(upstream, Stats) or not _private.is_traced(student.hidden)
-    sizes = loop.sizes_of(student, teacher, request)
-    chosen = plan.choose(sizes, summed, trains, can_finish)
-    if chosen.mode == plan.KEPT and not any(wanted):
-        blocks = plan.choose(sizes, False, False, False)  # one message too, and it keeps nothing
-        chosen = blocks if sizes.tiles_by_classes(blocks.workspace_bytes) else chosen
-    if chosen.mode == plan.KEPT:
-        # Backward reads this copy. An ignored token's NaN would spoil the weight's gradient.
-        hidden, scored = student.hidden, request.scored
-        hidden = hidden.clone() if scored is None else hidden.where(scored.unsqueeze(-1), 0)
-        student = Layer(hidden, *student[1:])
-    job = loop.Job(student, teacher, request, chosen)
-    if upstream is None and frozen.may_serve(job, wanted):
-        found, slopes = frozen.forward(job, faults, wanted)
-        return _attach(*found, slopes, *job) if any(wanted) else found.stats, None
-    if chosen.mode != plan.AT_ONCE or not any(wanted):
-        found, _ = loop.run(job, faults, loop.Found(), Stats(), loop.NO_GRADIENTS)
-        return _attach(*found, None, *job) if any(wanted) else found.stats, None
-    found, gradients = loop.run(job, faults, loop.Found(), upstream, wanted)
-    pairs = [(x, g) for x, g in zip(student.tensors, gradients, strict=False) if g is not None]
-    return found.stats, _ZeroWithGradients.apply(*[x for x, _ in pairs], *[g for _, g in pairs])
+    needs_grad = NeedsGrad(*[wants_gradient(x) for x in inputs_of(student, request)])
+    # A function cannot cross into an op. And a compiler gives every statistic a gradient, so
+    # slopes would go unused.
+    can_finish = isinstance(sum_grads, StatGrads) or not _private.is_traced(rows_of(student))
+    sizes = Sizes(student, teacher, request)
+    chosen = plan.choose(sizes, needs_grad, summed=sum_grads is not None, can_finish=can_finish)
+    job = Job(student, teacher, request, needs_grad, chosen)
+
+    if chosen.strategy == plan.NO_GRAD:
+        return ops.forward(job, faults).softmax, None
+    if chosen.strategy == plan.GRAD_IN_FORWARD:
+        state, gradients = ops.forward_and_grad(job, faults, present(sum_grads))
+        return state.softmax, _ZeroWithGradients.apply(gradients, *inputs_of(student, request))
+    if chosen.strategy == plan.SAVE_SLOPES:
+        ones = (request.targets != NO_TARGET).to(compute_dtype(sizes.operand))
+        state, slopes = ops.forward_and_grad(job, faults, StatGrads(logprob=ones))
+        return _attach(job, state, slopes.hidden), None
+    if chosen.strategy == plan.SAVE_LOGITS:
+        job = job._replace(student=_with_own_hidden(student, request.scored))
+    return _attach(job, ops.forward(job, faults), None), None
 
 
-def _in_backward(
-    upstream: Stats,
-    wanted: Sequence[bool],
-    stats: Stats,
-    kept: Kept,
-    scored: ScoredRows,
-    slopes: Tensor | None,
-    student: Layer,
-    teacher: Layer,
-    request: Request,
-    chosen: plan.Plan,
-) -> list[Tensor | None]:
-    job = loop.Job(student, teacher, request, chosen)
-    if slopes is not None and frozen.suffices(upstream):
-        return [frozen.backward(job, scored, slopes, upstream.logprob), *[None] * 4]
-    return loop.run(job, Faults(), loop.Found(stats, kept, scored), upstream, wanted)[1]
+def _with_own_hidden(student: Source, scored: Tensor | None) -> Linear:
+    """Backward reads this copy. An ignored token's NaN would spoil the weight's gradient."""
+    assert isinstance(student, Linear)
+    hidden = student.layer.hidden
+    hidden = hidden.clone() if scored is None else hidden.where(scored.unsqueeze(-1), 0)
+    return student._replace(layer=student.layer._replace(hidden=hidden))
 
 
-_attach = with_backward(
-    _in_backward, *[f"student_{name}" for name in Layer._fields[:4]], "request_soft_probs"
-)
+def _attach(job: Job, state: ForwardState, slopes: Tensor | None) -> Softmax:
+    saved = _Saved(job, state._replace(softmax=for_backward(state.softmax)), slopes)
+    found = _LinearStats.apply(saved, *inputs_of(job.student, job.request))
+    return with_outputs(state.softmax, found)
+
+
+class _Saved(NamedTuple):
+    job: Job
+    state: ForwardState
+    slopes: Tensor | None
+
+
+class _LinearStats(torch.autograd.Function):
+    """Its inputs are those for which there are `Grads`."""
+
+    @staticmethod
+    def forward(ctx: Context[_Saved], saved: _Saved, *inputs: Tensor | None) -> Outputs:
+        save(ctx, saved)
+        return outputs(ctx, saved.state.softmax.stats)
+
+    @staticmethod
+    def backward(ctx: Context[_Saved], *arrived: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward(*arrived)
+        if all([x is None for x in arrived]):  # noqa: C419
+            return None, *Grads()
+        grads, (job, state, slopes) = StatGrads(*arrived), restore(ctx)
+        only_logprob = grads.logprob is not None and len(tensors_in(grads)) == 1
+        if slopes is not None and only_logprob and not _private.is_batched(grads.logprob):
+            return None, *Grads(hidden=_from_slopes(job, state, slopes, present(grads.logprob)))
+        return None, *ops.backward(job, state, grads)
+
+
+def _from_slopes(job: Job, state: ForwardState, slopes: Tensor, grad: Tensor) -> Tensor:
+    """Another shard may train, so this makes the collectives that a backward pass would."""
+    gradient = product(grad.contiguous().unsqueeze(-1), slopes)
+    schedule = Schedule(job, job.plan.backward, state.scored)
+    hidden_sum = HiddenSum(job, schedule, Faults())
+    for chunk in schedule:
+        hidden_sum.start(gradient, chunk)
+    hidden_sum.finish(gradient)
+    return gradient.to(rows_of(job.student).dtype)
+
+
+_Dtypes = tuple[torch.dtype | None, ...]  # of the inputs that have a gradient
 
 
 class _ZeroWithGradients(torch.autograd.Function):
-    """Takes some inputs and then their finished gradients, whose memory it takes over."""
+    """Takes finished gradients, whose memory it takes over, and then their inputs."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        inputs, gradients = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
-        ctx.dtypes = tuple(tensor.dtype for tensor in inputs)
-        ctx.traced = _private.is_traced(inputs[0])
-        ctx.save_for_backward(*gradients)
-        return gradients[0].new_zeros(())
+    def forward(ctx: Context[_Dtypes], gradients: Grads, *inputs: Tensor | None) -> Tensor:
+        pairs = zip(inputs, gradients, strict=True)
+        ctx.state = tuple([None if grad is None else present(x).dtype for x, grad in pairs])
+        finished = tensors_in(gradients)
+        ctx.save_for_backward(*finished)
+        return finished[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        refuse_double_backward(upstream)
-        results = []
-        # Only now is the loss scale known, so only now may a gradient be rounded to fp16.
-        for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True):
-            if ctx.traced or _private.is_batched(upstream):
-                results.append((gradient * upstream).to(dtype))
-                continue
-            out = gradient.detach()
-            if dtype != gradient.dtype or _private.backward_keeps_graph():
-                out = memory.empty(gradient.shape, dtype, gradient.device)
-            results.append(torch.mul(gradient, upstream, out=out))
-        return (*results, *[None for _ in results])
+    def backward(ctx: Context[_Dtypes], scale: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward(scale)
+        finished = iter(ctx.saved_tensors)
+        return None, *[None if x is None else _scaled(next(finished), scale, x) for x in ctx.state]
+
+
+def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only now is the loss scale known, so only now may a gradient be rounded to fp16."""
+    if _private.is_traced(gradient) or _private.is_batched(scale):
+        return (gradient * scale).to(dtype)
+    out = gradient.detach()
+    if dtype != gradient.dtype or _private.backward_keeps_graph():
+        out = memory.empty(gradient.shape, dtype, gradient.device)
+    return torch.mul(gradient, scale, out=out)

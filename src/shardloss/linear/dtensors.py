@@ -1,8 +1,6 @@
 """The layout of logits that DTensor hidden states and an output layer would give."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,35 +10,43 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from shardloss import _private
 from shardloss.linear.layer import Layer
 from shardloss.sharding import dtensors
-from shardloss.sharding.collectives import as_sum_of
+from shardloss.sharding.collectives import Axes, as_sum_of
 from shardloss.sharding.dtensors import Placements, sharded_dim
+from shardloss.sharding.layout import Layout
 from shardloss.sharding.mesh_layout import MeshLayout
 from shardloss.sharding.vocab import Vocab
 
 
-def open_on_mesh(layer: Any, vocab: Vocab | None) -> tuple[Layer, MeshLayout]:
-    """This rank's part of a layer whose hidden states are a DTensor, and its logits' layout."""
-    hidden, weight = layer.tensors[:2]
+def open_on_mesh(layer: Layer, vocab: Vocab | None) -> tuple[Layer, Axes, MeshLayout]:
+    """`_local_layer`, for hidden states that are a DTensor, and the layout of its logits."""
+    hidden, weight = layer.hidden, layer.weight
+    assert isinstance(hidden, DTensor)
     mesh, class_dim = hidden.device_mesh, hidden.dim() - 1
     if isinstance(weight, DTensor):
         dtensors.check_mesh("the linear weight", weight, mesh)
     placements = _logit_placements(hidden, weight)
-    local = local_layer(layer, mesh, placements)
+    local, axes = _local_layer(layer, mesh, placements)
     shape = (*hidden.shape[:-1], *weight.shape[:-1])
-    local_shape = (*local.hidden.shape[:-1], *local.tensors[1].shape[:-1])
+    local_shape = (*local.hidden.shape[:-1], *local.weight.shape[:-1])
     settings = (mesh, placements, shape, local_shape, class_dim, local.hidden, vocab)
     tokens = tuple(_token_shard(placement, hidden.dim()) for placement in hidden.placements)
     if all(t.is_replicate() or t == p for t, p in zip(tokens, placements, strict=True)):
-        return local, MeshLayout(*settings)
-    return local, _GatheredLayout(tokens, *settings)
+        return local, axes, MeshLayout(*settings)
+    layout = _GatheredLayout(*settings)
+    layout.outer = tokens
+    return local, axes, layout
+
+
+def local_teacher(layer: Layer, layout: Layout) -> Layer:
+    assert isinstance(layout, MeshLayout)
+    return _local_layer(layer, layout.mesh, layout.placements)[0]
 
 
 def _token_shard(placement: Placement, ndim: int) -> Placement:
     dim = sharded_dim(placement, ndim)
     if dim is None or dim == ndim - 1:
         return Replicate()
-    moved: Placement = _private.moved_shard(placement, dim)
-    return moved
+    return _private.moved_shard(placement, dim)
 
 
 def _logit_placements(hidden: DTensor, weight: Tensor) -> Placements:
@@ -49,26 +55,26 @@ def _logit_placements(hidden: DTensor, weight: Tensor) -> Placements:
     for axis, placement in enumerate(hidden.placements):
         tokens = _token_shard(placement, hidden.dim())
         by_class = isinstance(weight, DTensor) and weight.placements[axis].is_shard(0)
-        if by_class and not tokens.is_replicate():
+        if isinstance(weight, DTensor) and by_class and not tokens.is_replicate():
             # One axis cannot split both tokens and classes, so the smaller of the two is gathered.
             by_class = _gathered_size(hidden, mesh, axis) <= _gathered_size(weight, mesh, axis)
         placements.append(Shard(class_dim) if by_class else tokens)
     return tuple(placements)
 
 
-def _gathered_size(tensor: Any, mesh: DeviceMesh, axis: int) -> int:
+def _gathered_size(tensor: DTensor, mesh: DeviceMesh, axis: int) -> int:
     split = [sharded_dim(placement, tensor.dim()) is not None for placement in tensor.placements]
     parts = math.prod([mesh.size(i) for i in range(mesh.ndim) if split[i] and i != axis])
-    return math.prod(tensor.shape) // parts  # type: ignore[no-any-return]
+    return math.prod(tensor.shape) // parts
 
 
-def local_layer(layer: Layer, mesh: DeviceMesh, placements: Placements) -> Layer:
+def _local_layer(layer: Layer, mesh: DeviceMesh, placements: Placements) -> tuple[Layer, Axes]:
     """The part of `layer` that gives this rank's logits under `placements`.
 
-    Where hidden states had to be gathered, DTensor reduce-scatters their gradient, so those axes
-    are not among its `reduce_axes`.
+    It comes with the axes over which to sum the hidden gradient. Where hidden states had to be
+    gathered, DTensor reduce-scatters that instead.
     """
-    hidden, weight, bias, adapter = layer.tensors
+    hidden, weight, bias, adapter = layer
     by_class = [placement.is_shard(hidden.dim() - 1) for placement in placements]
     gathered = [
         by_class[i]
@@ -85,28 +91,27 @@ def local_layer(layer: Layer, mesh: DeviceMesh, placements: Placements) -> Layer
     if adapter is not None:
         adapter = dtensors.local_part("the adapter", adapter, mesh, classes, class_grads)
     summed = [by_class[i] and not gathered[i] for i in range(mesh.ndim)]
-    return Layer(
+    local = Layer(
         dtensors.local_part("hidden", hidden, mesh, tokens, token_grads),
         dtensors.local_part("the linear weight", weight, mesh, classes, class_grads),
         bias,
         adapter,
-        reduce_axes=dtensors.axes_of(mesh, summed),
     )
+    return local, dtensors.axes_of(mesh, summed)
 
 
 class _GatheredLayout(MeshLayout):
     """Hidden states were gathered, but results are placed as if they had not been."""
 
-    def __init__(self, outer: Sequence[Placement], *settings: Any) -> None:
-        super().__init__(*settings)
-        self._outer = tuple(outer)
+    outer: Placements  # of their tokens
 
     def token_result(self, local: Tensor) -> Tensor:
-        result: Any = super().token_result(local)
-        return dtensors.redistributed(result, self._outer)
+        result = super().token_result(local)
+        assert isinstance(result, DTensor)
+        return dtensors.redistributed(result, self.outer)
 
     def partial_result(self, local: Tensor) -> Tensor:
-        pairs = enumerate(zip(self._outer, self.token_placements, strict=True))
+        pairs = enumerate(zip(self.outer, self.token_placements, strict=True))
         copies = math.prod([self.mesh.size(i) for i, (outer, inner) in pairs if outer != inner])
         share = self.faults.settle(as_sum_of(local, torch.div(local.detach(), copies)))
-        return dtensors.from_local(share, self.mesh, dtensors.summed(self._outer), ())
+        return dtensors.from_local(share, self.mesh, dtensors.summed(self.outer), ())

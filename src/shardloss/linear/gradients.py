@@ -1,164 +1,228 @@
-"""Takes the gradient of each block of logits back through the layer's other two matmuls."""
+"""From the gradients of a chunk's statistics, through its logits, to those of the inputs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardloss._records import map_tensors, present
 from shardloss.kernels import matmul, memory
 from shardloss.kernels.contract import compute_dtype
-from shardloss.linear.layer import Layer
-from shardloss.linear.plan import AT_ONCE
+from shardloss.kernels.layer import layer_grad
+from shardloss.kernels.statistics import Softmax, StatGrads
+from shardloss.linear.layer import Linear, Source, Stored
+from shardloss.linear.plan import Job, NeedsGrad
 from shardloss.linear.projection import Projection
 from shardloss.linear.schedule import Chunk, Schedule
+from shardloss.linear.tiles import Tiles
 from shardloss.sharding import collectives
-from shardloss.sharding.collectives import Axes
+from shardloss.sharding.faults import Faults
+from shardloss.softmax import gradient
 from shardloss.softmax.statistics import Request
 
 
-def start_hidden_sum(whole: Tensor, chunk: Chunk, schedule: Schedule, axes: Axes) -> None:
-    """Begin to sum the hidden gradient over the class shards, as far as this chunk has made it."""
-    # Ranks with bad input may skip other tokens, and then only the whole has the same size on all.
-    if axes and (chunk.last or not schedule.may_skip):
-        collectives.start_sum_(whole if schedule.may_skip else chunk.take(whole), axes)
+class Grads(NamedTuple):
+    """A gradient for each field of `NeedsGrad`."""
+
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    adapter: Tensor | None = None
+    logits: Tensor | None = None
+    probs: Tensor | None = None
 
 
-class LayerGradients:
-    """Those of the layer's tensors, as `wanted`. Every sum across blocks is in float32.
+def inputs_of(student: Source, request: Request) -> Grads:
+    """Each input, in the place of its gradient."""
+    if isinstance(student, Stored):
+        return Grads(logits=student.logits, probs=request.soft.probs)
+    hidden, weight, bias, adapter = student.layer
+    return Grads(hidden, weight, bias, adapter, probs=request.soft.probs)
 
-    In a backward pass the loss scale is known, so they are rounded to their tensors' dtypes.
-    """
+
+class HiddenSum:
+    """Sums the hidden gradient over the class shards, beside the matmuls that follow."""
+
+    def __init__(self, job: Job, schedule: Schedule, faults: Faults, now: bool = True) -> None:
+        self.axes = job.student.reduce_axes if now and isinstance(job.student, Linear) else ()
+        self._by_chunk, self._faults = not schedule.may_skip, faults
+
+    def start(self, whole: Tensor, chunk: Chunk) -> None:
+        """As far as this chunk has made it. Between skipped tokens, its rows are not one run."""
+        if self.axes and (self._by_chunk or chunk.last) and not self._faults.all_shards_know():
+            collectives.start_sum_(chunk.take(whole) if self._by_chunk else whole, self.axes)
+
+    def finish(self, whole: Tensor) -> None:
+        collectives.finish_sum_(whole, self.axes)
+
+
+class Gradients:
+    """Adds up those that the job needs. It `rounds` them to their inputs' dtypes, or not."""
+
+    def __init__(self, job: Job, schedule: Schedule, hidden_sum: HiddenSum, rounds: bool) -> None:
+        student, probs = job.student, job.request.soft.probs
+        self._wants_bias = job.needs_grad.bias
+        self._layer: _LayerGradients | None = None
+        self._for_logits = self._for_probs = None
+        if isinstance(student, Stored):
+            self._for_logits = _new(student.logits, student.logits.dtype).zero_()
+        else:
+            self._layer = _LayerGradients(student, schedule, job.needs_grad, hidden_sum, rounds)
+        if probs is not None and job.needs_grad.probs:
+            self._for_probs = probs.new_zeros(probs.shape)
+
+    def add(self, tiles: Tiles, softmax: Softmax, grads: StatGrads, overwrite: bool) -> None:
+        """`overwrite` lets the gradient of the logits take their memory."""
+        chunk, request, teacher = tiles.chunk, tiles.request, tiles.teacher_logits
+        layer, scaled = self._layer, grads
+        if layer is not None and layer.operand == torch.float16:
+            scale = layer.fp16_scale(gradient.largest_of_logits(request, softmax, grads))
+            scaled = map_tensors(grads, scale.mul)
+        rows = gradient.coefficients(request, softmax, scaled) if teacher is None else None
+        for first, logits, out, bias in tiles.student.blocks(overwrite):
+            if self._for_probs is not None:  # then there is one block
+                found = gradient.of_probs(logits.values, request, softmax, grads)
+                chunk.put(self._for_probs[..., : found.shape[1]], found.to(self._for_probs))
+            bias_terms: Tensor | None
+            if rows is None:
+                bias_terms = gradient.of_logits(logits, teacher, request, softmax, scaled, out)
+            else:
+                probs = request.soft.probs
+                bias_terms = layer_grad(
+                    out=out,
+                    logits=logits,
+                    bias=bias,
+                    soft=request.soft._replace(probs=None if probs is None else probs[:, first:]),
+                    targets=request.targets,
+                    coefficients=rows,
+                    sums_columns=self._wants_bias,
+                    backend=request.backend,
+                )
+            if isinstance(tiles.student, Projection):
+                present(layer).add_to_bias(first, bias_terms)
+                del bias_terms  # before the weight's gradient is allocated
+                present(layer).add(chunk, tiles.student, first, out)
+            else:
+                chunk.put(present(self._for_logits), out)
+
+    def finish(self) -> Grads:
+        found = Grads(logits=self._for_logits) if self._layer is None else self._layer.finish()
+        return found._replace(probs=self._for_probs)
+
+
+class _LayerGradients:
+    """Takes each block's gradient through the other two matmuls. Sums are in float32."""
 
     def __init__(
-        self, layer: Layer, schedule: Schedule, request: Request, wanted: Sequence[bool]
+        self,
+        source: Linear,
+        schedule: Schedule,
+        needs_grad: NeedsGrad,
+        hidden_sum: HiddenSum,
+        rounds: bool,
     ) -> None:
-        hidden, weight, bias, _ = layer.tensors
-        self._layer, self._schedule, self._width = layer, schedule, request.classes.width
-        self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
-        self._wide, self._rounds = compute_dtype(layer.precision), schedule.mode != AT_ONCE
+        hidden, weight, bias, _ = self._layer = source.layer
+        self._schedule, self._hidden_sum, self._rounds = schedule, hidden_sum, rounds
+        self._width = schedule.sizes.request.classes.width
+        self.operand, self._wide = schedule.sizes.operand, compute_dtype(source.precision)
         self._fp16_scale: Tensor | None = None
-        # The features of each matrix that trains, and its gradient, by place in `layer.tensors`.
-        places = {1: slice(weight.shape[1]), 3: slice(weight.shape[1], None)}
-        self._features = {place: places[place] for place in places if wanted[place]}
-        self._for_matrices: dict[int, Tensor] = {}
+        # The features of each matrix that trains, and its gradient once it has one.
+        features = {"weight": slice(weight.shape[1]), "adapter": slice(weight.shape[1], None)}
+        self._features = {name: x for name, x in features.items() if getattr(needs_grad, name)}
+        self._for_matrices: dict[str, Tensor] = {}
         self._matrices_have_sums = False
-        self._for_hidden = self._new(hidden, self._wide) if wanted[0] else None
-        self._rows: Any = None  # the present chunk's part of the hidden gradient
-        self._for_bias = self._new(bias, self._wide).zero_() if wanted[2] else None
+        self._for_hidden = _new(hidden, self._wide) if needs_grad.hidden else None
+        self._rows: Tensor | None = None  # the present chunk's part of the hidden gradient
+        self._for_bias = _new(present(bias), self._wide).zero_() if needs_grad.bias else None
         if self._for_hidden is not None and (schedule.skips or not self._width):
             self._for_hidden.zero_()
 
-    def fp16_scale(self, bound: Callable[[], Tensor]) -> Tensor | None:
-        """What to multiply the next chunk's gradient by, or None. `bound` gives its rows' largest.
+    def fp16_scale(self, bounds: Tensor) -> Tensor:
+        """What to multiply the next chunk's gradient by, given its rows' largest.
 
         In fp16, a small probability's gradient would underflow long before a loss scale arrives.
         """
-        if self._operand != torch.float16:
-            return None
         # A token that is not finite may have no gradient, and must not spoil the others'.
-        largest = torch.nn.functional.pad(bound().nan_to_num(0, 0, 0).flatten(), (0, 1)).amax()
+        largest = torch.nn.functional.pad(bounds.nan_to_num(0, 0, 0).flatten(), (0, 1)).amax()
         factor = torch.exp2((14 - largest.log2().ceil()).clamp(-60, 60))
         if self._fp16_scale is not None:
             factor = torch.minimum(factor, self._fp16_scale)
-            for gradient in self._for_matrices.values():
-                gradient.mul_(factor / self._fp16_scale)
+            for found in self._for_matrices.values():
+                found.mul_(factor / self._fp16_scale)
         self._fp16_scale = factor
         return factor
 
-    def add(self, chunk: Chunk, source: Projection, first: int, gradient: Tensor) -> None:
-        """`gradient` is that of the chunk's logits from the column `first` on."""
-        classes = slice(first, first + gradient.shape[1])
+    def add(self, chunk: Chunk, source: Projection, first: int, block: Tensor) -> None:
+        """`block` is the gradient of the chunk's logits from the column `first` on."""
+        classes = slice(first, first + block.shape[1])
         last = classes.stop >= self._schedule.columns
         if self._for_hidden is not None:
-            self._add_to_hidden(self._for_hidden, chunk, source.weight, classes, gradient, last)
+            self._add_to_hidden(chunk, source.weight, classes, block, last)
         if chunk.size:
-            for place, features in self._features.items():
-                self._add_to_matrix(place, source.rows[:, features], classes, gradient)
+            for name, features in self._features.items():
+                self._add_to_matrix(name, source.rows[:, features], classes, block)
             self._matrices_have_sums |= last
 
-    def add_to_bias(self, first: int, terms: Any) -> None:
+    def add_to_bias(self, first: int, terms: Tensor | None) -> None:
         """The columns of `terms` have the same sums as a block's gradient."""
         if self._for_bias is not None:
-            sums = self._unscaled_(terms.sum(0, dtype=self._wide))
+            sums = self._unscaled_(present(terms).sum(0, dtype=self._wide))
             self._for_bias[first : first + len(sums)] += sums
 
-    def finish(self) -> list[Tensor | None]:
-        results: Any = [self._for_hidden, None, self._for_bias, None]
-        for place in self._features:
-            results[place] = self._for_matrices.get(place)
-            if results[place] is None:
-                results[place] = self._new(self._layer.tensors[place], self._wide).zero_()
-            elif results[place].dtype == self._wide:
-                self._unscaled_(results[place])
+    def finish(self) -> Grads:
+        found = dict(self._for_matrices)
+        for name in self._features:
+            if name not in found:
+                found[name] = _new(getattr(self._layer, name), self._wide).zero_()
+            elif found[name].dtype == self._wide:
+                self._unscaled_(found[name])
         if self._for_hidden is not None:
-            collectives.finish_sum_(self._for_hidden, self._layer.reduce_axes)
-        pairs = zip(results, self._layer.tensors, strict=True)
-        return [x.to(like.dtype) if self._rounds and x is not None else x for x, like in pairs]  # type: ignore[union-attr]
+            self._hidden_sum.finish(self._for_hidden)
+            found["hidden"] = self._for_hidden
+        if self._for_bias is not None:
+            found["bias"] = self._for_bias
+        if self._rounds:
+            found = {name: x.to(getattr(self._layer, name).dtype) for name, x in found.items()}
+        return Grads(**found)
 
     def _add_to_hidden(
-        self,
-        whole: Tensor,
-        chunk: Chunk,
-        weight: matmul.Weight,
-        classes: slice,
-        gradient: Tensor,
-        last: bool,
+        self, chunk: Chunk, weight: matmul.Weight, classes: slice, block: Tensor, last: bool
     ) -> None:
-        rows = self._rows = chunk.take(whole) if classes.start == 0 else self._rows
+        whole = present(self._for_hidden)
+        rows = self._rows = chunk.take(whole) if self._rows is None else self._rows
         # Padding may hold NaN, which its zero gradient would not cancel.
         weight = weight.of(slice(classes.start, min(classes.stop, self._width)))
         if chunk.size:
-            for span, part in weight.parts(self._operand):
+            for span, part in weight.parts(self.operand):
                 more = classes.start + span.start > 0
-                matmul.multiply(rows, gradient[:, span], part, accumulate=more)
+                matmul.multiply(rows, block[:, span], part, accumulate=more)
         if not last:
             return
         self._rows = None
         self._unscaled_(rows)
         if self._schedule.skips:
             chunk.put(whole, rows)
-        # The sum runs beside the matmuls that follow.
-        start_hidden_sum(whole, chunk, self._schedule, self._layer.reduce_axes)
-        if self._rounds and chunk.last and not self._for_matrices and not self._layer.reduce_axes:
+        self._hidden_sum.start(whole, chunk)
+        if self._rounds and chunk.last and not self._for_matrices and not self._hidden_sum.axes:
             self._for_hidden = whole.to(self._layer.hidden.dtype)  # makes room for the weight's
 
-    def _add_to_matrix(self, place: int, rows: Tensor, classes: slice, gradient: Tensor) -> None:
-        if place not in self._for_matrices:
-            matrix: Any = self._layer.tensors[place]
+    def _add_to_matrix(self, name: str, rows: Tensor, classes: slice, block: Tensor) -> None:
+        if name not in self._for_matrices:
+            matrix: Tensor = getattr(self._layer, name)
             final = self._rounds and self._schedule.count == 1
-            self._for_matrices[place] = self._new(matrix, matrix.dtype if final else self._wide)
-            self._for_matrices[place][self._schedule.columns :].zero_()
-        out = self._for_matrices[place][classes]
+            self._for_matrices[name] = _new(matrix, matrix.dtype if final else self._wide)
+            self._for_matrices[name][self._schedule.columns :].zero_()
+        out = self._for_matrices[name][classes]
         direct = out.dtype == self._wide or (out.dtype == rows.dtype and self._fp16_scale is None)
-        for span in matmul.spans(out, self._operand, in_blocks=not direct):
+        for span in matmul.spans(out, self.operand, in_blocks=not direct):
             part = out[span] if direct else torch.empty_like(out[span], dtype=self._wide)
-            matmul.multiply(part, gradient[:, span].T, rows, accumulate=self._matrices_have_sums)
+            matmul.multiply(part, block[:, span].T, rows, accumulate=self._matrices_have_sums)
             if not direct:
                 out[span] = self._unscaled_(part)
 
-    def _unscaled_(self, gradient: Tensor) -> Tensor:
-        return gradient if self._fp16_scale is None else gradient.div_(self._fp16_scale)
-
-    @staticmethod
-    def _new(like: Any, dtype: torch.dtype) -> Tensor:
-        return memory.empty(like.shape, dtype, like.device)
+    def _unscaled_(self, found: Tensor) -> Tensor:
+        return found if self._fp16_scale is None else found.div_(self._fp16_scale)
 
 
-class StoredGradient:
-    """That of stored logits, with the methods of `LayerGradients`."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self._gradient = memory.empty(logits.shape, logits.dtype, logits.device).zero_()
-
-    def fp16_scale(self, bound: Callable[[], Tensor]) -> None:
-        return None
-
-    def add(self, chunk: Chunk, source: Any, first: int, gradient: Tensor) -> None:
-        chunk.put(self._gradient, gradient)
-
-    def add_to_bias(self, first: int, terms: Any) -> None:
-        pass
-
-    def finish(self) -> list[Tensor | None]:
-        return [self._gradient, None, None, None]
+def _new(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return memory.empty(like.shape, dtype, like.device)

@@ -51,15 +51,24 @@ class LinearLogits:
             object.__setattr__(self, "workspace_bytes", size)
         if self.skip_ignored is not None and not isinstance(self.skip_ignored, bool):
             raise TypeError(f"skip_ignored must be a bool or None, got {self.skip_ignored!r}")
-        self._check_shapes()
+        if not self.hidden.dim() or (self.weight.dim() != 2 and not self._spatial):
+            raise self._shape_error()
 
-    def _check_shapes(self) -> None:
-        hidden, weight = tuple(self.hidden.shape), tuple(self.weight.shape)
-        if not hidden or (len(weight) != 2 and not self._spatial) or weight[-1] != hidden[-1]:
+    def _check_sizes(self) -> None:
+        """The loss calls this, since only it can tell the other class shards."""
+        expected = tuple(self.weight.shape[:-1])
+        if self.weight.shape[-1] != self.hidden.shape[-1]:
+            raise self._shape_error()
+        if self.bias is not None and tuple(self.bias.shape) != expected:
             raise ValueError(
-                f"the linear weight has shape {weight} and hidden {hidden}; "
-                "they must be [classes, features] and [..., features]"
+                f"the linear bias has shape {tuple(self.bias.shape)}; it must be {expected}"
             )
+
+    def _shape_error(self) -> ValueError:
+        return ValueError(
+            f"the linear weight has shape {tuple(self.weight.shape)} and hidden "
+            f"{tuple(self.hidden.shape)}; they must be [classes, features] and [..., features]"
+        )
 
     def _layer(self) -> Layer:
         return Layer(self.hidden, self.weight, self.bias)
@@ -79,7 +88,7 @@ class FoldedLinearLogits(LinearLogits):
 
     _rounds_bias = False
 
-    def _check_shapes(self) -> None:
+    def _check_sizes(self) -> None:
         """Folding has checked them."""
 
     def _layer(self) -> Layer:

@@ -1,108 +1,119 @@
-"""Reads a `LinearLogits` into this rank's `Layer`."""
+"""Reads a `LinearLogits` into this rank's source."""
 
 import torch
 import torch.nn.functional as F
 
 from shardloss import _private
 from shardloss._checks import is_dtensor
-from shardloss.linear.layer import Layer
+from shardloss._records import tensors_in
+from shardloss.linear.layer import Layer, Linear, Source, Stored
 from shardloss.linear.logits import LinearLogits
 from shardloss.sharding import collectives
+from shardloss.sharding.collectives import Axes
 from shardloss.sharding.layout import Layout, plain_layout
 from shardloss.sharding.vocab import Vocab
 
 
-def open_layer(logits: LinearLogits, vocab: Vocab | None) -> tuple[Layer, Layout]:
+def open_layer(logits: LinearLogits, vocab: Vocab | None) -> tuple[Source, Layout]:
     hidden, weight = logits.hidden, logits.weight
     _check_not_ambiguous(logits)
     if is_dtensor(hidden):
         from shardloss.linear.dtensors import open_on_mesh
 
-        local, mesh_layout = open_on_mesh(_checked_layer(logits, None), vocab)
-        return _with_settings(local, logits), mesh_layout
+        logits._check_sizes()  # which all ranks see alike
+        local, axes, mesh_layout = open_on_mesh(logits._layer(), vocab)
+        return _source(local, axes, logits, mesh_layout), mesh_layout
     layout = plain_layout((*hidden.shape[:-1], *weight.shape[:-1]), hidden.dim() - 1, hidden, vocab)
     axes = layout.classes.axes if logits.hidden_grad == "reduce" else ()
-    local = _checked_layer(logits, layout)._replace(reduce_axes=axes)
-    return _with_settings(local, logits), layout
+    return _source(_checked_layer(logits, layout), axes, logits, layout), layout
 
 
-def open_teacher_layer(teacher: LinearLogits, layout: Layout) -> Layer:
+def open_teacher_layer(teacher: LinearLogits, layout: Layout) -> Source:
     """The part of a constant layer that gives logits for the tokens and classes of `layout`."""
     _check_not_ambiguous(teacher)
-    shape = (*teacher.hidden.shape[:-1], teacher.weight.shape[0])
-    device, problem = teacher.hidden.device, None
+    shape, device = (*teacher.hidden.shape[:-1], teacher.weight.shape[0]), teacher.hidden.device
     if shape != layout.shape:
-        problem = f"teacher gives logits of shape {shape}; it must give {layout.shape}"
+        layout.reject(f"teacher gives logits of shape {shape}; it must give {layout.shape}")
     elif device != layout.device:
-        problem = f"teacher is on {device}; move it to input's device, {layout.device}"
-    if problem:
-        layout.reject(problem)
-        # The stand-in must get the same chunks as the other ranks' layers.
-        features, dtype = teacher.hidden.shape[-1], teacher.hidden.dtype
-        zeros = torch.zeros(features, dtype=dtype, device=layout.device)
-        hidden, weight = zeros.expand(*layout.token_shape, -1), zeros.expand(layout.shape[-1], -1)
-        return _with_settings(_local_teacher(Layer(hidden, weight), layout), teacher)
-    layer = _checked_layer(teacher, layout).detached()
-    return _with_settings(_local_teacher(layer, layout), teacher)
+        layout.reject(f"teacher is on {device}; move it to input's device, {layout.device}")
+    else:
+        layer = _checked_layer(teacher, layout).detached()
+        return _source(_local_teacher(layer, layout), (), teacher, layout)
+    hidden = torch.zeros((*layout.token_shape, 1), dtype=layout.dtype, device=layout.device)
+    stand_in = Layer(hidden, hidden.new_zeros((layout.shape[-1], 1)))
+    return _source(_local_teacher(stand_in, layout), (), teacher, layout)
 
 
 def _local_teacher(layer: Layer, layout: Layout) -> Layer:
     if type(layout) is Layout:
         layout.whole("teacher", layer.hidden)  # refuses a DTensor
         return layer
-    from shardloss.linear.dtensors import local_layer
+    from shardloss.linear.dtensors import local_teacher
 
-    return local_layer(layer, layout.mesh, layout.placements)  # type: ignore[attr-defined]
+    return local_teacher(layer, layout)
 
 
-def _with_settings(local: Layer, logits: LinearLogits) -> Layer:
-    hidden, weight, bias, adapter = local.tensors
-    for tensor in (weight, bias, adapter):
-        if tensor is not None and tensor.device != hidden.device:
-            raise ValueError(
-                f"the output layer is on {tensor.device}; move it to hidden's, {hidden.device}"
-            )
-    rounded = (hidden, weight, bias) if logits._rounds_bias else (hidden, weight)
-    precision = _precision([x.dtype for x in rounded if x is not None], hidden.device.type)
+def _checked_layer(logits: LinearLogits, layout: Layout) -> Layer:
+    """Plain shards may be of the wrong sizes on one rank only."""
+    try:
+        logits._check_sizes()
+    except ValueError as error:
+        layout.reject(error)
+        return _stand_in(logits._layer())
+    return logits._layer()
+
+
+def _stand_in(layer: Layer) -> Layer:
+    """For one that was rejected: a layer that works, with logits of the same shape."""
+    hidden = layer.hidden.new_zeros((*layer.hidden.shape[:-1], 1))
+    return Layer(hidden, hidden.new_zeros((*layer.weight.shape[:-1], 1)))
+
+
+def _source(layer: Layer, reduce_axes: Axes, logits: LinearLogits, layout: Layout) -> Source:
+    try:
+        precision = _precision(layer, logits._rounds_bias)
+    except (TypeError, ValueError) as error:
+        layout.reject(error)
+        layer = _stand_in(layer)
+        precision = layer.hidden.dtype
+    hidden, weight, bias, adapter = layer
     # Neither a layer for each position nor simulated ranks of unequal sizes can share one schedule.
     if weight.dim() > 2 or _private.is_simulated():
-        hidden = collectives.sum_gradient(hidden, local.reduce_axes)
+        hidden = collectives.sum_gradient(hidden, reduce_axes)
         weight = weight if adapter is None else torch.cat([weight, adapter.to(weight.dtype)], 1)
         flat = F.linear(hidden, weight.flatten(0, -2), None if bias is None else bias.flatten())
         stored = flat.view(*hidden.shape[:-1], *weight.shape[:-1])
-        return Layer(stored.movedim(hidden.dim() - 1, -1))
+        return Stored(stored.movedim(hidden.dim() - 1, -1))
     if bias is not None and logits._rounds_bias and bias.dtype != precision:
         bias = collectives.as_sum_of(bias, bias.detach().to(precision))  # rounds no gradient
-    return local._replace(
-        bias=bias,
+    return Linear(
+        layer=Layer(hidden, weight, bias, adapter),
         precision=precision,
-        workspace_bytes=logits.workspace_bytes or 0,
+        workspace_bytes=logits.workspace_bytes,
         skip_ignored=hidden.is_cpu if logits.skip_ignored is None else logits.skip_ignored,
+        reduce_axes=reduce_axes,
     )
 
 
-def _precision(dtypes: list[torch.dtype], device: str) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply."""
-    if device != "meta" and torch.is_autocast_enabled(device):  # which refuses that one
-        dtypes = [d if d == torch.float64 else torch.get_autocast_dtype(device) for d in dtypes]
+def _precision(layer: Layer, rounds_bias: bool) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply. It raises where that would."""
+    device = layer.hidden.device
+    for tensor in tensors_in(layer):
+        if tensor.device != device:
+            raise ValueError(
+                f"the output layer is on {tensor.device}; move it to hidden's, {device}"
+            )
+    rounded = (layer.hidden, layer.weight, layer.bias if rounds_bias else None)
+    dtypes = [x.dtype for x in rounded if x is not None]
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):  # which refuses that one
+        narrow = torch.get_autocast_dtype(device.type)
+        dtypes = [dtype if dtype == torch.float64 else narrow for dtype in dtypes]
     if any(dtype != dtypes[0] for dtype in dtypes):
         raise TypeError(
             f"hidden, the linear weight and its bias must share a dtype, got {dtypes}; "
             "convert them, or use torch.autocast"
         )
     return dtypes[0]
-
-
-def _checked_layer(logits: LinearLogits, layout: Layout | None) -> Layer:
-    """With uneven plain shards, a bias of the wrong length may be wrong on one rank only."""
-    expected = tuple(logits.weight.shape[:-1])
-    if logits.bias is None or tuple(logits.bias.shape) == expected:
-        return logits._layer()
-    message = f"the linear bias has shape {tuple(logits.bias.shape)}; it must be {expected}"
-    if layout is None:
-        raise ValueError(message)
-    layout.reject(message)
-    return logits._layer()._replace(bias=None)
 
 
 def _check_not_ambiguous(logits: LinearLogits) -> None:

@@ -1,16 +1,18 @@
-"""Where the loop's logits come from: the layer's first matmul, or stored rows."""
+"""Where a pass's logits come from: the layer's first matmul, or stored rows."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardloss._records import present
 from shardloss.kernels import matmul, memory
-from shardloss.kernels.contract import TILE, Logits, RowStats, compute_dtype
+from shardloss.kernels.contract import TILE, Logits, compute_dtype
 from shardloss.kernels.layer import has_own_kernels, layer_stats
-from shardloss.linear.layer import Layer
-from shardloss.linear.plan import divide_up
+from shardloss.kernels.statistics import RowStats
+from shardloss.linear.layer import Linear
+from shardloss.linear.plan import divide_up, operand_of
 from shardloss.linear.schedule import Chunk, Schedule
 from shardloss.softmax.statistics import Request
 
@@ -24,7 +26,7 @@ class Block(NamedTuple):
     bias: Tensor | None = None  # that the logits still lack
 
 
-class Kept(NamedTuple):
+class SavedLogits(NamedTuple):
     """The packed logits that forward leaves for backward, with a row for every token."""
 
     values: Tensor | None = None
@@ -40,34 +42,29 @@ def row_length(columns: int, operand: torch.dtype) -> int:
 class Projection:
     """Makes a layer's logits. Each buffer is allocated on first use, and serves every chunk."""
 
-    def __init__(
-        self, layer: Layer, schedule: Schedule, request: Request, kept: Kept, masks: bool
-    ) -> None:
+    def __init__(self, source: Linear, schedule: Schedule, saved: SavedLogits, masks: bool) -> None:
         """`masks` zeroes ignored tokens' `rows`, as the weight's gradient needs."""
-        hidden, weight = layer.tensors[:2]
-        memory.check_not_freed(weight)
-        self._layer, self._schedule, self._kept = layer, schedule, kept
-        self._operand = matmul.operands(hidden.device, layer.precision, request.backend)
-        self._wide = compute_dtype(layer.precision)
-        self._scored = request.scored if masks and not schedule.skips else None
+        memory.check_not_freed(source.layer.weight)
+        self._source, self._schedule, self._saved = source, schedule, saved
+        self._operand, self._wide = operand_of(source), compute_dtype(source.precision)
+        self._scored = schedule.sizes.request.scored if masks and not schedule.skips else None
         self._own_matmul = schedule.own_matmul
-        used = layer.by_class(lambda x: x.detach()[: schedule.columns])
-        _, weight, self._bias, adapter = used.tensors
-        weight = weight.to(self._operand) if self._operand == layer.precision else weight
-        self.weight = matmul.Weight(weight, adapter, layer.precision)
-        self._columns = len(weight)
+        used = source.layer.by_class(lambda x: x.detach()[: schedule.columns])
+        weight = used.weight.to(self._operand) if self._operand == source.precision else used.weight
+        self.weight = matmul.Weight(weight, used.adapter, source.precision)
+        self._bias, self._columns = used.bias, len(weight)
         self._buffers: dict[str, Tensor] = {}
         self._held: Logits | None = None
 
     def load(self, chunk: Chunk, part: Request) -> None:
-        self.rows = self._round(chunk.take(self._layer.hidden))
+        self.rows = self._round(chunk.take(self._source.layer.hidden))
         if self._scored is not None:
             # An ignored token's zero gradient would not cancel a NaN here in the weight's matmul.
             self.rows = self.rows.where(chunk.take(self._scored)[:, None], 0)
         self._part, self._held = part, None
-        if self._kept.values is not None:
-            values, peaks = (x[: chunk.size] for x in self._kept)  # type: ignore[index]
-            self._held = part.logits(values[:, : self._columns], peaks)  # type: ignore[index]
+        values, peaks = self._saved
+        if values is not None and peaks is not None:
+            self._held = part.logits(values[: chunk.size, : self._columns], peaks[: chunk.size])
 
     def whole(self) -> Tensor:
         """The chunk's logits, where the schedule has one block."""
@@ -83,15 +80,14 @@ class Projection:
             values = self._buffer("scratch", self._wide, columns)
         else:
             values = self.rows.new_empty(()).expand(len(self.rows), columns)
-        logits, packs = self._part.logits(values), self._schedule.packs
-        sums, self._held = layer_stats(product, logits, packs, *self._part.asked())
+        sums, self._held = self._read(product, self._part.logits(values), self._schedule.packs)
         return sums
 
-    def kept(self) -> Kept:
-        peaks: Any = self._held and self._held.peaks
+    def saved(self) -> SavedLogits:
+        peaks = present(present(self._held).peaks)
         if len(peaks) < self._schedule.capacity:  # tokens were skipped
             peaks = torch.nn.functional.pad(peaks, (0, 0, 0, self._schedule.capacity - len(peaks)))
-        return Kept(self._buffers["packed"], peaks)
+        return SavedLogits(self._buffers["packed"], peaks)
 
     def blocks(self, overwrite: bool) -> Iterator[Block]:
         """For the gradient. Without `overwrite`, the logits that are held stay as they are."""
@@ -115,12 +111,27 @@ class Projection:
         product = self._product(slice(first, stop))
         if not self._own_matmul:
             bias, part = None, self._part
-            if self._schedule.plain and has_own_kernels(self.rows, part.soft, part.backend):
+            if self._schedule.sizes.plain and has_own_kernels(self.rows, part.soft, part.backend):
                 product, bias = product._replace(bias=None), product.bias
             return part.logits(next(product.blocks())[1])._replace(start=start), bias
         values = self._buffer("packed", torch.float16, self._schedule.block)[:, : stop - first]
         logits = self._part.logits(values)._replace(start=start)
-        return layer_stats(product, logits, True, *self._part.asked())[1], None
+        return self._read(product, logits, packs=True)[1], None
+
+    def _read(
+        self, product: matmul.Product, logits: Logits, packs: bool
+    ) -> tuple[RowStats, Logits]:
+        part = self._part
+        return layer_stats(
+            product=product,
+            logits=logits,
+            packs=packs,
+            soft=part.soft_to_sum(),
+            targets=part.targets,
+            scored=part.scored,
+            needs=part.needs,
+            backend=part.backend,
+        )
 
     def _product(self, classes: slice) -> matmul.Product:
         scratch = None
@@ -136,7 +147,7 @@ class Projection:
         return self._buffers[name][: len(self.rows), :columns]
 
     def _round(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._layer.precision).to(self._operand)
+        return tensor.to(self._source.precision).to(self._operand)
 
 
 class StoredRows:

@@ -1,56 +1,58 @@
 """A few of each token's logits, made from those rows of the weight with no dense matmul."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss._derivatives import refuse_double_backward, savable
+from shardloss._autograd import Context, restore, save
+from shardloss._derivatives import refuse_double_backward
+from shardloss._records import present
 from shardloss.kernels import rows
-from shardloss.linear.layer import Layer
+from shardloss.linear.layer import Linear
 from shardloss.sharding import collectives
 
 
-def pick(layer: Layer, columns: Tensor, backend: str) -> Tensor:
+def pick(source: Linear, columns: Tensor, backend: str) -> Tensor:
     """The logits at this shard's ``[..., K]`` `columns`, and zero at a negative one."""
-    picked = []
-    for term in layer.terms():
-        hidden, weight, bias, _ = term.tensors
-        settings = (layer.precision, layer.reduce_axes, backend)
-        picked.append(_Pick.apply(hidden, weight, bias, columns, *settings))
-    return sum(picked[1:], picked[0])  # type: ignore[no-any-return]
+    picked: list[Tensor] = []
+    for term in source.layer.terms():
+        saved = _Saved(source._replace(layer=term), columns, backend)
+        picked.append(_Pick.apply(saved, term.hidden, term.weight, term.bias))
+    return sum(picked[1:], picked[0])
+
+
+class _Saved(NamedTuple):
+    source: Linear
+    columns: Tensor
+    backend: str
 
 
 class _Pick(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        columns: Tensor,
-        precision: torch.dtype,
-        axes: collectives.Axes,
-        backend: str,
-    ) -> Any:
+        ctx: Context[_Saved], saved: _Saved, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         if any(ctx.needs_input_grad):
-            operands = [None if x is None else savable(x) for x in (hidden, weight, bias)]
-            ctx.save_for_backward(*operands, columns)
-        ctx.precision, ctx.axes, ctx.backend = precision, axes, backend
-        return rows.logits(hidden, weight, bias, columns, precision, backend)
+            save(ctx, saved)
+        source, columns, backend = saved
+        return rows.logits(hidden, weight, bias, columns, source.precision, backend)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context[_Saved], grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward(grad)
-        hidden, weight, bias, columns = ctx.saved_tensors
+        source, columns, backend = restore(ctx)
+        _, wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad
+        hidden, weight = source.layer.hidden, source.layer.weight
         for_hidden = for_weight = for_bias = None
-        if ctx.needs_input_grad[0]:
-            part = rows.for_hidden(grad, weight, columns, ctx.precision, ctx.backend)
-            for_hidden = collectives.all_reduce(part, ctx.axes).to(hidden.dtype)
-        if ctx.needs_input_grad[1]:
-            rounded = hidden.to(ctx.precision)
-            for_weight = rows.for_weight(grad, rounded, weight, columns, ctx.backend)
-        if ctx.needs_input_grad[2]:  # a bias is a weight, on a feature that is always one
-            ones, column = bias.new_ones((*hidden.shape[:-1], 1)), bias.unsqueeze(1)
-            for_bias = rows.for_weight(grad, ones, column, columns, ctx.backend).squeeze(1)
-        return for_hidden, for_weight, for_bias, None, None, None, None
+        if wants_hidden:
+            part = rows.for_hidden(grad, weight, columns, source.precision, backend)
+            for_hidden = collectives.all_reduce(part, source.reduce_axes).to(hidden.dtype)
+        if wants_weight:
+            rounded = hidden.to(source.precision)
+            for_weight = rows.for_weight(grad, rounded, weight, columns, backend)
+        if wants_bias:  # a bias is a weight, on a feature that is always one
+            bias = present(source.layer.bias)
+            ones = bias.new_ones((*hidden.shape[:-1], 1))
+            for_bias = rows.for_weight(grad, ones, bias.unsqueeze(1), columns, backend).squeeze(1)
+        return None, for_hidden, for_weight, for_bias

@@ -2,11 +2,9 @@
 
 from torch import Tensor
 
-from shardloss._checks import as_number, check_floats
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import Call, Normalizer, Tokens, no_targets
+from shardloss.losses.call import INDEX, PROBABILITIES, Call, Normalizer, Options
 from shardloss.losses.per_token import per_token
-from shardloss.sharding.layout import Layout
 from shardloss.sharding.vocab import Vocab
 
 
@@ -57,19 +55,7 @@ def cross_entropy(
     >>> shardloss.cross_entropy(logits, torch.tensor([0]), label_smoothing=0.1)
     tensor(0.7798)
     """
-    label_smoothing = as_number("label_smoothing", label_smoothing, zero=True, most=1)
-    z_loss = as_number("z_loss", z_loss, zero=True)
-    has_probs = isinstance(target, Tensor) and target.is_floating_point()
-    factors = {} if has_probs else {"logprob": label_smoothing - 1.0}
-    if has_probs or label_smoothing:
-        factors["soft_logprob"] = -1.0
-    if z_loss:
-        factors["squared_logsumexp"] = z_loss
-    return per_token(  # type: ignore[no-any-return]
-        input,
-        target,
-        factors,
-        read_targets=_probabilities if has_probs else None,
+    options = Options(
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -78,22 +64,16 @@ def cross_entropy(
         token_weight=token_weight,
         softcap=softcap,
         temperature=temperature,
+        z_loss=z_loss,
         vocab=vocab,
         normalizer=normalizer,
         inplace_backward=inplace_backward,
-    )
-
-
-def _probabilities(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
-    check_floats("target", call.target)
-    if tuple(call.target.shape) == layout.token_shape:
-        raise TypeError(
-            "target has one value a token, so it must hold int64 class indices, "
-            f"got {call.target.dtype}; convert it with .long()"
-        )
-    if call.ignore_index >= 0:
-        raise ValueError(
-            f"ignore_index is {call.ignore_index}, but target holds probabilities; "
-            "ignore tokens with a token_weight of zero"
-        )
-    return Tokens(no_targets(layout), scored, layout.per_logit("target", call.target))
+    ).checked()
+    has_probs = isinstance(target, Tensor) and target.is_floating_point()
+    factors = {} if has_probs else {"logprob": options.label_smoothing - 1.0}
+    if has_probs or options.label_smoothing:
+        factors["soft_logprob"] = -1.0
+    if options.z_loss:
+        factors["squared_logsumexp"] = options.z_loss
+    target_kind = PROBABILITIES if has_probs else INDEX
+    return per_token(Call(input, target, options, factors, target_kind=target_kind))

@@ -1,75 +1,21 @@
 """Distillation from a teacher's logits, or from its cached top classes."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardloss._checks import (
-    SMALLEST,
-    as_number,
-    check_choice,
-    check_floats,
-    check_tensor,
-    wants_gradient,
-)
+from shardloss._checks import SMALLEST, as_number, check_choice, check_floats
+from shardloss._records import present
 from shardloss.kernels.merge import product
-from shardloss.kernels.token_contract import NO_TARGET
+from shardloss.kernels.statistics import Stats
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses import arguments
-from shardloss.losses.arguments import Call, Normalizer, Tokens
+from shardloss.losses.call import INDICES, TOP_K, Call, Function, Normalizer, Options
 from shardloss.losses.per_token import per_token
-from shardloss.sharding.layout import Layout
+from shardloss.losses.sparse_teacher import TopK, renormalized
 from shardloss.sharding.vocab import Vocab
 
 _DEFAULT_BETA = 0.5
-# The most that rounding makes of a log-probability, and of a sum of bf16 probabilities.
-_LOGPROB_ROUNDING, _PROBS_ROUNDING = 1e-3, 1.01
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TopK:
-    """A teacher that is known only at K classes a token. It serves the forward KL.
-
-    By default the teacher is ``softmax(logprobs / temperature)`` over its K classes and the student
-    spans the whole vocabulary: the dense formula, with the teacher at ``-inf`` elsewhere.
-
-    Args:
-        indices: ``[..., K]`` global classes, distinct for each token, the same on all class shards.
-        logprobs: ``[..., K]``; logits will do if the teacher is renormalised, but probabilities
-            raise. ``-inf`` marks an unused slot, whose index is not read.
-        renormalize_teacher: If False, `logprobs` are used as they are, with no temperature. The
-            sum is then the dense KL's terms at these classes, and can be negative.
-        renormalize_student: If True, the student too is a softmax over the K classes alone.
-
-    >>> teacher = shardloss.TopK(torch.tensor([[0, 3]]), torch.tensor([[0.4, 0.4]]).log())
-    >>> shardloss.distillation_loss(torch.zeros(1, 4), teacher)
-    tensor(0.6931)
-    """
-
-    indices: Tensor
-    logprobs: Tensor
-    _: dataclasses.KW_ONLY
-    renormalize_teacher: bool = True
-    renormalize_student: bool = False
-
-    def __post_init__(self) -> None:
-        check_tensor("TopK indices", self.indices)
-        check_floats("TopK logprobs", self.logprobs)
-        if self.indices.dtype not in (torch.int64, torch.int32):
-            raise TypeError(f"TopK indices must be int64 or int32, got {self.indices.dtype}")
-        shapes = tuple(self.indices.shape), tuple(self.logprobs.shape)
-        if shapes[0] != shapes[1] or not shapes[0] or not shapes[0][-1]:
-            raise ValueError(
-                f"TopK indices and logprobs must both be [..., K] with K > 0, got shapes {shapes}"
-            )
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter((self.indices, self.logprobs))
 
 
 def distillation_loss(
@@ -109,29 +55,35 @@ def distillation_loss(
             "a TopK teacher serves only divergence='forward_kl', with no teacher_softcap; "
             f"got {divergence!r} and {teacher_softcap}"
         )
-    if isinstance(temperature, Tensor) and wants_gradient(temperature):
-        raise ValueError("temperature requires grad, but gets none here; pass temperature.detach()")
-    loss = functools.partial(
-        per_token,
-        kind="distillation",
-        class_dim=-1,
+    options = Options(
         reduction=reduction,
+        class_dim=-1,
         token_weight=token_weight,
         softcap=softcap,
         temperature=temperature,
         vocab=vocab,
         normalizer=normalizer,
-    )
+        teacher_softcap=teacher_softcap,
+        beta=beta,
+    ).checked()
     if isinstance(teacher, TopK):
-        return loss(student, teacher, _top_k_divergence, teacher, read_targets=_top_k)  # type: ignore[no-any-return]
+        objective = Function(functools.partial(_top_k_divergence, teacher.renormalize_student))
+        return per_token(
+            Call(student, teacher, options, objective, target_kind=TOP_K, kind="distillation")
+        )
     if not isinstance(teacher, LinearLogits):
         check_floats("teacher", teacher)
-    fused = isinstance(student, LinearLogits), isinstance(teacher, LinearLogits)
+    factors = {"divergence": 1.0}
+    call = Call(
+        student, None, options, factors, target_kind=INDICES, teacher=teacher, kind="distillation"
+    )
     # Backward then makes logits again, and a graph could not save a teacher from inference mode.
-    if any(fused) and (reduction == "none" or not fused[0]) and torch.compiler.is_compiling():
-        loss = torch.compiler.disable(loss)
-    other = {"teacher": teacher, "teacher_softcap": teacher_softcap, "beta": beta}
-    return loss(student, None, {"divergence": 1.0}, several_targets=True, **other)  # type: ignore[no-any-return]
+    recomputes = reduction == "none" or not isinstance(student, LinearLogits)
+    fused = isinstance(student, LinearLogits) or isinstance(teacher, LinearLogits)
+    if fused and recomputes and torch.compiler.is_compiling():
+        loss: Tensor = torch.compiler.disable(per_token)(call)
+        return loss
+    return per_token(call)
 
 
 def _beta_of(divergence: str, beta: float) -> float:
@@ -152,37 +104,7 @@ def _beta_of(divergence: str, beta: float) -> float:
     return limit
 
 
-def _check_logs(teacher: TopK, logq: Tensor, used: Tensor, layout: Layout) -> None:
-    """Probabilities would pass for nearly equal logits, and teach next to nothing."""
-    values = logq.where(used, 0)
-    if not teacher.renormalize_teacher:
-        layout.faults.check("not_logprobs", values > _LOGPROB_ROUNDING, values)
-    elif values.shape[-1] > 1:  # one class gets all the probability, whatever its value
-        like_probs = ((values.amin(-1) >= 0) & (values.sum(-1) <= _PROBS_ROUNDING)).all()
-        layout.faults.check("probabilities", like_probs & (values > 0), values)
-
-
-def _top_k(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
-    teacher = call.target
-    indices = layout.per_token("TopK indices", teacher.indices, trailing=1).long()
-    logq = layout.per_token("TopK logprobs", teacher.logprobs.detach(), trailing=1).to(layout.dtype)
-    used = logq != -math.inf if scored is None else (logq != -math.inf) & scored.unsqueeze(-1)
-    targets = arguments.screen(layout, indices, used, None, "top_k")[0]
-    _check_logs(teacher, logq, used, layout)
-    ordered = targets.sort(-1).values
-    earlier, later = (ordered.narrow(-1, i, teacher.indices.shape[-1] - 1) for i in (0, 1))
-    layout.faults.check("repeat", (earlier == later) & (later != NO_TARGET), later)
-    if teacher.renormalize_teacher:
-        _, scale = arguments.read_temperature(call.temperature, layout, scored)
-        logq = _renormalized(logq if scale is None else logq * scale.unsqueeze(-1), used)
-    return Tokens(targets, scored, extras=(logq, used))
-
-
-def _top_k_divergence(stats: Any, logq: Tensor, used: Tensor, teacher: TopK) -> Tensor:
-    logp = _renormalized(stats.logprob, used) if teacher.renormalize_student else stats.logprob
+def _top_k_divergence(renormalize: bool, stats: Stats, logq: Tensor, used: Tensor) -> Tensor:
+    logp = present(stats.logprob)
+    logp = renormalized(logp, used) if renormalize else logp
     return product(logq.exp().where(used, 0), logq - logp).sum(-1)
-
-
-def _renormalized(logits: Tensor, used: Tensor) -> Tensor:
-    """The log-softmax over the used slots. A token with none must not give NaN gradients."""
-    return logits.where(used, torch.finfo(logits.dtype).min).log_softmax(-1)

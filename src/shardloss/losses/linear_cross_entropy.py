@@ -1,11 +1,9 @@
 """Cross entropy from hidden states, with torch's signature."""
 
-from typing import Any
-
 from torch import Tensor
 
 from shardloss.linear.logits import LinearLogits, SpatialLinearLogits
-from shardloss.losses.arguments import Normalizer
+from shardloss.losses.call import Normalizer
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.sharding.vocab import Vocab
 
@@ -20,7 +18,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    options: Any = None,
+    options: object = None,
     class_dim: int | None = None,
     token_weight: Tensor | None = None,
     softcap: float | None = None,

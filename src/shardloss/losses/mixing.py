@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardloss import _private
-from shardloss.linear.loop import Take
+from shardloss._records import map_tensors, present, tensors_in
+from shardloss.kernels.statistics import Stats
+from shardloss.linear.passes import Take
 from shardloss.losses.token_function import TokenFunction
 from shardloss.sharding.layout import Layout
 
@@ -25,21 +26,22 @@ _POINTWISE = frozenset(
 )
 
 
-def checked_losses(function: TokenFunction, stats: Any, layout: Layout, once: bool) -> Tensor:
+def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, once: bool) -> Tensor:
     """``function.losses(stats)``, after which a function that mixes tokens has left a fault.
 
     `once` says that this is its only call.
     """
     shares_parameters = layout.token_axes and torch.is_grad_enabled()
-    if shares_parameters and function.losses(stats.map(torch.detach), torch.detach).requires_grad:
+    constants = map_tensors(stats, torch.detach) if shares_parameters else None
+    if constants is not None and function.losses(constants, torch.detach).requires_grad:
         raise ValueError(
             "fn uses a tensor that requires grad, and input is sharded by token, so it would "
             "get only this rank's part of its gradient; pass it to token_loss as an extra"
         )
     # Chunks call the function again, and watching one call cannot show that the next is the same.
-    watchable = once and not _private.is_transforming() and not _private.is_traced(stats.logsumexp)
-    watch = _PointwiseWatch(function.maths) if watchable else None
-    losses = function.losses(stats, maths=watch)
+    traced = _private.is_transforming() or _private.is_traced(present(stats.logsumexp))
+    watch = _PointwiseWatch(function.compute) if once and not traced else None
+    losses = function.losses(stats, compute=watch)
     if (watch is not None and watch.proven) or _private.is_simulated():
         return losses
     # Two unequal runs of tokens must give the same losses and gradients as all at once.
@@ -63,12 +65,12 @@ def _run_and_decoy(dims: int, count: int, start: int, stop: int, tensor: Tensor)
     return torch.cat([run, run[:1] / 2 if run.is_floating_point() else run[:1]])
 
 
-def _probe(function: TokenFunction, stats: Any, take: Take) -> list[Tensor]:
-    stats = stats._replace(peak=None, log_sum=None).map(take)
-    if _private.is_traced(stats.logsumexp) or not torch.is_grad_enabled():
+def _probe(function: TokenFunction, stats: Stats, take: Take) -> list[Tensor]:
+    stats = map_tensors(stats, take)
+    if _private.is_traced(present(stats.logsumexp)) or not torch.is_grad_enabled():
         return [function.losses(stats, take).detach()]
-    losses, upstream = function.losses_and_upstream(stats, take)
-    return [losses, *(gradient for gradient in upstream if gradient is not None)]
+    losses, grads = function.losses_and_grads(stats, take)
+    return [losses, *tensors_in(grads)]
 
 
 class _PointwiseWatch(TorchFunctionMode):
@@ -83,8 +85,8 @@ class _PointwiseWatch(TorchFunctionMode):
         self._known: dict[int, Tensor] = {}  # holding a tensor keeps its id from being reused
         self.proven = False
 
-    def __call__(self, stats: Any, *extras: Any) -> Tensor:
-        shape = stats.logsumexp.shape
+    def __call__(self, stats: Stats, *extras: object) -> Tensor:
+        shape = present(stats.logsumexp).shape
         self._known = {
             id(x): x for x in (*stats, *extras) if isinstance(x, Tensor) and x.shape == shape
         }
@@ -96,8 +98,12 @@ class _PointwiseWatch(TorchFunctionMode):
         return result
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         if not torch.compiler.is_compiling():  # what compiled code returns stays unknown
@@ -109,6 +115,6 @@ class _PointwiseWatch(TorchFunctionMode):
                 and all(id(x) in self._known for x in tensors)
                 and not _private.in_function_forward()  # whose backward could do anything
             )
-            if self.proven:
+            if self.proven and isinstance(result, Tensor):
                 self._known[id(result)] = result
         return result

@@ -1,18 +1,29 @@
 """The losses as modules."""
 
-from typing import Any
+from typing import TypedDict
 
 from torch import Tensor, nn
 
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import Normalizer, checked_normalizer
+from shardloss.losses.call import Normalizer, checked_normalizer
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.sharding.vocab import Vocab
 
 
+class _Shared(TypedDict):
+    weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    class_dim: int | None
+    vocab: Vocab | None
+    token_weight: Tensor | None
+    normalizer: Normalizer
+
+
 class _ClassLoss(nn.Module):
     weight: Tensor | None
+    token_weight: Tensor | None
 
     def __init__(
         self,
@@ -34,7 +45,7 @@ class _ClassLoss(nn.Module):
         self.vocab = vocab
         self.normalizer = checked_normalizer(reduction, normalizer)
 
-    def _shared(self, token_weight: Tensor | None, normalizer: Normalizer) -> dict[str, Any]:
+    def _shared(self, token_weight: Tensor | None, normalizer: Normalizer) -> _Shared:
         return {
             "weight": self.weight,
             "ignore_index": self.ignore_index,

@@ -3,12 +3,9 @@
 from torch import Tensor
 
 from shardloss._checks import check_tensor
-from shardloss.kernels.pick import Pick
-from shardloss.losses.arguments import Normalizer
+from shardloss.losses.call import Call, Normalizer, Options
 from shardloss.losses.per_token import per_token
-from shardloss.sharding.faults import Faults
 from shardloss.sharding.vocab import Vocab
-from shardloss.softmax.statistics import Request, Stats
 
 
 def nll_loss(
@@ -33,11 +30,7 @@ def nll_loss(
     tensor(3.2500)
     """
     check_tensor("input", input)
-    return per_token(  # type: ignore[no-any-return]
-        input,
-        target,
-        {"logprob": -1.0},
-        read_stats=_at_targets,
+    options = Options(
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -45,9 +38,5 @@ def nll_loss(
         token_weight=token_weight,
         vocab=vocab,
         normalizer=normalizer,
-    )
-
-
-def _at_targets(logprobs: Tensor, request: Request, faults: Faults) -> Stats:
-    picked = Pick.apply(logprobs, request.targets.unsqueeze(-1), request.classes.start).squeeze(-1)
-    return Stats(request.classes.total(picked, faults, request.backend))
+    ).checked()
+    return per_token(Call(input, target, options, {"logprob": -1.0}, normalized=True))

@@ -1,21 +1,18 @@
 """The exact reduction, for values of the caller's own."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 
 from shardloss._checks import check_floats, is_dtensor
 from shardloss._derivatives import refuse_transforms
-from shardloss.losses import arguments
-from shardloss.losses import reduction as reducing
-from shardloss.losses.arguments import Call, Normalizer, Tokens, only_scored
+from shardloss.losses.call import INDICES, Call, Normalizer, Options
+from shardloss.losses.reduction import Term, reduce
+from shardloss.losses.tokens import only_scored, read_tokens, weigh
 from shardloss.losses.typecheck import result_rule
 from shardloss.sharding import spmd
 from shardloss.sharding.layout import Layout, plain_layout
 
 
-def _rule(given: dict[str, Any]) -> Callable[[Any], None]:
+def _rule(given: spmd.Arguments) -> spmd.SetTypes:
     from shardloss.sharding.spmd_rule import Argument, judge
 
     if not isinstance(given["values"], Tensor) or is_dtensor(given["values"]):
@@ -54,25 +51,16 @@ def reduce_tokens(
     """
     check_floats("values", values)
     refuse_transforms([values, token_weight])
-    call = Call(
-        values,
-        None,
-        {},
-        read_targets=_no_targets,
-        kind="reduce_tokens",
-        token_weight=token_weight,
-        reduction=reduction,
-        normalizer=arguments.checked_normalizer(reduction, normalizer),
-    )
+    options = Options(reduction=reduction, token_weight=token_weight, normalizer=normalizer)
+    call = Call(values, None, options.checked(), {}, target_kind=INDICES, kind="reduce_tokens")
     local, layout = _open(values)
-    tokens = arguments.read_tokens(call, layout)
-    terms = [reducing.Term(only_scored(local.to(layout.dtype), tokens.scored), tokens.weight)]
-    if reduction == "none":
-        return layout.token_result(reducing.token_losses(terms))
-    return reducing.reduce(call, layout, tokens, terms)
+    tokens = read_tokens(call, layout)
+    weights = weigh(tokens, layout)
+    term = Term(only_scored(local.to(layout.dtype), tokens.scored), weights.token)
+    return reduce([term], call, layout, tokens, weights)
 
 
-def _open(values: Any) -> tuple[Tensor, Layout]:
+def _open(values: Tensor) -> tuple[Tensor, Layout]:
     """This rank's values, in the layout of logits with a single class."""
     shape, ndim = (*values.shape, 1), values.dim()
     if not is_dtensor(values):
@@ -83,7 +71,3 @@ def _open(values: Any) -> tuple[Tensor, Layout]:
     mesh, placements = values.device_mesh, tuple(usable(x, ndim, ndim) for x in values.placements)
     local = dtensors.local_part("values", values, mesh, placements)
     return local, MeshLayout(mesh, placements, shape, (*local.shape, 1), ndim, local, None)
-
-
-def _no_targets(call: Call, layout: Layout, scored: Tensor | None) -> Tokens:
-    return Tokens(arguments.no_targets(layout), scored)

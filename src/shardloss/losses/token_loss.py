@@ -1,14 +1,14 @@
 """A loss that the caller writes, as a function of each token's statistics."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
+from shardloss.kernels.statistics import Stats
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import Normalizer
+from shardloss.losses.call import INDICES, Call, Function, Normalizer, Options
 from shardloss.losses.per_token import per_token
-from shardloss.losses.token_stats import as_token_stats, reading
+from shardloss.losses.token_stats import as_token_stats, needs_of
 from shardloss.sharding.vocab import Vocab
 
 
@@ -16,7 +16,7 @@ def token_loss(
     input: Tensor | LinearLogits,
     target: Tensor | None,
     fn: Callable[..., Tensor],
-    *extras: Any,
+    *extras: object,
     entropy: bool = False,
     argmax: bool = False,
     ignore_index: int = -100,
@@ -50,20 +50,23 @@ def token_loss(
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
-    return per_token(  # type: ignore[no-any-return]
-        input,
-        target,
-        lambda stats, *parts: fn(as_token_stats(stats, target), *parts),
-        *extras,
-        **reading(entropy, argmax),
-        check_maths=True,
-        kind="token_loss",
+
+    def compute(stats: Stats, *parts: object) -> Tensor:
+        return fn(as_token_stats(stats, target), *parts)
+
+    options = Options(
         ignore_index=ignore_index,
         reduction=reduction,
+        class_dim=-1,
         token_weight=token_weight,
         softcap=softcap,
         temperature=temperature,
         vocab=vocab,
         normalizer=normalizer,
         support=support,
+    ).checked()
+    objective = Function(compute, extras, is_users=True)
+    needs = needs_of(entropy=entropy, argmax=argmax)
+    return per_token(
+        Call(input, target, options, objective, needs, target_kind=INDICES, kind="token_loss")
     )

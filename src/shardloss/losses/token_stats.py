@@ -1,34 +1,25 @@
 """Per-token statistics of the softmax."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from shardloss.kernels.statistics import Needs, Stats
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.per_token import per_token
+from shardloss.losses.call import INDICES, Call, Options
+from shardloss.losses.per_token import per_token_stats
 from shardloss.sharding.vocab import Vocab
 
-_OPTIONAL = ("entropy", "argmax", "log_sum_squares", "mean_logit")
 
+class TokenStats(NamedTuple):
+    """Each token's statistics. One that was not asked for is None."""
 
-class _Unpacked(NamedTuple):
     logprob: Tensor | None  # shaped like target; 0 where it is ignored
     logsumexp: Tensor
     entropy: Tensor | None
     argmax: Tensor | None  # the lowest class among equals
-
-
-class TokenStats(_Unpacked):
-    """Each token's statistics. One that was not asked for is None.
-
-    It unpacks into `logprob`, `logsumexp`, `entropy` and `argmax`. The others are only attributes.
-    """
-
     log_sum_squares: Tensor | None = None
     mean_logit: Tensor | None = None
-
-    def _replace(self, **changes: Any) -> "TokenStats":  # type: ignore[override]
-        return _with_attributes(_Unpacked(*self)._replace(**changes), self)
 
 
 def token_stats(
@@ -66,37 +57,28 @@ def token_stats(
     >>> stats.logprob, stats.entropy
     (tensor([-0.6931]), tensor([0.6931]))
     """
-    stats = per_token(
-        input,
-        target,
-        None,
-        **reading(entropy, argmax, log_sum_squares, mean_logit),
-        support=support,
-        skip_ignored=skip_ignored,
+    options = Options(
         ignore_index=ignore_index,
         reduction="none",
+        class_dim=-1,
         softcap=softcap,
         temperature=temperature,
         vocab=vocab,
+        support=support,
+        skip_ignored=skip_ignored,
+    ).checked()
+    needs = needs_of(
+        entropy=entropy, argmax=argmax, log_sum_squares=log_sum_squares, mean_logit=mean_logit
     )
+    stats = per_token_stats(Call(input, target, options, None, needs, target_kind=INDICES))
     return as_token_stats(stats, target)
 
 
-def reading(*asked: bool) -> dict[str, Any]:
-    """The options of `per_token` that give a `TokenStats`, with the `asked` ones of `_OPTIONAL`."""
-    needs = ("logsumexp", *[name for name, on in zip(_OPTIONAL, asked, strict=False) if on])
-    return {"needs": needs, "several_targets": True, "class_dim": -1}
+def needs_of(**asked: bool) -> Needs:
+    """Those of a `TokenStats` with these optional fields."""
+    return ("logsumexp", *[name for name, on in asked.items() if on])
 
 
-def as_token_stats(stats: Any, target: Tensor | None) -> TokenStats:
-    logprob = None if target is None else stats.logprob
-    return _with_attributes((logprob, stats.logsumexp, stats.entropy, stats.argmax), stats)
-
-
-def _with_attributes(fields: Any, stats: Any) -> TokenStats:
-    result = TokenStats(*fields)
-    if stats.log_sum_squares is not None:
-        result.log_sum_squares = stats.log_sum_squares
-    if stats.mean_logit is not None:
-        result.mean_logit = stats.mean_logit
-    return result
+def as_token_stats(stats: Stats, target: Tensor | None) -> TokenStats:
+    stats = stats._replace(logprob=None) if target is None else stats
+    return TokenStats(*[getattr(stats, name) for name in TokenStats._fields])

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from shardloss._checks import as_integer
+from shardloss._records import present
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.distillation import TopK
-from shardloss.losses.per_token import per_token
+from shardloss.losses.call import INDICES, Call, Options
+from shardloss.losses.per_token import per_token_stats
+from shardloss.losses.sparse_teacher import TopK
 from shardloss.sharding.vocab import Vocab
 
 
@@ -28,18 +29,11 @@ def top_k(
     >>> top.indices, top.logprobs.exp()
     (tensor([[1, 3, 0]]), tensor([[0.5000, 0.2500, 0.1250]]))
     """
-    k = as_integer("k", k, least=1)
+    if k is None:
+        raise TypeError("k must be an int, got None")
+    options = Options(
+        reduction="none", class_dim=-1, softcap=softcap, temperature=temperature, vocab=vocab, k=k
+    ).checked()
     with torch.no_grad():
-        stats = per_token(
-            input,
-            None,
-            None,
-            top=k,
-            several_targets=True,
-            class_dim=-1,
-            reduction="none",
-            softcap=softcap,
-            temperature=temperature,
-            vocab=vocab,
-        )
-    return TopK(stats.top_classes, stats.top_logprobs)
+        stats = per_token_stats(Call(input, None, options, None, target_kind=INDICES))
+    return TopK(present(stats.top_classes), present(stats.top_logprobs))

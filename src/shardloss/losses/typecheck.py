@@ -1,66 +1,70 @@
 """Describes a `Call` to the spmd_types rule."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor
 
 from shardloss._checks import is_dtensor
+from shardloss._records import map_tensors
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.arguments import Call
+from shardloss.losses.call import Call
+from shardloss.losses.sparse_teacher import TopK
 from shardloss.sharding import spmd
 from shardloss.sharding.collectives import process_group
 
 if TYPE_CHECKING:
-    from shardloss.sharding.spmd_rule import Verdict
+    from shardloss.sharding.spmd_rule import Argument, Verdict
+
+_Result = TypeVar("_Result")
+_Dims = tuple[int | str | None, ...]
 
 
-def _described(call: Call, ndim: int) -> Iterator[Any]:
+def _described(call: Call, ndim: int) -> Iterator["Argument"]:
     from shardloss.sharding.spmd_rule import CLASSES, Argument
 
-    tokens, class_dim = tuple(range(ndim - 1)), ndim - 1
+    options, tokens, class_dim = call.options, tuple(range(ndim - 1)), ndim - 1
     if not isinstance(call.input, LinearLogits):
-        class_dim = min(1, ndim - 1) if call.class_dim is None else call.class_dim % ndim
-    like_logits: tuple[Any, ...] = (*tokens[:class_dim], CLASSES, *tokens[class_dim:])
+        class_dim = min(1, ndim - 1) if options.class_dim is None else options.class_dim % ndim
+    like_logits: _Dims = (*tokens[:class_dim], CLASSES, *tokens[class_dim:])
     has_probs = isinstance(call.target, Tensor) and call.target.is_floating_point()
-    names = ("target", "token_weight", "temperature", "support")
-    per_token = {name: getattr(call, name) for name in names}
+    per_token: dict[str, object] = {"target": call.target}
+    per_token |= {x: getattr(options, x) for x in ("token_weight", "temperature", "support")}
     per_token |= {f"extra {i}": extra for i, extra in enumerate(call.extras)}
-    for part in () if isinstance(call.target, Tensor) else ("indices", "logprobs"):
-        per_token[f"teacher.{part}"] = getattr(call.target, part, None)  # of a `TopK`
+    if isinstance(call.target, TopK):
+        per_token["teacher.indices"], per_token["teacher.logprobs"] = call.target
     probs = per_token.pop("target") if has_probs else None
     for name, value in (("input", call.input), ("teacher", call.teacher), ("target", probs)):
         if isinstance(value, LinearLogits):
             partial = value.hidden_grad == "partial"
             yield Argument("hidden", value.hidden, (*tokens, None), True, partial)
-            parts = zip(("weight", "bias", "adapter"), value._layer().tensors[1:], strict=True)
-            for part, tensor in parts:
-                if tensor is not None:
-                    dims: tuple[Any, ...] = (CLASSES, *[None] * (tensor.dim() - 1))
+            for part, tensor in value._layer()._asdict().items():
+                if part != "hidden" and tensor is not None:
+                    dims: _Dims = (CLASSES, *[None] * (tensor.dim() - 1))
                     yield Argument(f"the linear {part}", tensor, dims, False)
-        elif value is not None:
+        elif isinstance(value, Tensor):
             yield Argument(name, value, like_logits, True)
     for name, value in per_token.items():
         if isinstance(value, Tensor):
             dims = (*tokens, *[None] * (value.dim() - len(tokens)))
             yield Argument(name, value, dims, value.dim() > 0 or not tokens)
-    for name, value in (("weight", call.weight), ("normalizer", call.normalizer)):
+    for name, value in (("weight", options.weight), ("normalizer", options.normalizer)):
         if isinstance(value, Tensor):
             yield Argument(name, value, (None,) * value.dim(), False)
 
 
-def _rule(arguments: dict[str, Any]) -> Callable[[Any], None]:
+def _rule(arguments: spmd.Arguments) -> spmd.SetTypes:
     from shardloss.sharding.spmd_rule import judge
 
-    call = arguments["call"]
+    call: Call = arguments["call"]
     first = call.input.hidden if isinstance(call.input, LinearLogits) else call.input
     if not isinstance(first, Tensor) or is_dtensor(first):
         return lambda result: None  # bad input gets its own error; a DTensor has placements
-    group = getattr(call.vocab, "group", None)
+    group = getattr(call.options.vocab, "group", None)
     verdict = judge(list(_described(call, first.dim())), group and process_group("group", group))
-    if call.maths is None:
-        return lambda stats: stats.map(verdict.give_per_token)  # type: ignore[no-any-return]
-    return result_rule(verdict, call.reduction, call.normalizer)
+    if call.objective is None:
+        return lambda stats: map_tensors(stats, verdict.give_per_token)
+    return result_rule(verdict, call.options.reduction, call.options.normalizer)
 
 
 def result_rule(verdict: "Verdict", reduction: str, normalizer: object) -> Callable[[Tensor], None]:
@@ -71,5 +75,5 @@ def result_rule(verdict: "Verdict", reduction: str, normalizer: object) -> Calla
 
 
 @spmd.checked(_rule)
-def typechecked(run: Callable[[Call], Any], call: Call) -> Any:
+def typechecked(run: Callable[[Call], _Result], call: Call) -> _Result:
     return run(call)

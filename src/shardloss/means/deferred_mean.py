@@ -50,7 +50,7 @@ class DeferredMean(StepMean):
 
     _provisional = 1  # what the losses are divided by until the count is known
     _has_other_terms = False
-    _given: tuple[tuple[Tensor, str], ...] = ()  # by the losses since the last backward
+    _given: tuple[tuple[object, str], ...] = ()  # by the losses since the last backward
     _shares: tuple[Tensor, ...] = ()  # as in `_note_use`
     _scaled_for_the_caller = False
 

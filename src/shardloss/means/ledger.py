@@ -61,4 +61,4 @@ def _record(
         row[CHECKSUM].add_(checksum)
 
 
-record = define("record_loss_", _record, lambda *_: None, results=0)
+record = define("record_loss_", _record)

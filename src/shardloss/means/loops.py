@@ -5,12 +5,13 @@ looks at who has called backward, and corrects its gradient for that.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardloss import _frames, _private
+from shardloss._autograd import Context
 from shardloss._ops import define
 
 
@@ -74,10 +75,10 @@ _correct_op = define("correct_gradient", _correct, lambda x, _: torch.empty_like
 
 class _Corrected(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, expected: float) -> Tensor:
-        ctx.expected = expected
+    def forward(ctx: Context[float], loss: Tensor, expected: float) -> Tensor:
+        ctx.state = expected
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _correct_op(gradient, ctx.expected), None
+    def backward(ctx: Context[float], gradient: Tensor) -> tuple[Tensor, None]:
+        return _correct_op(gradient, ctx.state), None

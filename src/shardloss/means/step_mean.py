@@ -47,7 +47,7 @@ class Scored(NamedTuple):
     counting: Counting
     kind: str  # one of `ledger.KINDS`
     targets: Tensor  # integers that tell this rank's tokens from others
-    given: Tensor | None  # the caller's own target, or else token_weight
+    given: object  # the caller's own target, or else token_weight
 
 
 class StepMean(abc.ABC):
@@ -124,9 +124,9 @@ class StepMean(abc.ABC):
         # Raise before recording, so that bad input changes nothing.
         result = layout.replicated_result(loss)
         unseen_stages = bool(self._world) and self._schedule is None
-        sums = [x.detach().to(self._sums.device) for x in (total, scored.denominator)]
+        own, count = (x.detach().to(self._sums.device) for x in (total, scored.denominator))
         kind, checksum = ledger.KINDS.index(scored.kind), self._checksum(layout, scored)
-        ledger.record(self._sums, *sums, checksum, kind, ledger.row_for(loss), unseen_stages)
+        ledger.record(self._sums, own, count, checksum, kind, ledger.row_for(loss), unseen_stages)
         if self._dtype != total.dtype:
             self._dtype = total.dtype
         if eager and loss.grad_fn is not None and not _frames.pipeline_is_inferring_shapes():

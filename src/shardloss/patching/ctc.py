@@ -63,7 +63,7 @@ def _compute(
     labels: Tensor,
     blank: int,
     zero_infinity: bool,
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     call = (log_probs, targets.to(log_probs.device).long(), frames.tolist(), labels.tolist())
     losses, gradient = _private.ctc_losses_and_gradient(*call, blank, zero_infinity)
     return losses, gradient.contiguous()
@@ -73,5 +73,4 @@ _losses_and_gradient = define(
     "ctc_losses_and_gradient",
     _compute,
     lambda x, *_: (x.new_empty(x.shape[1]), x.new_empty(x.shape)),
-    results=2,
 )

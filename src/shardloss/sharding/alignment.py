@@ -7,11 +7,11 @@ Imported only once a DTensor is seen.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from shardloss import _private
 from shardloss.sharding import dtensors
@@ -63,9 +63,8 @@ def align(
     described = []
     for name, tensor in tensors.items():
         given = tuple(tensor.placements) if isinstance(tensor, DTensor) else None
-        described.append(
-            (name, dims[name], rules.get(name), tuple(tensor.shape), given, tensor.requires_grad)
-        )
+        shape, learned = tuple(tensor.shape), tensor.requires_grad
+        described.append(_Argument(name, dims[name], rules.get(name), shape, given, learned))
         if isinstance(tensor, DTensor):
             dtensors.check_mesh(name, tensor, mesh)
     frame, placements, cuts, shared, problem = _alignment(mesh, tuple(described), class_dim)
@@ -100,8 +99,10 @@ class _Alignment(NamedTuple):
 
 
 @dtensors.remembered
-def _alignment(mesh: DeviceMesh, described: tuple[Any, ...], class_dim: int | None) -> _Alignment:
-    arguments, frame, problem = _broadcast(_with_tokens([_Argument(*each) for each in described]))
+def _alignment(
+    mesh: DeviceMesh, described: tuple[_Argument, ...], class_dim: int | None
+) -> _Alignment:
+    arguments, frame, problem = _broadcast(_with_tokens(list(described)))
     class_dim = len(frame) if class_dim is None else class_dim
     placements, owners = _choose_placements(arguments, frame, mesh, class_dim)
     cuts = [(argument.name, _cut(argument, frame, placements)) for argument in arguments]
@@ -179,7 +180,7 @@ def _choose_placements(
 
     The first argument to shard a dimension decides it, so the input's tokens never move.
     """
-    placements = list((Replicate(),) * mesh.ndim)
+    placements: list[Placement] = [Replicate()] * mesh.ndim
     owners: dict[int, _Argument] = {}
     for argument in arguments:
         for axis, placement in enumerate(argument.placements or ()):
@@ -188,7 +189,7 @@ def _choose_placements(
                 free = placements[axis].is_replicate() and owners.get(dim, argument) is argument
                 if free and own is not None and argument.own_dim(dim, frame) == own:
                     moved = _private.moved_shard(placement, dim)
-                    placements[axis] = usable(moved, len(frame), class_dim)  # type: ignore[call-overload]
+                    placements[axis] = usable(moved, len(frame), class_dim)
                     owners[dim] = argument
     return tuple(placements), owners
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _private
+from shardloss._autograd import Context
 from shardloss._derivatives import refuse_double_backward, refuse_to_spread
 
 
@@ -18,19 +19,10 @@ class Axis(NamedTuple):
 
     group_name: str
     ranks: int
-    members: tuple[int, ...] = ()  # their global ranks; not known inside an op
+    members: tuple[int, ...] = ()  # their global ranks
 
 
 Axes = tuple[Axis, ...]
-
-
-def axes_to_text(axes: Axes) -> str:
-    return "".join([f"{axis.ranks} {axis.group_name}\n" for axis in axes])
-
-
-def axes_from_text(text: str) -> Axes:
-    lines = [line.split(" ", 1) for line in text.splitlines()]
-    return tuple(Axis(name, int(ranks)) for ranks, name in lines)
 
 
 def axes_of_group(group: dist.ProcessGroup) -> Axes:
@@ -45,7 +37,7 @@ def world_beyond(axes: Sequence[Axis]) -> Axes:
     return world if world and world[0].ranks > math.prod([axis.ranks for axis in axes]) else ()
 
 
-def process_group(name: str, group: Any) -> dist.ProcessGroup:
+def process_group(name: str, group: object) -> dist.ProcessGroup:
     """The group behind a user's ProcessGroup or 1-D DeviceMesh."""
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
@@ -106,11 +98,11 @@ def finish_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
 
 class _Substitute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, value: Tensor) -> Tensor:
+    def forward(ctx: Context[None], local: Tensor, value: Tensor) -> Tensor:
         return value.to(local.dtype, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context[None], grad: Tensor) -> tuple[Tensor, None]:
         refuse_to_spread(grad)
         return grad, None
 
@@ -123,14 +115,14 @@ def as_sum_of(local: Tensor, total: Tensor) -> Tensor:
 
 class _SumGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
-        ctx.axes = axes
+    def forward(ctx: Context[Sequence[Axis]], tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+        ctx.state = axes
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context[Sequence[Axis]], grad: Tensor) -> tuple[Tensor, None]:
         refuse_double_backward(grad)
-        return all_reduce(grad.contiguous(), ctx.axes), None
+        return all_reduce(grad.contiguous(), ctx.state), None
 
 
 def sum_gradient(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,32 +11,39 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardloss import _private
+from shardloss._autograd import Context
 from shardloss._derivatives import allow_first_order_only
 from shardloss.sharding.collectives import Axes, axes_of_group
 from shardloss.sharding.sizes import larger, smaller
 
 Placements = tuple[Placement, ...]
+_Constants = ParamSpec("_Constants")
 _Result = TypeVar("_Result")
 
 # On uneven shards, its `to_local` gives the gradient wrong strides, and a leaf then gathers it.
 _OLD_TORCH = torch.__version__ < "2.12"
 
 
-def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
+def remembered(
+    function: Callable[Concatenate[DeviceMesh, _Constants], _Result],
+) -> Callable[Concatenate[DeviceMesh, _Constants], _Result]:
     """Cache a function of a mesh and other constants, except where sizes may be symbols."""
     # Equal meshes may have different groups, so the key has the mesh's identity too.
-    cached = functools.lru_cache(256)(lambda identity, *args: function(*args))
+    cached: Callable[..., _Result] = functools.lru_cache(256)(
+        lambda identity, *args, **kwargs: function(*args, **kwargs)
+    )
 
-    def call(mesh: DeviceMesh, *args: Any) -> _Result:
-        return cached(id(mesh), mesh, *args) if _private.is_eager() else function(mesh, *args)
+    def call(mesh: DeviceMesh, /, *args: _Constants.args, **kwargs: _Constants.kwargs) -> _Result:
+        if _private.is_eager():
+            return cached(id(mesh), mesh, *args, **kwargs)
+        return function(mesh, *args, **kwargs)
 
     return call
 
 
 def sharded_dim(placement: Placement, ndim: int) -> int | None:
     if isinstance(placement, Shard) or _private.is_strided_shard(placement):
-        dim: int = placement.dim  # type: ignore[attr-defined]
-        return dim % ndim
+        return cast(Shard, placement).dim % ndim
     return None
 
 
@@ -145,18 +152,27 @@ def from_local(
     stride = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         stride[dim - 1] = stride[dim] * larger(shape[dim], 1)
-    layout = {"shape": torch.Size(shape), "stride": tuple(stride)}
-    return DTensor.from_local(local.contiguous(), mesh, placements, run_check=False, **layout)  # type: ignore[arg-type]
+    return DTensor.from_local(
+        local.contiguous(),
+        mesh,
+        placements,
+        run_check=False,
+        shape=torch.Size(shape),
+        stride=tuple(stride),
+    )
+
+
+_Placed = tuple[DeviceMesh, Placements, torch.Size]
 
 
 class _ToLocal(torch.autograd.Function):
     """`DTensor.to_local`, whose own backward mishandles uneven shards in the two cases above."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, grad_placements: Placements) -> Tensor:
-        ctx.layout = (tensor.device_mesh, grad_placements, tensor.shape)
+    def forward(ctx: Context[_Placed], tensor: DTensor, grad_placements: Placements) -> Tensor:
+        ctx.state = (tensor.device_mesh, grad_placements, tensor.shape)
         return _private.local_tensor(tensor).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
-        return from_local(grad, *ctx.layout), None
+    def backward(ctx: Context[_Placed], grad: Tensor) -> tuple[DTensor, None]:
+        return from_local(grad, *ctx.state), None

@@ -15,11 +15,16 @@ from torch import Tensor
 from shardloss import _private
 from shardloss._checks import LARGEST, SMALLEST
 from shardloss._ops import define
-from shardloss.kernels.token_contract import ALIKE, RECORD_SIZE, SHARD_FAULTS, Alike
+from shardloss.kernels.token_contract import RECORD_SIZE, SHARD_FAULTS, Consistency
 from shardloss.kernels.torch_tokens import note
 
+_ONE_PLAN = (
+    "use the same workspace_bytes, skip_ignored, dtypes, autocast and torch.compile on all of "
+    "them, and learn probability targets on all or none"
+)
 _MESSAGES = {
-    "argument": "another rank got an argument of the wrong shape, dtype or device; see its error",
+    "argument": "another rank got an argument of the wrong shape, dtype, device or value, or its "
+    "fn raised; see its error",
     "elsewhere": "another rank got a bad target or argument; see its error",
     "target": "target {seen} is out of range for {expected} classes; "
     "targets are global class indices or ignore_index",
@@ -84,9 +89,23 @@ _MESSAGES = {
     "some pass support or skip_ignored; make the same call on all of them",
     "hidden_grad": "only some ranks that share the vocab sum the gradient of hidden, and would "
     "wait for the others; use the same no_grad, hidden.requires_grad and hidden_grad on all",
+    "learned_temperature": "temperature gets a gradient on only some ranks that share the vocab; "
+    "use the same no_grad and temperature.requires_grad on all",
+    "teacher_logprobs": "TopK logprobs differ between the ranks that share the vocab; pass the "
+    "same on all of them",
+    "function": "fn raises on only some of the ranks that share the vocab; see their error",
+    "features": "the number of hidden features differs between the ranks that share the vocab; "
+    "they must all hold the same hidden states",
+    "precision": "the layer's dtype differs between the ranks that share the vocab; use the same "
+    "dtypes and autocast on all of them",
+    "skipped": "only some ranks that share the vocab skip ignored tokens; pass the same "
+    "skip_ignored on all of them",
+    "chunks": f"the ranks that share the vocab cut their tokens into different chunks; {_ONE_PLAN}",
+    "hidden_sums": "the ranks that share the vocab would sum the gradient of hidden at different "
+    f"times; {_ONE_PLAN}",
 }
 _DIFFERS = "differs between the ranks that share the vocab; pass the same on all of them"
-_MESSAGES |= {kind: f"{kind} {_DIFFERS}" for kind in ALIKE if kind not in _MESSAGES}
+_MESSAGES |= {kind: f"{kind} {_DIFFERS}" for kind in Consistency._fields if kind not in _MESSAGES}
 KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS))
 
 
@@ -115,14 +134,16 @@ class Faults:
     """What one call knows to be wrong, and what it has yet to compare with other class shards."""
 
     record: Tensor | None = None
-    alike: Alike = Alike()  # noqa: RUF009
+    consistency: Consistency | None = None
     # What an assert on the device says. torch allows 254 characters.
     assertion: str = (
         "shardloss: bad input on some rank: a target, class id or temperature, vocab shards that "
-        "do not tile or that differ in options, a fn that mixes tokens, or a step's mean that "
+        "do not tile or differ in options or plan, a fn that mixes tokens, or a step's mean that "
         "counted other targets; run the step on the CPU for the details"
     )
     _own_error: Exception | None = None
+    _heard: Tensor | None = None  # the record that all class shards have
+    _stopped: bool = False
 
     def check(self, kind: str, bad: Tensor, seen: Tensor, expected: Tensor | int = 0) -> None:
         """Note a fault if `bad` is set anywhere. The values broadcast against it."""
@@ -140,11 +161,6 @@ class Faults:
             return torch.zeros(RECORD_SIZE, dtype=torch.float64, device=device)
         return self.record
 
-    def hand_over(self) -> Tensor | None:
-        """The record, for a kernel that includes it in the one to `receive`."""
-        record, self.record = self.record, None
-        return record
-
     def receive(self, record: Tensor) -> None:
         """Take in what came back from a collective or a kernel. A fault already known stays."""
         known = self.record
@@ -152,9 +168,36 @@ class Faults:
             record if known is None else torch.where(known.narrow(0, 0, 1) > 0, known, record)
         )
 
-    def known_on_host(self) -> bool:
-        """Whether there is a fault, if that can be seen with no wait for a device."""
-        return self.record is not None and self.record.is_cpu and self.record.tolist()[0] > 0
+    # Between class shards
+
+    def compare(self, **numbers: float) -> None:
+        """Have their next message compare these fields of `Consistency` too."""
+        known = Consistency() if self.consistency is None else self.consistency
+        self.consistency = known._replace(**numbers)
+
+    def take_consistency(self) -> Consistency | None:
+        consistency, self.consistency = self.consistency, None
+        return consistency
+
+    def hear(self, record: Tensor) -> None:
+        """Take in what a message says, which includes any fault that was known."""
+        self.record = self._heard = record
+
+    def all_shards_know(self) -> bool:
+        """Whether a message has told them of a fault. They then send each other nothing more."""
+        heard = self._heard
+        if heard is None or not heard.is_cpu:
+            return self._stopped
+        return not (_private.is_traced(heard) or _private.is_simulated()) and bool(heard[0] > 0)
+
+    def stop_on_device(self) -> None:
+        """The host cannot see what a device has heard, so that must assert before it sends more."""
+        if self.record is None or self.record.is_cpu:
+            return
+        if self._own_error is None:
+            _raise(self.record, False, self.assertion)
+            self.record = None
+        self._stopped = self._own_error is not None
 
     def settle(self, result: Tensor) -> Tensor:
         """Raise any fault, or return `result`. Call this after the last collective."""

@@ -3,8 +3,7 @@
 This is the version for plain tensors. `shardloss.sharding.mesh_layout` has the one for DTensors.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from shardloss.sharding.faults import Faults
 from shardloss.sharding.vocab import Vocab, place
 
 Shape = tuple[int, ...]
+_Cut = Callable[[str, Tensor], Tensor]
 
 
 class Layout:
@@ -40,10 +40,11 @@ class Layout:
         self.local_tokens = self.token_shape if local_tokens is None else tuple(local_tokens)
         self.device = like.device
         self.dtype = compute_dtype(like.dtype)  # of the statistics and the loss
-        asked = backends.requested_backend(like.device)
+        asked = backends.requested_backend()
         self.backend = "torch" if self.dtype == torch.float64 else asked
         self.classes = classes
         self.token_axes = token_axes
+        self.has_peers = bool(classes.axes or token_axes)
         self.faults = Faults()
 
     # Arguments
@@ -95,7 +96,7 @@ class Layout:
         return self.whole(name, tensor).movedim(self.class_dim, -1)
 
     def _fitted(
-        self, name: str, tensor: Tensor, shape: Shape, reason: str, part_of: Any, local: Shape
+        self, name: str, tensor: Tensor, shape: Shape, reason: str, part_of: _Cut, local: Shape
     ) -> Tensor:
         """`part_of` a tensor of this `shape`. One that does not fit is rejected, and replaced."""
         if tuple(tensor.shape) != shape:
@@ -108,14 +109,15 @@ class Layout:
                 f"it must be {local}, to match input's shard"
             )
         else:
-            return part  # type: ignore[no-any-return]
+            return part
         return torch.ones((), dtype=tensor.dtype, device=self.device).expand(local)
 
-    def reject(self, message: str, error: type[Exception] = ValueError) -> None:
+    def reject(self, error: str | Exception) -> None:
         """Fail this call, but first let it make the collectives that other ranks wait in."""
-        if torch.compiler.is_compiling() or not (self.classes.axes or self.token_axes):
-            raise error(message)
-        self.faults.raise_later(error(message), self.device)
+        error = ValueError(error) if isinstance(error, str) else error
+        if torch.compiler.is_compiling() or not self.has_peers:
+            raise error
+        self.faults.raise_later(error, self.device)
 
     # Results
 
@@ -140,6 +142,7 @@ class Layout:
 
 def plain_layout(shape: Sequence[int], class_dim: int, like: Tensor, vocab: Vocab | None) -> Layout:
     columns = shape[class_dim]
+    columns = int(columns) if isinstance(columns, Tensor) else columns  # under `torch.jit.trace`
     start, axes = (0, ()) if vocab is None else place(vocab)
     if not axes and start:
         raise ValueError(f"Vocab start is {start}, but its group has no other rank; pass start=0")
@@ -155,8 +158,7 @@ def whole(tensor: Tensor) -> Tensor:
 
     from shardloss.sharding.dtensors import redistributed
 
-    sharded: Any = tensor
-    return redistributed(sharded, [Replicate()] * sharded.device_mesh.ndim).full_tensor()
+    return redistributed(tensor, [Replicate()] * tensor.device_mesh.ndim).full_tensor()
 
 
 def true_size(columns: int, vocab: Vocab | None) -> int:

@@ -10,8 +10,10 @@ from shardloss import _private
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# From a call's arguments by name, to a function that gives the call's result its types.
-Rule = Callable[[dict[str, Any]], Callable[[Any], None]]
+# A call's arguments by name, and a function that gives its result its types.
+Arguments = dict[str, Any]
+SetTypes = Callable[[Any], object]
+Rule = Callable[[Arguments], SetTypes]
 
 
 def checked(

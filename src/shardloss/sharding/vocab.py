@@ -1,7 +1,6 @@
 """`Vocab`: how the classes of a plain tensor are laid out."""
 
 import dataclasses
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -44,7 +43,7 @@ class Vocab:
                 f"Vocab start is {self.start}, but no rank holds earlier classes; pass group="
             )
 
-    def __deepcopy__(self, memo: Any) -> "Vocab":
+    def __deepcopy__(self, memo: object) -> "Vocab":
         return self  # immutable, and a process group cannot be copied
 
 

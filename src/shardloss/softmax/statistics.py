@@ -1,15 +1,17 @@
-"""From a tile of logits to the per-token statistics of the whole softmax."""
+"""From a tile of logits to the per-token statistics of the whole softmax. Nothing has a graph."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from shardloss._records import present
 from shardloss.kernels import ops, top
-from shardloss.kernels.contract import Asked, Logits, RowStats, SoftTargets, compute_dtype
-from shardloss.kernels.token_contract import Normalized
-from shardloss.sharding.classes import ClassShard
-from shardloss.sharding.faults import Faults
+from shardloss.kernels.contract import Logits, SoftTargets, Teacher, compute_dtype
+from shardloss.kernels.statistics import Needs, RowStats, Softmax, SoftmaxState, Stats
+from shardloss.sharding.classes import ClassShard, Exchange
+
+# The first message of `top_k` has room for this k, so that a rank with a bad one can still join it.
+_ROOM_FOR_K = 16
 
 
 class Request(NamedTuple):
@@ -22,132 +24,80 @@ class Request(NamedTuple):
     softcap: float | None
     scale: Tensor | None  # 1 / temperature
     soft: SoftTargets
+    needs: Needs
+    learns_scale: bool  # then it `needs` the entropy for that
     teacher_softcap: float | None
-    beta: float  # picks the divergence, as in `shardloss.kernels.contract`
-    needs: tuple[str, ...]  # of the `Stats` to make, beside `logprob`
-    top: int = 0  # the k of `Stats.top_classes`
+    beta: float
+    top: int  # the k of `Stats.top_classes`, or 0
 
     def logits(self, values: Tensor, peaks: Tensor | None = None) -> Logits:
-        start, _, size, _ = self.classes
-        return Logits(values.detach(), start, size, self.softcap, self.scale, peaks)
+        classes = self.classes
+        return Logits(values.detach(), classes.start, classes.size, self.softcap, self.scale, peaks)
 
-    def soft_from(self, first: int) -> SoftTargets:
-        """For a block of a matrix's classes, from this column on."""
+    def teacher(self, values: Tensor, student: Tensor) -> Teacher:
+        # A teacher normalised in one precision and compared in another would not sum to one.
+        dtype = compute_dtype(student.dtype)
+        values = values if compute_dtype(values.dtype) == dtype else values.to(dtype)
+        return Teacher(values, self.teacher_softcap, self.beta)
+
+    def soft_to_sum(self) -> SoftTargets:
+        if "mean_logit" in self.needs:  # label smoothing takes the same sum
+            return SoftTargets(uniform=1 / self.classes.size)
         soft = self.soft
-        return soft if soft.probs is None else soft._replace(probs=soft.probs.detach()[:, first:])
-
-    def asked(self) -> tuple[SoftTargets, Tensor, Tensor | None, Asked, str]:
-        """The arguments of `row_stats` after the logits."""
-        soft, needs = self.soft, self.needs
-        soft = soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
-        if "mean_logit" in needs:  # label smoothing takes the same sum
-            soft = SoftTargets(uniform=1 / self.classes.size)
-        asked = Asked("entropy" in needs, "argmax" in needs, "log_sum_squares" in needs)
-        return soft, self.targets, self.scored, asked, self.backend
+        return soft if soft.probs is None else soft._replace(probs=soft.probs.detach())
 
 
-class Stats(NamedTuple):
-    """A value for each token, or the gradient that arrives for it. None if it was not asked for.
-
-    Every class shard holds the same bits.
-    """
-
-    logprob: Tensor | None = None  # like the targets; meaningless at a target of -1
-    logsumexp: Tensor | None = None
-    squared_logsumexp: Tensor | None = None  # a statistic, so that a z-loss is linear in one
-    entropy: Tensor | None = None
-    soft_logprob: Tensor | None = None  # the sum of r * log p, with the r of `SoftTargets`
-    divergence: Tensor | None = None  # from a teacher, which rules out all of the above
-    argmax: Tensor | None = None
-    log_sum_squares: Tensor | None = None
-    mean_logit: Tensor | None = None  # rules out `soft_logprob`
-    top_classes: Tensor | None = None  # [..., k], like the next; they rule out all of the above
-    top_logprobs: Tensor | None = None
-    # The rest are for the gradient alone.
-    peak: Tensor | None = None  # log p = (y - peak) * scale - log_sum
-    log_sum: Tensor | None = None
-    soft_mass: Tensor | None = None  # the sum of r
-    comparison: Tensor | None = None  # [..., 6]: each side's peak and log_sum, and the two KLs
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Stats":
-        return Stats(*[None if field is None else function(field) for field in self])
-
-
-DIFFERENTIABLE = Stats._fields[: Stats._fields.index("argmax")]
-VISIBLE = Stats._fields[: Stats._fields.index("peak")]
-
-
-def read(
-    logits: Tensor,
-    teacher: Tensor | None,
-    request: Request,
-    faults: Faults,
-    capacity: int | None = None,
-) -> Stats:
-    """One pass over this rank's ``[..., columns]``, and one exchange. Nothing here has a graph.
-
-    `capacity` is as in `ClassShard.exchange`.
-    """
+def read(logits: Tensor, teacher: Tensor | None, request: Request, exchange: Exchange) -> Softmax:
+    """One pass over this rank's ``[..., columns]``, and one message; with a teacher, two."""
     student = request.logits(logits)
-    sums = RowStats(*ops.row_stats(student, *request.asked()))
+    sums = row_sums(student, request)
+    if teacher is not None:
+        return _divergence(student, sums, request.teacher(teacher, logits), request, exchange)
     if request.top:
-        return _top(student, sums, request, faults, capacity)
-    if teacher is None:
-        return from_sums(sums, request, faults, capacity)
-
-    # Two softmaxes can be compared only once both are normalised: a second pass and exchange.
-    classes, backend, stacked = request.classes, request.backend, bool(request.classes.axes)
-    teacher, softcap = as_precise_as(logits, teacher), request.teacher_softcap
-    other = request._replace(softcap=softcap).logits(teacher)
-    sides = [sums, RowStats(*ops.row_stats(other, *request.asked()))]
-    sides = _of_all_shards(sides, request, faults, capacity) if stacked else sides
-    norms = ops.pair_norms(*sides, stacked, request.scale, sums.peak.dtype, backend)
-    pair = (student, teacher, softcap)
-    terms = ops.divergence_terms(*pair, norms, request.scored, request.beta, backend)
-    if stacked:
-        (terms,) = classes.exchange([terms], faults, backend, capacity)
-    divergence, comparison = ops.compare(norms, terms, stacked, request.beta, backend)
-    return Stats(divergence=divergence, comparison=comparison)
+        return _top(student, sums, request, exchange)
+    return from_sums(sums, request, exchange)
 
 
-def from_sums(sums: RowStats, request: Request, faults: Faults, capacity: int | None) -> Stats:
-    """The rest of `read`, for logits with no teacher, once this shard's have been added up."""
-    stacked, dtype = bool(request.classes.axes), sums.peak.dtype
-    if stacked:
-        (sums,) = _of_all_shards([sums], request, faults, capacity)
-    squared = "squared_logsumexp" in request.needs
-    asked = (squared or "logsumexp" in request.needs, squared, "mean_logit" in request.needs)
-    found = ops.normalize(sums, stacked, request.scale, *asked, dtype, request.backend)
-    return Stats(**dict(zip(Normalized._fields, found, strict=True)))
+def row_sums(logits: Logits, request: Request) -> RowStats:
+    soft = request.soft_to_sum()
+    return ops.row_stats(
+        logits, soft, request.targets, request.scored, request.needs, request.backend
+    )
 
 
-def _top(
-    logits: Logits, sums: RowStats, request: Request, faults: Faults, capacity: int | None
-) -> Stats:
-    stacked, dtype, backend = bool(request.classes.axes), sums.peak.dtype, request.backend
-    best = top.Top(*top.of_shard(logits, request.top, backend))
-    if stacked:
-        sums, best = _of_all_shards([sums, best], request, faults, capacity)
-    asked = (False, False, False)
-    norms = Normalized(*ops.normalize(sums, stacked, request.scale, *asked, dtype, backend))
-    classes, logprobs = top.ranked(best, stacked, logits, norms.log_sum)
-    return Stats(top_classes=classes, top_logprobs=logprobs)
+def from_sums(sums: RowStats, request: Request, exchange: Exchange) -> Softmax:
+    """Merges this shard's sums with the others'."""
+    dtype = sums.peak.dtype
+    # A rank that learns its temperature also sends the entropy's sum, and must be heard.
+    sums = exchange.gather(sums, room=0 if request.learns_scale else 1)
+    return ops.normalize(
+        request.backend, sums, exchange.stacks, request.scale, request.needs, dtype
+    )
 
 
-def _of_all_shards(
-    records: list[Any], request: Request, faults: Faults, capacity: int | None
-) -> list[Any]:
-    sent = [x for record in records for x in record if x is not None]
-    received = request.classes.exchange(sent, faults, request.backend, capacity)
-    return [type(each)(*[x if x is None else received.pop(0) for x in each]) for each in records]
+def _divergence(
+    student: Logits, sums: RowStats, teacher: Teacher, request: Request, exchange: Exchange
+) -> Softmax:
+    """Two softmaxes can be compared only once both are normalised."""
+    backend, stacked, dtype = request.backend, exchange.stacks, sums.peak.dtype
+    teacher_logits = student._replace(values=teacher.values, softcap=teacher.softcap)
+    sums, teacher_sums = exchange.gather((sums, row_sums(teacher_logits, request)))
+    norms = ops.pair_norms(backend, sums, teacher_sums, stacked, request.scale, dtype)
+    terms = ops.divergence_terms(student, teacher, norms, request.scored, backend)
+    (terms,) = exchange.gather((terms,), has_news=False)
+    divergence, comparison = ops.compare(backend, norms, terms, stacked, teacher.beta)
+    return Softmax(Stats(divergence=divergence), SoftmaxState(comparison=comparison))
 
 
-def as_precise_as(student: Tensor, teacher: Tensor) -> Tensor:
-    """A teacher normalised in one precision and compared in another would not sum to one."""
-    dtype = compute_dtype(student.dtype)
-    return teacher if compute_dtype(teacher.dtype) == dtype else teacher.to(dtype)
+def _top(logits: Logits, sums: RowStats, request: Request, exchange: Exchange) -> Softmax:
+    backend, stacked, dtype = request.backend, exchange.stacks, sums.peak.dtype
+    best = top.of_shard(logits, request.top, backend)
+    sums, best = exchange.gather((sums, best), room=len(best) * max(0, _ROOM_FOR_K - request.top))
+    state = ops.normalize(backend, sums, stacked, request.scale, (), dtype).state
+    classes, logprobs = top.ranked(best, stacked, logits, present(state.log_sum))
+    return Softmax(Stats(top_classes=classes, top_logprobs=logprobs), SoftmaxState())
 
 
-def like_targets(per_token: Tensor, targets: Any) -> Tensor:
+def like_targets(per_token: Tensor, targets: Tensor) -> Tensor:
     """`per_token`, so that it broadcasts against one target a token or against K."""
     return per_token.unsqueeze(-1) if targets.dim() > per_token.dim() else per_token

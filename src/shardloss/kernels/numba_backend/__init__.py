@@ -1,15 +1,17 @@
 """The kernels for CPU tensors in float32, bfloat16 and float16: vector code on several threads."""
 
-from typing import Any
-
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from shardloss.kernels.contract import Bags, Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Bags, Coefficients, Logits, SoftTargets
 from shardloss.kernels.numba_backend import divergence, lanes, softmax, sparse, threads
 from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
+from shardloss.kernels.statistics import RowStats
 
+# The fields of `RowStats` that it can fill, as its kernel takes them.
+SUMS = ("peak", "rest", "picked", "moment", "soft_sum", "soft_mass", "squares", "argmax")
 _STORAGE = {
     torch.float32: lanes.FLOAT32,
     torch.bfloat16: lanes.BFLOAT16,
@@ -21,7 +23,7 @@ def row_stats(
     logits: Logits, soft: SoftTargets, targets: Tensor, scored: Tensor | None, out: RowStats
 ) -> None:
     inputs = (_shard(logits), _weights(logits, soft), _array(targets), _array(scored, bool))
-    sums = (*map(_array, out[:-1]), _array(out.argmax, np.int64))
+    sums = [_array(getattr(out, x), np.int64 if x == "argmax" else np.float32) for x in SUMS]
     for field in sums:
         field.fill(0)
     threads.run(softmax.row_stats, logits.values, *inputs, *sums)
@@ -75,7 +77,9 @@ def row_sums(table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> 
     threads.run(sparse.row_sums, work, *source, _matrix(out))
 
 
-def _array(tensor: Tensor | None, dtype_if_none: Any = np.float32) -> Any:
+def _array(
+    tensor: Tensor | None, dtype_if_none: npt.DTypeLike = np.float32
+) -> npt.NDArray[np.generic]:
     return np.empty(0, dtype_if_none) if tensor is None else tensor.detach().numpy()
 
 

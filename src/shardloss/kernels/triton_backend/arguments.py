@@ -1,29 +1,51 @@
-"""Kernel arguments that the launchers share."""
+"""Groups of keyword arguments that several kernels take."""
 
-from typing import Any
+from typing import TypedDict
 
 import triton
+from torch import Tensor
 
-from shardloss.kernels.contract import Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Logits, SoftTargets
 
 
-def new_states(out: RowStats, segments: int) -> tuple[Any, ...]:
-    fields = (out.peak, out.rest, out.moment, out.soft_sum, out.soft_mass, out.squares, out.argmax)
-    return tuple(x if x is None else out.peak.new_empty((len(x), segments)) for x in fields)
+class Source(TypedDict):
+    logits: Tensor
+    stride: int
+    width: int
+    softcap: float | None
+    scales: Tensor | None
+
+
+class Soft(TypedDict):
+    class_weight: Tensor | None
+    probs: Tensor | None
+    probs_stride: int
+    confidence: float | None
+    uniform: float | None  # None if there is no soft term
+
+
+def source_of(logits: Logits) -> Source:
+    return Source(
+        logits=logits.values,
+        stride=logits.values.stride(0),
+        width=logits.width,
+        softcap=logits.softcap,
+        scales=logits.scale,
+    )
+
+
+def soft_of(soft: SoftTargets, logits: Logits) -> Soft:
+    if not soft.used:
+        return Soft(class_weight=None, probs=None, probs_stride=0, confidence=None, uniform=None)
+    return Soft(
+        class_weight=None if soft.class_weight is None else soft.class_weight[logits.start :],
+        probs=soft.probs,
+        probs_stride=0 if soft.probs is None else soft.probs.stride(0),
+        confidence=float(soft.confidence),
+        uniform=float(soft.uniform),
+    )
 
 
 def merge_lanes(segments: int, least: int = 32) -> int:
     """The `least` lets one binary serve every usual vocabulary."""
     return max(least, int(triton.next_power_of_2(segments)))
-
-
-def logits_arguments(logits: Logits) -> tuple[Any, ...]:
-    return logits.values, logits.values.stride(0), logits.width, logits.softcap, logits.scale
-
-
-def soft_arguments(soft: SoftTargets, logits: Logits) -> tuple[Any, ...]:
-    if not soft.used:
-        return None, None, 0, None, None
-    class_weight = None if soft.class_weight is None else soft.class_weight[logits.start :]
-    stride = 0 if soft.probs is None else soft.probs.stride(0)
-    return class_weight, soft.probs, stride, float(soft.confidence), float(soft.uniform)

@@ -70,7 +70,7 @@ def target_grad(
         totals += terms
         sizes += tl.abs(terms)
     total = tl.sum(totals)
-    size = tl.sum(sizes) + tl.abs(numbers[2]) + tl.abs(numbers[3]) + tl.abs(numbers[4])
+    size = tl.sum(sizes) + dense_size(numbers)
     tl.store(notes, tl.where(size == 0, 0.0, 1.0))
     tl.store(notes + 1, total)
 
@@ -172,6 +172,13 @@ def load_numbers(
 
 
 @triton.jit
+def dense_size(numbers: tl.tuple) -> tl.tensor:
+    """Zero only if a row has no gradient but that of its targets."""
+    _peak, _log_sum, a, b, c, _scale = numbers
+    return tl.abs(a) + tl.abs(b) + tl.abs(c)
+
+
+@triton.jit
 def gradient_at(
     transformed: tl.tuple,
     columns: tl.tensor,
@@ -193,6 +200,7 @@ def gradient_at(
     dz = exp(logp) * factor
     if own is not None:
         dz -= own * expm1(logp)
-    if soft[3] is not None:
+    _class_weight, _probs, _confidence, uniform = soft
+    if uniform is not None:
         dz = tl.fma(load_soft_targets(soft, columns, mask, PROBS_ALIGNED), c, dz)
     return dz * (slope * scale)

@@ -3,26 +3,26 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.jit import JITFunction
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 _THREADS = 128
 
 
-def kernel_with_aligned(*aligned: str) -> Callable[[Callable[..., None]], Any]:
+def kernel_with_aligned(*aligned: str) -> Callable[[Callable[..., None]], JITFunction]:
     """`triton.jit`, with one binary for all sizes and addresses but those that are `aligned`.
 
     A second binary would cost a compilation in mid-run, and could add in another order. A pointer
     or number that is None still selects its own binary.
     """
 
-    def declare(function: Callable[..., None]) -> Any:
+    def declare(function: Callable[..., None]) -> JITFunction:
         parameters = inspect.signature(function).parameters.values()
         names = [each.name for each in parameters if each.annotation is not tl.constexpr]
         return triton.jit(function, do_not_specialize=[x for x in names if x not in aligned])
@@ -33,30 +33,32 @@ def kernel_with_aligned(*aligned: str) -> Callable[[Callable[..., None]], Any]:
 kernel = kernel_with_aligned()
 
 
-def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
-    return tuple(x if x is None else x.contiguous() for x in tensors)
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def launch(
-    kernel: Any,
+    kernel: JITFunction,
     programs: int,
-    *arguments: Any,
+    *,
     one_warp: bool = False,
     heavy: bool = False,
     threads: int | None = None,
+    **arguments: object,
 ) -> None:
-    """Run `kernel` on the device of its first argument, in that device's current stream.
+    """Run `kernel` on the device of its tensors, in that device's current stream.
 
     Left to itself, NVIDIA's assembler spills a register of a `heavy` kernel to fit more programs.
     """
     if programs == 0:
         return
+    first = next(x for x in arguments.values() if isinstance(x, Tensor))
     # The interpreter computes with NumPy, which warns of every infinity.
     quiet = np.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext()
     registers = {"maxnreg": 128} if heavy and not torch.version.hip else {}
-    with torch.cuda.device_of(arguments[0]), quiet:
+    with torch.cuda.device_of(first), quiet:
         kernel[(programs,)](
-            *arguments,
+            **arguments,
             num_warps=1 if one_warp else (threads or _THREADS) // (64 if torch.version.hip else 32),
             # Only an explicit fma is fused, so a value has the same bits wherever it is computed.
             enable_fp_fusion=False,

@@ -1,16 +1,15 @@
 """Launches the kernels for a half-precision layer. `shardloss.kernels.layer` says what they do."""
 
+import functools
+from collections.abc import Callable
+
 from torch import Tensor
 
-from shardloss.kernels.contract import Coefficients, Logits, RowStats, SoftTargets
+from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
 from shardloss.kernels.matmul import Product
+from shardloss.kernels.statistics import RowStats
 from shardloss.kernels.triton_backend import layer_gradient, layer_stats, stats
-from shardloss.kernels.triton_backend.arguments import (
-    logits_arguments,
-    merge_lanes,
-    new_states,
-    soft_arguments,
-)
+from shardloss.kernels.triton_backend.arguments import merge_lanes, soft_of, source_of
 from shardloss.kernels.triton_backend.launch import contiguous, launch
 from shardloss.kernels.triton_backend.tiles import PICKS, TILE, programs_for
 
@@ -26,31 +25,65 @@ def read_layer(
 ) -> Tensor:
     """Fills `out`, and returns the tiles' peaks."""
     (rows, picks), width = targets.shape, logits.width
-    targets, scored, scale, bias = contiguous(targets, scored, logits.scale, product.bias)
+    targets, scale = targets.contiguous(), contiguous(logits.scale)
     tiles = programs_for(width, TILE)
-    states, transform = new_states(out, tiles), (logits.softcap, scale)
-    shared = (
-        *(rows, width, bias, *transform, *soft_arguments(_by_rows(soft), logits)),
-        *(logits.start, targets, picks, out.picked, states),
-        *((logits.values, logits.values.stride(0)) if packs else (None, 0)),
-        _at_a_time(picks),
+    states = stats.new_states(out, tiles)
+    shared = {
+        "width": width,
+        "softcap": logits.softcap,
+        "scales": scale,
+        "start": logits.start,
+        "targets": targets,
+        "pick_count": picks,
+        "states": states,
+    }
+    launcher: Callable[..., None] = launch
+    launch_on_tiles = functools.partial(
+        launcher,
+        **shared,
+        **soft_of(_by_rows(soft), logits),
+        count=rows,
+        bias=contiguous(product.bias),
+        picked=out.picked,
+        packed=logits.values if packs else None,
+        packed_stride=logits.values.stride(0) if packs else 0,
+        PICKS=_at_a_time(picks),
     )
     if product.scratch is None:
         operands = (product.rows, product.weight.main)
         hidden, weight = (x if x.stride(1) == 1 else x.contiguous() for x in operands)
-        arguments = (hidden, hidden.stride(0), weight, weight.stride(0), hidden.shape[1], *shared)
-        programs = programs_for(rows, layer_stats.MATMUL_ROWS) * tiles
-        launch(layer_stats.matmul_stats, programs, *arguments, threads=layer_stats.MATMUL_THREADS)
+        launch_on_tiles(
+            layer_stats.matmul_stats,
+            programs_for(rows, layer_stats.MATMUL_ROWS) * tiles,
+            hidden=hidden,
+            hidden_stride=hidden.stride(0),
+            weight=weight,
+            weight_stride=weight.stride(0),
+            features=hidden.shape[1],
+            threads=layer_stats.MATMUL_THREADS,
+        )
     else:
         for first, block in product._replace(bias=None).blocks():
             some = programs_for(min(block.shape[1], width - first), TILE)
-            arguments = (block, block.stride(0), first // TILE.value, some, *shared)
-            programs = programs_for(rows, layer_stats.READ_ROWS) * some
-            launch(layer_stats.tile_stats, programs, *arguments, threads=256 if soft.used else None)
-    arguments = (*out, None, 0, width, *transform, logits.start, targets, picks, scored, states)
-    lanes = merge_lanes(tiles, least=1024)
-    launch(stats.merge_stats, rows, *arguments, TILE.value, lanes, heavy=True)
-    return states[0]  # type: ignore[no-any-return]
+            launch_on_tiles(
+                layer_stats.tile_stats,
+                programs_for(rows, layer_stats.READ_ROWS) * some,
+                logits=block,
+                stride=block.stride(0),
+                first_tile=first // TILE.value,
+                tiles=some,
+                threads=256 if soft.used else None,
+            )
+    stats.merge_into(out)(
+        **shared,
+        logits=None,
+        stride=0,
+        scored=contiguous(scored),
+        SEGMENT=TILE.value,
+        SEGMENTS=merge_lanes(tiles, least=1024),
+        heavy=True,
+    )
+    return states.peak
 
 
 def write_layer_grad(
@@ -66,15 +99,30 @@ def write_layer_grad(
     (rows, picks), tiles, peaks = targets.shape, programs_for(logits.width, TILE), logits.peaks
     runs = programs_for(rows, layer_gradient.GRADIENT_ROWS)
     sums = coefficients.peak.new_empty((runs, tiles * TILE.value)) if sums_columns else None
-    targets, scale, bias = contiguous(targets, logits.scale, bias)
-    arguments = (
-        *logits_arguments(logits._replace(scale=scale)),
-        *soft_arguments(_by_rows(soft), logits),
-        *(rows, peaks, 0 if peaks is None else peaks.stride(0), bias),
-        *(logits.start, targets, picks, *contiguous(*coefficients)),
-        *(out, out.stride(0), sums, _at_a_time(picks)),
+    launch(
+        layer_gradient.tile_grad,
+        runs * tiles,
+        **source_of(logits._replace(scale=contiguous(logits.scale))),
+        **soft_of(_by_rows(soft), logits),
+        count=rows,
+        tile_peaks=peaks,
+        tile_peaks_stride=0 if peaks is None else peaks.stride(0),
+        bias=contiguous(bias),
+        start=logits.start,
+        targets=targets.contiguous(),
+        pick_count=picks,
+        peaks=coefficients.peak.contiguous(),
+        log_sums=coefficients.log_sum.contiguous(),
+        sparse=coefficients.sparse.contiguous(),
+        a=contiguous(coefficients.a),
+        b=contiguous(coefficients.b),
+        c=contiguous(coefficients.c),
+        out=out,
+        out_stride=out.stride(0),
+        column_sums=sums,
+        PICKS=_at_a_time(picks),
+        threads=256,
     )
-    launch(layer_gradient.tile_grad, runs * tiles, *arguments, threads=256)
     return None if sums is None else sums[:, : out.shape[1]]
 
 

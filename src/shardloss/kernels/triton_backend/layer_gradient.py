@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from shardloss.kernels.triton_backend.elementary import capped
-from shardloss.kernels.triton_backend.gradient import gradient_at, load_numbers
+from shardloss.kernels.triton_backend.gradient import dense_size, gradient_at, load_numbers
 from shardloss.kernels.triton_backend.launch import kernel_with_aligned
 from shardloss.kernels.triton_backend.packing import unpack
 from shardloss.kernels.triton_backend.tiles import TILE, store
@@ -57,7 +57,7 @@ def tile_grad(
 
     numbers = load_numbers(peaks, log_sums, a, b, c, scales, rows)
     total = tl.full([GRADIENT_ROWS, 1], 0, tl.float32)
-    size = total + tl.abs(numbers[2]) + tl.abs(numbers[3]) + tl.abs(numbers[4])
+    size = total + dense_size(numbers)
     # A row's targets ascend, so this tile holds those from slot `first` to `stop`.
     first, stop = total.to(tl.int32), total.to(tl.int32)
     targets, sparse = targets + rows * pick_count, sparse + rows * pick_count
@@ -101,6 +101,7 @@ def _transformed(
     if peaks is None:
         if bias is not None:
             x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
-        return capped(x, softcap)  # type: ignore[no-any-return]
+        y, slope = capped(x, softcap)
     else:
-        return unpack(x, tl.load(peaks + places), softcap)  # type: ignore[no-any-return]
+        y, slope = unpack(x, tl.load(peaks + places), softcap)
+    return y, slope

@@ -17,6 +17,7 @@ from shardloss.kernels.triton_backend.elementary import (
 )
 from shardloss.kernels.triton_backend.launch import INTERPRETED, kernel_with_aligned
 from shardloss.kernels.triton_backend.packing import pack
+from shardloss.kernels.triton_backend.stats import States
 from shardloss.kernels.triton_backend.tiles import TILE, load_soft_targets
 
 READ_ROWS = tl.constexpr(16)
@@ -47,7 +48,7 @@ def tile_stats(
     targets: tl.tensor,
     pick_count: tl.int32,
     picked: tl.tensor,
-    states: tl.tuple,
+    states: States,
     packed: tl.tensor,
     packed_stride: tl.int64,
     PICKS: tl.constexpr,
@@ -91,7 +92,7 @@ def matmul_stats(
     targets: tl.tensor,
     pick_count: tl.int32,
     picked: tl.tensor,
-    states: tl.tuple,
+    states: States,
     packed: tl.tensor,
     packed_stride: tl.int64,
     PICKS: tl.constexpr,
@@ -158,24 +159,24 @@ def _summarize(
     power = tl.where(at_peak, 0.0, tl.exp2(exponent))
     ties = tl.sum(at_peak.to(tl.int32), 1) - 1
     places = rows * ((width + (TILE - 1)) // TILE) + tile
-    tl.store(states[0] + places, peak, exist)
-    tl.store(states[1] + places, tl.sum(power, 1) + ties.to(tl.float32), exist)
-    if states[2] is not None:
-        tl.store(states[2] + places, tl.sum(power * tl.maximum(exponent, UNDERFLOW), 1), exist)
-    if states[3] is not None:
+    tl.store(states.peak + places, peak, exist)
+    tl.store(states.rest + places, tl.sum(power, 1) + ties.to(tl.float32), exist)
+    if states.moment is not None:
+        tl.store(states.moment + places, tl.sum(power * tl.maximum(exponent, UNDERFLOW), 1), exist)
+    if states.soft_sum is not None:
         class_weight, probs, probs_stride, confidence, uniform = soft
         if probs is not None:
             probs += rows[:, None] * probs_stride
         both = exist[:, None] & inside[None, :]
         everywhere = tl.broadcast_to(columns[None, :], both.shape)
         r = load_soft_targets((class_weight, probs, confidence, uniform), everywhere, both, False)
-        tl.store(states[3] + places, tl.sum(product(r, gap), 1), exist)
-        tl.store(states[4] + places, tl.sum(r, 1), exist)
-    if states[5] is not None:
-        tl.store(states[5] + places, tl.sum(power * power, 1) + ties.to(tl.float32), exist)
-    if states[6] is not None:
+        tl.store(states.soft_sum + places, tl.sum(product(r, gap), 1), exist)
+        tl.store(states.soft_mass + places, tl.sum(r, 1), exist)
+    if states.squares is not None:
+        tl.store(states.squares + places, tl.sum(power * power, 1) + ties.to(tl.float32), exist)
+    if states.argmax is not None:
         top = tl.min(tl.where(at_peak, lanes[None, :], TILE), 1)
-        tl.store(states[6] + places, top.to(tl.float32), exist)
+        tl.store(states.argmax + places, top.to(tl.float32), exist)
 
 
 @triton.jit

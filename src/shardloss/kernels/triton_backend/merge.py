@@ -3,15 +3,14 @@
 A thread adds up one token's shards, in their order. One shard is the same with a count of 1.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss.kernels.contract import RowStats
-from shardloss.kernels.token_contract import EmptyResults, Normalized
+from shardloss._records import Record, map_tensors, present, tensors_in
+from shardloss.kernels import empty
+from shardloss.kernels.statistics import Needs, RowStats, Softmax
 from shardloss.kernels.triton_backend.elementary import MINUS_INFINITY, exp, log1p, product
 from shardloss.kernels.triton_backend.launch import contiguous, kernel, launch
 from shardloss.kernels.triton_backend.tiles import programs_for, run_of_tokens
@@ -21,53 +20,96 @@ _NO_CLASS = tl.constexpr(2**62)
 
 
 def normalize(
-    sums: RowStats,
-    stacked: bool,
-    scale: Tensor | None,
-    logsumexp: bool,
-    squared_logsumexp: bool,
-    mean_logit: bool,
-    dtype: torch.dtype,
-) -> Normalized:
-    asked = (logsumexp, squared_logsumexp, mean_logit)
-    out = EmptyResults.normalize(sums, stacked, scale, *asked, dtype)
-    tokens = out.peak.numel()
-    picks = out.logprob.numel() // max(1, tokens)
-    (picked, *_), shards, picked_stride = _by_shard([sums.picked], stacked)
-    fields, shards, stride = _by_shard([*sums[:2], *sums[3:]], stacked)
-    arguments = (*fields, shards, stride, picked, picked_stride, picks, *contiguous(scale), tokens)
-    launch(normalize_rows, programs_for(tokens * max(1, picks), _RUN), *arguments, *out)
+    sums: RowStats, stacked: bool, scale: Tensor | None, needs: Needs, dtype: torch.dtype
+) -> Softmax:
+    stats, state = out = empty.normalize(sums, stacked, scale, needs, dtype)
+    tokens = present(state.peak).numel()
+    picks = present(stats.logprob).numel() // max(1, tokens)
+    (picked,), _, picked_stride = _by_shard((sums.picked,), stacked)
+    sums, shards, stride = _by_shard(sums._replace(picked=sums.peak), stacked)  # all of one shape
+    launch(
+        normalize_rows,
+        programs_for(tokens * max(1, picks), _RUN),
+        peaks=sums.peak,
+        rests=sums.rest,
+        moments=sums.moment,
+        soft_sums=sums.soft_sum,
+        soft_masses=sums.soft_mass,
+        square_sums=sums.squares,
+        tops=sums.argmax,
+        shards=shards,
+        stride=stride,
+        picked=picked,
+        picked_stride=picked_stride,
+        pick_count=picks,
+        scales=contiguous(scale),
+        count=tokens,
+        logprob=stats.logprob,
+        whole_peak=state.peak,
+        whole_log_sum=state.log_sum,
+        logsumexp=stats.logsumexp,
+        squared_logsumexp=stats.squared_logsumexp,
+        entropy=stats.entropy,
+        soft_logprob=stats.soft_logprob,
+        soft_mass=state.soft_mass,
+        log_sum_squares=stats.log_sum_squares,
+        mean_logit=stats.mean_logit,
+        argmax=stats.argmax,
+    )
     return out
 
 
 def pair_norms(
     student: RowStats, teacher: RowStats, stacked: bool, scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    norms = EmptyResults.pair_norms(student, teacher, stacked, dtype)
-    fields, shards, stride = _by_shard([*student[:2], *teacher[:2]], stacked)
+    norms = empty.pair_norms(student, teacher, stacked, scale, dtype)
+    sums = (student.peak, student.rest, teacher.peak, teacher.rest)
+    (peaks, rests, teacher_peaks, teacher_rests), shards, stride = _by_shard(sums, stacked)
     tokens = norms.numel() // 4
-    arguments = (*fields, shards, stride, *contiguous(scale), tokens, norms)
-    launch(normalize_pair, programs_for(tokens, _RUN), *arguments)
+    launch(
+        normalize_pair,
+        programs_for(tokens, _RUN),
+        peaks=peaks,
+        rests=rests,
+        teacher_peaks=teacher_peaks,
+        teacher_rests=teacher_rests,
+        shards=shards,
+        stride=stride,
+        scales=contiguous(scale),
+        count=tokens,
+        norms=norms,
+    )
     return norms
 
 
 def compare(norms: Tensor, terms: Tensor, stacked: bool, beta: float) -> tuple[Tensor, Tensor]:
-    results = EmptyResults.compare(norms)
-    (terms,), shards, stride = _by_shard([terms], stacked)
-    tokens = results[0].numel()
-    arguments = (terms, shards, stride, *contiguous(norms), beta, 1 - beta, tokens, *results)
-    launch(add_terms, programs_for(tokens, _RUN), *arguments)
-    return results
+    divergence, comparison = empty.compare(norms, terms, stacked, beta)
+    (terms,), shards, stride = _by_shard((terms,), stacked)
+    launch(
+        add_terms,
+        programs_for(divergence.numel(), _RUN),
+        terms=terms,
+        shards=shards,
+        stride=stride,
+        norms=norms.contiguous(),
+        beta=float(beta),
+        rest_of_beta=1.0 - beta,
+        count=divergence.numel(),
+        divergence=divergence,
+        comparison=comparison,
+    )
+    return divergence, comparison
 
 
-def _by_shard(fields: list[Any], stacked: bool) -> tuple[Any, int, int]:
-    """The fields, the number of shards, and the one stride between them, as in a message."""
+def _by_shard(record: Record, stacked: bool) -> tuple[Record, int, int]:
+    """The record, the number of shards, and the one stride between them, as in a message."""
     if not stacked:
-        return contiguous(*fields), 1, 0
-    stride = fields[0].stride(0)
-    if not all(x is None or (x.stride(0) == stride and x[0].is_contiguous()) for x in fields):
-        return contiguous(*fields), len(fields[0]), fields[0][0].numel()
-    return fields, len(fields[0]), stride
+        return map_tensors(record, Tensor.contiguous), 1, 0
+    fields = tensors_in(record)
+    shards, stride = len(fields[0]), fields[0].stride(0)
+    if all(x.stride(0) == stride and x[0].is_contiguous() for x in fields):
+        return record, shards, stride
+    return map_tensors(record, Tensor.contiguous), shards, fields[0][0].numel()
 
 
 @kernel
@@ -148,9 +190,9 @@ def normalize_pair(
     scale, sides = _scale(scales, rows, exist), (peaks, rests, teacher_peaks, teacher_rests)
     for side in tl.static_range(0, 4, 2):
         sums = (sides[side], sides[side + 1], None, None, None, None, None)
-        merged = _merged(sums, shards, stride, rows, exist, scale)
-        tl.store(norms + rows * 4 + side, merged[0], exist)
-        tl.store(norms + rows * 4 + side + 1, log1p(merged[1]), exist)
+        peak, rest, _, _, _, _, _ = _merged(sums, shards, stride, rows, exist, scale)
+        tl.store(norms + rows * 4 + side, peak, exist)
+        tl.store(norms + rows * 4 + side + 1, log1p(rest), exist)
 
 
 @kernel
@@ -196,7 +238,7 @@ def _merged(
         own = _load(peaks, places, exist)
         peak, holder = tl.where(own > peak, own, peak), tl.where(own > peak, shard, holder)
         places += stride
-    base = tl.where(peak == MINUS_INFINITY, 0.0, peak)  # as of an empty kept set
+    base = tl.where(peak == MINUS_INFINITY, 0.0, peak)  # as of an empty support
     rest, moment, soft, mass, squares = zero, zero, zero, zero, zero
     top, places = tl.full([_RUN], _NO_CLASS, tl.int64), rows
     for shard in range(shards):

@@ -1,57 +1,53 @@
 """Writing a shard's message and checking all: functions of the `TokenBackend`, and kernels."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss.kernels import token_contract
+from shardloss.kernels import empty, token_contract
 from shardloss.kernels.contract import class_count
-from shardloss.kernels.token_contract import Alike, EmptyResults
+from shardloss.kernels.token_contract import Consistency, Header
 from shardloss.kernels.triton_backend.launch import contiguous, kernel, launch
 from shardloss.kernels.triton_backend.tiles import TOKENS, programs_for, run_of_tokens
 from shardloss.kernels.triton_backend.tokens import store_record
 
 _RECORD = tl.constexpr(token_contract.RECORD_SIZE)
 _HEADER = tl.constexpr(token_contract.HEADER_SIZE)
-_ALIKE = tl.constexpr(len(token_contract.ALIKE))
+_COMPARED = tl.constexpr(len(Consistency._fields))
+_SLOTS = tl.constexpr(triton.next_power_of_2(token_contract.HEADER_SIZE))
 _ROUNDING = tl.constexpr(token_contract.ROUNDING)
 _PLACE_STEP = tl.constexpr(token_contract.PLACE_STEP)
 _ID_STEP = tl.constexpr(token_contract.ID_STEP)
 
 
-def write_message(
-    values: Sequence[Tensor],
-    spare: int,
-    record: Tensor | None,
-    start: int,
-    columns: int,
-    size: int,
-    alike: Alike,
-) -> Tensor:
-    message = EmptyResults.write_message(values, spare)
-    parts = (contiguous(*values), _odd_lengths(values))
-    header = (*contiguous(record), start, class_count(start, columns, size), size)
-    arguments = (message, len(message), *parts, *header, *_flat(alike, message.device))
-    launch(pack_message, programs_for(len(message), TOKENS), *arguments)
+def write_message(values: Sequence[Tensor], spare: int, header: Header) -> Tensor:
+    message = empty.write_message(values, spare, header)
+    compared = Consistency() if header.consistency is None else header.consistency
+    tensors = {  # by slot; a scalar on the host goes as a number
+        slot: x.contiguous()
+        for slot, x in enumerate(compared)
+        if isinstance(x, Tensor) and x.device == message.device
+    }
+    launch(
+        pack_message,
+        programs_for(len(message), TOKENS),
+        message=message,
+        length=len(message),
+        values=tuple(x.contiguous() for x in values),
+        value_lengths=_odd_lengths(values),
+        record=contiguous(header.record),
+        start=header.start,
+        width=class_count(header.start, header.columns, header.size),
+        size=header.size,
+        numbers=tuple(0.0 if slot in tensors else float(x) for slot, x in enumerate(compared)),
+        tensors=tuple(tensors.values()) or None,
+        tensor_lengths=_odd_lengths(tensors.values()) or None,
+        target_count=token_contract.target_count(tensors[0]) if tensors else 0,
+        SLOTS=tuple(tensors) or None,
+    )
     return message
-
-
-def _flat(alike: Alike, device: torch.device) -> tuple[Any, ...]:
-    """The last arguments of `pack_message`."""
-    numbers, tensors = list(alike.numbers or [0.0] * len(token_contract.ALIKE)), {}
-    for slot, tensor in enumerate(alike.tensors):
-        if tensor is not None and tensor.device == device:
-            tensors[slot] = tensor.contiguous()
-        elif tensor is not None:  # a scalar on the host
-            numbers[slot] = float(tensor)
-    if not tensors:
-        return tuple(numbers), None, None, 0, None
-    lengths, count = _odd_lengths(tensors.values()), token_contract.target_count(tensors[0])
-    return tuple(numbers), tuple(tensors.values()), lengths, count, tuple(tensors)
 
 
 def _odd_lengths(tensors: Iterable[Tensor]) -> tuple[int, ...]:
@@ -60,9 +56,18 @@ def _odd_lengths(tensors: Iterable[Tensor]) -> tuple[int, ...]:
 
 
 def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
-    record, (shards, length) = EmptyResults.read_headers(messages, known), messages.shape
-    arguments = (*contiguous(messages, known), length, shards, record)
-    launch(check_headers, 1, *arguments, max(32, triton.next_power_of_2(shards)), one_warp=True)
+    record, (shards, length) = empty.read_headers(messages, known), messages.shape
+    launch(
+        check_headers,
+        1,
+        messages=messages.contiguous(),
+        known=contiguous(known),
+        length=length,
+        count=shards,
+        record=record,
+        SHARDS=max(32, triton.next_power_of_2(shards)),
+        one_warp=True,
+    )
     return record
 
 
@@ -91,14 +96,14 @@ def pack_message(
         offsets -= _length(value_lengths[part])
     tl.store(message + places, run, exist & (places >= _HEADER))
     if tl.program_id(0) == 0:
-        slots = tl.arange(0, 32)
-        header = tl.full([32], 0, tl.float64)
+        slots = tl.arange(0, _SLOTS)
+        header = tl.full([_SLOTS], 0, tl.float64)
         if record is not None:
             header = tl.load(record + slots, slots < _RECORD, 0.0)
         bounds = (start, width, size)
         for i in tl.static_range(3):
             header = tl.where(slots == _RECORD + i, tl.cast(bounds[i], tl.float64), header)
-        for i in tl.static_range(_ALIKE):
+        for i in tl.static_range(_COMPARED):
             header = tl.where(slots == _RECORD + 3 + i, numbers[i], header)
         if tensors is not None:
             for i in tl.static_range(len(tensors)):
@@ -174,7 +179,11 @@ def check_headers(
 
     # From the last of `SHARD_FAULTS` to the first, since each replaces those before it.
     differs = _first_difference(messages + _RECORD + 3, length, count)
-    fault = (tl.where(differs < _ALIKE, 3 + differs, -1), tl.full([], 1, tl.float64), size - size)
+    fault = (
+        tl.where(differs < _COMPARED, 3 + differs, -1),
+        tl.full([], 1, tl.float64),
+        size - size,
+    )
     fault = _first(fault, 2, sizes != tl.sum(width), tl.sum(width), size)
     misplaced = (width > 0) & (start != before)
     lowest = tl.min(tl.where(misplaced, start, 1e18))
@@ -191,15 +200,15 @@ def check_headers(
 
 
 @triton.jit
-def _first_difference(alike: tl.tensor, length: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The first of `ALIKE` in which some shard is unlike the first, or else their number."""
-    slots = tl.arange(0, 16)
-    first = tl.load(alike + slots, slots < _ALIKE, 0.0)
+def _first_difference(compared: tl.tensor, length: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The first field of `Consistency` in which the shards differ, or else their number."""
+    slots = tl.arange(0, _SLOTS)
+    first = tl.load(compared + slots, slots < _COMPARED, 0.0)
     allowed = tl.where(slots == 0, 0.0, tl.abs(first) * _ROUNDING)
-    found = tl.full([16], _ALIKE, tl.int32)
+    found = tl.full([_SLOTS], _COMPARED, tl.int32)
     for _ in range(1, count):
-        alike += length
-        own = tl.load(alike + slots, slots < _ALIKE, 0.0)
+        compared += length
+        own = tl.load(compared + slots, slots < _COMPARED, 0.0)
         differs = (tl.abs(own - first) > allowed) | ((own != own) != (first != first))
         found = tl.where(differs, slots, found)
     return tl.min(found)
@@ -213,8 +222,9 @@ def _first(
     shards = tl.arange(0, bad.shape[0])
     first = tl.min(tl.where(bad, shards, bad.shape[0]))
     found = first < bad.shape[0]
+    old_kind, old_seen, old_expected = fault
     return (
-        tl.where(found, KIND, fault[0]),
-        tl.where(found, tl.sum(tl.where(shards == first, seen, 0.0)), fault[1]),
-        tl.where(found, tl.sum(tl.where(shards == first, expected, 0.0)), fault[2]),
+        tl.where(found, KIND, old_kind),
+        tl.where(found, tl.sum(tl.where(shards == first, seen, 0.0)), old_seen),
+        tl.where(found, tl.sum(tl.where(shards == first, expected, 0.0)), old_expected),
     )

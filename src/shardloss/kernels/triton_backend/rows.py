@@ -16,15 +16,36 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 
 def row_dots(hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> None:
     tokens, picks = columns.shape
-    operands = (hidden, hidden.stride(0), weight, weight.stride(0), hidden.shape[1])
-    programs = tokens * programs_for(picks, ROWS_AT_A_TIME)
-    launch(multiply_rows, programs, *operands, columns, picks, out, heavy=True)
+    launch(
+        multiply_rows,
+        tokens * programs_for(picks, ROWS_AT_A_TIME),
+        hidden=hidden,
+        hidden_stride=hidden.stride(0),
+        weight=weight,
+        weight_stride=weight.stride(0),
+        features=hidden.shape[1],
+        columns=columns,
+        pick_count=picks,
+        out=out,
+        heavy=True,
+    )
 
 
 def row_sums(table: Tensor, precision: torch.dtype, bags: Bags, out: Tensor) -> None:
     rows, features = out.shape
-    arguments = (out, features, table, table.stride(0), *bags, _DTYPES[precision])
-    launch(add_rows, rows * programs_for(features, FEATURES_AT_A_TIME), *arguments, heavy=True)
+    launch(
+        add_rows,
+        rows * programs_for(features, FEATURES_AT_A_TIME),
+        out=out,
+        features=features,
+        table=table,
+        stride=table.stride(0),
+        rows=bags.rows,
+        factors=bags.factors,
+        bounds=bags.bounds,
+        PRECISION=_DTYPES[precision],
+        heavy=True,
+    )
 
 
 @kernel_with_aligned("hidden", "hidden_stride", "weight", "weight_stride", "features")

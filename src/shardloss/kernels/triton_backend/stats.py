@@ -5,13 +5,17 @@ soft, mass, squares`` as in `RowStats`, and ``top``, the first column at the pea
 ``moment`` is in bits and ``soft`` is not yet scaled. A set with no probability has the lowest
 finite peak, and -1 as its rest and squares. So ``rest + 1`` is always its sum, and no infinity is
 subtracted from another.
-
-In memory, `states` has a ``[rows, segments]`` tensor for each field, or None if it is not needed.
 """
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from shardloss.kernels.statistics import RowStats
 from shardloss.kernels.triton_backend.elementary import (
     LN_2,
     LOG2_E,
@@ -21,7 +25,7 @@ from shardloss.kernels.triton_backend.elementary import (
     capped,
     product,
 )
-from shardloss.kernels.triton_backend.launch import kernel
+from shardloss.kernels.triton_backend.launch import kernel, launch
 from shardloss.kernels.triton_backend.tiles import (
     LANES,
     PICKS,
@@ -41,7 +45,34 @@ from shardloss.kernels.triton_backend.tiles import (
 )
 
 _NO_COLUMN = tl.constexpr(2**30)
-_STATE_FIELDS = tl.constexpr(7)  # Triton 3.6 cannot take `len` of a tuple that holds None
+
+
+class States(NamedTuple):
+    """In memory: a ``[rows, segments]`` tensor for each field, or None if it is not needed."""
+
+    peak: Tensor
+    rest: Tensor
+    moment: Tensor | None
+    soft_sum: Tensor | None
+    soft_mass: Tensor | None
+    squares: Tensor | None
+    argmax: Tensor | None  # a column of one segment is exact in float32
+
+
+_STATE_FIELDS = tl.constexpr(len(States._fields))  # Triton 3.6 has no `len` of a tuple with None
+
+
+def new_states(out: RowStats, segments: int) -> States:
+    wanted = [getattr(out, name) for name in States._fields]
+    shape = (len(out.peak), segments)
+    return States._make(None if x is None else out.peak.new_empty(shape) for x in wanted)
+
+
+def merge_into(out: RowStats) -> Callable[..., None]:
+    """Launches `merge_stats`. In a tuple, each alignment of `out` would get a binary of its own."""
+    fields = {f"out_{name}": field for name, field in out._asdict().items()}
+    launcher: Callable[..., None] = launch
+    return functools.partial(launcher, merge_stats, len(out.peak), **fields)
 
 
 @kernel
@@ -57,13 +88,13 @@ def segment_stats(
     confidence: tl.tensor,
     uniform: tl.tensor,
     scored: tl.tensor,
-    states: tl.tuple,
+    states: States,
     PROBS_ALIGNED: tl.constexpr,
 ) -> None:
     """A program for each segment. `uniform` is None if there is no soft term."""
-    ENTROPY: tl.constexpr = states[2] is not None
-    SQUARES: tl.constexpr = states[5] is not None
-    ARGMAX: tl.constexpr = states[6] is not None
+    ENTROPY: tl.constexpr = states.moment is not None
+    SQUARES: tl.constexpr = states.squares is not None
+    ARGMAX: tl.constexpr = states.argmax is not None
     row, first = locate(width, SUM_SEGMENT)
     if scored is not None:  # noqa: SIM102 (the first test is made by the compiler)
         if tl.load(scored + row) == 0:
@@ -93,20 +124,20 @@ def segment_stats(
 
     merged = _merge(state, rate, uniform is not None, ENTROPY, SQUARES, ARGMAX)
     for field in tl.static_range(_STATE_FIELDS):
-        if states[field] is not None:  # a column of one segment is exact in float32
+        if states[field] is not None:
             tl.store(states[field] + tl.program_id(0), merged[field])
 
 
 @kernel
 def merge_stats(
-    peaks: tl.tensor,
-    rests: tl.tensor,
-    picked: tl.tensor,
-    moments: tl.tensor,
-    soft_sums: tl.tensor,
-    soft_masses: tl.tensor,
-    square_sums: tl.tensor,
-    argmax: tl.tensor,
+    out_peak: tl.tensor,
+    out_rest: tl.tensor,
+    out_picked: tl.tensor,
+    out_moment: tl.tensor,
+    out_soft_sum: tl.tensor,
+    out_soft_mass: tl.tensor,
+    out_squares: tl.tensor,
+    out_argmax: tl.tensor,
     logits: tl.tensor,
     stride: tl.int64,
     width: tl.int32,
@@ -116,7 +147,7 @@ def merge_stats(
     targets: tl.tensor,
     pick_count: tl.int32,
     scored: tl.tensor,
-    states: tl.tuple,
+    states: States,
     SEGMENT: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
@@ -130,42 +161,42 @@ def merge_stats(
     segments = tl.arange(0, SEGMENTS)
     places, mask = row * count + segments, segments * SEGMENT < read
     state = (
-        _load_field(states[0], places, mask, LOWEST),
-        _load_field(states[1], places, mask, -1.0),
-        _load_field(states[2], places, mask, 0.0),
-        _load_field(states[3], places, mask, 0.0),
-        _load_field(states[4], places, mask, 0.0),
-        _load_field(states[5], places, mask, -1.0),
-        _load_field(states[6], places, mask, 0.0).to(tl.int32) + segments * SEGMENT,
+        _load_field(states.peak, places, mask, LOWEST),
+        _load_field(states.rest, places, mask, -1.0),
+        _load_field(states.moment, places, mask, 0.0),
+        _load_field(states.soft_sum, places, mask, 0.0),
+        _load_field(states.soft_mass, places, mask, 0.0),
+        _load_field(states.squares, places, mask, -1.0),
+        _load_field(states.argmax, places, mask, 0.0).to(tl.int32) + segments * SEGMENT,
     )
     scale = tl.where(live, load_or(scales, row, 1), 1.0)
-    SOFT: tl.constexpr = soft_sums is not None
+    SOFT: tl.constexpr = out_soft_sum is not None
     peak, rest, moment, soft, mass, squares, top = _merge(
         state,
         scale * LOG2_E,
         SOFT,
-        moments is not None,
-        square_sums is not None,
-        argmax is not None,
+        out_moment is not None,
+        out_squares is not None,
+        out_argmax is not None,
     )
     empty = rest == -1
-    tl.store(peaks + row, tl.where(empty, tl.where(live, MINUS_INFINITY, 0.0), peak))
-    tl.store(rests + row, tl.where(empty, 0.0, rest))
-    if moments is not None:
-        tl.store(moments + row, moment * LN_2)
-    if soft_sums is not None:
-        tl.store(soft_sums + row, soft * scale)
-        tl.store(soft_masses + row, mass)
-    if square_sums is not None:
-        tl.store(square_sums + row, tl.where(empty, 0.0, squares))
-    if argmax is not None:
+    tl.store(out_peak + row, tl.where(empty, tl.where(live, MINUS_INFINITY, 0.0), peak))
+    tl.store(out_rest + row, tl.where(empty, 0.0, rest))
+    if out_moment is not None:
+        tl.store(out_moment + row, moment * LN_2)
+    if out_soft_sum is not None:
+        tl.store(out_soft_sum + row, soft * scale)
+        tl.store(out_soft_mass + row, mass)
+    if out_squares is not None:
+        tl.store(out_squares + row, tl.where(empty, 0.0, squares))
+    if out_argmax is not None:
         top = tl.where(empty, 0, top).to(tl.int64) + start
-        tl.store(argmax + row, tl.where(read > 0, top, 0))
+        tl.store(out_argmax + row, tl.where(read > 0, top, 0))
 
     for step in range((pick_count + (PICKS - 1)) // PICKS):
         picks = step * PICKS + tl.arange(0, PICKS)
         columns, held = load_targets(targets + row * pick_count, picks, pick_count, start, read)
-        slots = picked + row * pick_count + picks
+        slots = out_picked + row * pick_count + picks
         if logits is None:
             tl.store(slots, 0.0, (picks < pick_count) & ~held)
         else:
@@ -213,9 +244,10 @@ def _absorb(
         square = power * power
         squares = tl.where(rises, tl.fma(squares, square, square), squares + square)
     if ENTROPY:
-        kept = tl.where(rises, moment * power, moment)
-        moment = tl.fma(tl.where(rises, rest, power), tl.maximum(exponent, UNDERFLOW), kept)
-    if soft_targets[3] is not None:
+        earlier = tl.where(rises, moment * power, moment)
+        moment = tl.fma(tl.where(rises, rest, power), tl.maximum(exponent, UNDERFLOW), earlier)
+    _class_weight, _probs, _confidence, uniform = soft_targets
+    if uniform is not None:
         weights = load_soft_targets(soft_targets, columns, mask, PROBS_ALIGNED)
         soft -= product(tl.where(rises, mass, weights), gap)
         mass += weights

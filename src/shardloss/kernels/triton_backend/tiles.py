@@ -10,8 +10,6 @@ column in order, so the address decides which lane has a given sum but not the s
 a row's result independent of its address and of the other rows.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -32,7 +30,7 @@ PICKS = tl.constexpr(32)  # targets at a time
 TOKENS = tl.constexpr(1024)  # at a time, in a kernel that reads no logits
 
 
-def programs_for(count: int, each: Any) -> int:
+def programs_for(count: int, each: tl.constexpr) -> int:
     return -(-count // int(each.value))
 
 

@@ -4,15 +4,14 @@ What concerns all tokens is left to one program. That needs no zeroed memory and
 takes far less time than the programs that read the same tokens' logits.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss.kernels import token_contract
-from shardloss.kernels.token_contract import EmptyResults, SoftmaxTerms
+from shardloss.kernels import empty, token_contract
+from shardloss.kernels.statistics import Softmax, StatGrads
+from shardloss.kernels.token_contract import ValidTargets
 from shardloss.kernels.triton_backend.elementary import product
 from shardloss.kernels.triton_backend.launch import contiguous, kernel, launch
 from shardloss.kernels.triton_backend.tiles import TOKENS, programs_for, run_of_tokens
@@ -20,36 +19,71 @@ from shardloss.kernels.triton_backend.tiles import TOKENS, programs_for, run_of_
 _NO_TARGET = tl.constexpr(token_contract.NO_TARGET)
 
 
-def screen(
+def validate_targets(
     indices: Tensor,
     allowed: Tensor | None,
     ignore_index: int | None,
     size: int,
     kind: int,
     dtype: torch.dtype,
-) -> Any:
-    results, count = EmptyResults.screen(indices, dtype), indices.numel()
-    arguments = (*contiguous(indices, allowed), ignore_index, count, size, kind, *results)
-    launch(screen_targets, max(1, programs_for(count, TOKENS)), *arguments)
-    return results
+) -> ValidTargets:
+    out = empty.validate_targets(indices, allowed, ignore_index, size, kind, dtype)
+    launch(
+        check_targets,
+        max(1, programs_for(indices.numel(), TOKENS)),
+        indices=indices.contiguous(),
+        allowed=contiguous(allowed),
+        ignore_index=ignore_index,
+        count=indices.numel(),
+        size=size,
+        kind=kind,
+        targets=out.targets,
+        used=out.used,
+        ones=out.ones,
+        record=out.record,
+    )
+    return out
 
 
-def softmax_factors(like: Tensor, terms: SoftmaxTerms) -> tuple[Tensor, Tensor | None]:
-    a, b = EmptyResults.softmax_factors(like, terms)
-    launch(write_factors, programs_for(a.numel(), TOKENS), a, b, a.numel(), *contiguous(*terms))
+def softmax_factors(softmax: Softmax, grads: StatGrads) -> tuple[Tensor, Tensor | None]:
+    a, b = empty.softmax_factors(softmax, grads)
+    launch(
+        write_factors,
+        programs_for(a.numel(), TOKENS),
+        a=a,
+        b=b,
+        count=a.numel(),
+        for_logsumexp=contiguous(grads.logsumexp),
+        for_squared_logsumexp=contiguous(grads.squared_logsumexp),
+        for_entropy=contiguous(grads.entropy),
+        for_soft_logprob=contiguous(grads.soft_logprob),
+        logsumexp=contiguous(softmax.stats.logsumexp),
+        entropy=contiguous(softmax.stats.entropy),
+        soft_mass=contiguous(softmax.state.soft_mass),
+    )
     return a, b
 
 
 def weighted_sum(
     values: Tensor, weights: Tensor | None, factor: float, shares: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    results = EmptyResults.weighted_sum(values)
-    launch(add_losses, 1, *contiguous(values, weights, shares), factor, values.numel(), *results)
-    return results
+    result, slopes = empty.weighted_sum(values, weights, factor, shares)
+    launch(
+        add_losses,
+        1,
+        values=values.contiguous(),
+        weights=contiguous(weights),
+        shares=contiguous(shares),
+        factor=float(factor),
+        count=values.numel(),
+        result=result,
+        slopes=slopes,
+    )
+    return result, slopes
 
 
 @kernel
-def screen_targets(
+def check_targets(
     indices: tl.tensor,
     allowed: tl.tensor,
     ignore_index: tl.tensor,
@@ -133,8 +167,8 @@ def write_factors(
 
 
 @triton.jit
-def _term(arrived: tl.tensor, value: tl.tensor, places: tl.tensor, exist: tl.tensor) -> tl.tensor:
-    return product(tl.load(arrived + places, exist, 0.0), tl.load(value + places, exist, 0.0))
+def _term(grad: tl.tensor, value: tl.tensor, places: tl.tensor, exist: tl.tensor) -> tl.tensor:
+    return product(tl.load(grad + places, exist, 0.0), tl.load(value + places, exist, 0.0))
 
 
 @kernel

@@ -11,29 +11,30 @@ from torch.distributed.tensor import Replicate, Shard
 
 import shardloss as sl
 from shardloss.kernels import torch_tokens
-from shardloss.kernels.token_contract import ALIKE, Alike
+from shardloss.kernels.token_contract import Consistency, Header
 from tests.support import reference
-from tests.support.devices import on_backend, sized
+from tests.support.devices import half_operands, on_backend, sized
 from tests.support.harness import expected
 from tests.support.heads import described, head
 from tests.support.placing import TEACHER, ClassShards, OnMesh, place
 from tests.support.problems import check_loss, linear_problem, problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
-from tests.support.schedules import MODES, half_operands, scheduled
+from tests.support.schedules import STRATEGIES, scheduled
 
 t = torch.tensor
 CLASSES = 5  # so that of four shards, one is short and one empty
 TARGET, PER_TOKEN, WEIGHT = t([2, 0, -100, 1]), t([1.0, 2, 3, 4]), torch.arange(1.0, 6)
 SETS = t([[1, 4], [3, -1], [0, 1], [2, 3]])
+LOGQ, LEARNED = -SETS.abs().float(), t(0.7, requires_grad=True)
 
 
 def _distil(student, target, teacher, **options):
     return sl.distillation_loss(student, teacher, **options)
 
 
-def _distil_top_k(student, target, indices=SETS % 5, renormalize=False, **options):
-    teacher = sl.TopK(indices, torch.zeros_like(indices).float(), renormalize_student=renormalize)
+def _distil_top_k(student, target, indices=SETS % 5, logq=LOGQ, renormalize=False, **options):
+    teacher = sl.TopK(indices, logq, renormalize_student=renormalize)
     return sl.distillation_loss(student, teacher, **options)
 
 
@@ -41,8 +42,8 @@ def _stats(logits, target, **options):
     return sl.token_stats(logits, target, **options).logprob
 
 
-def _top_k(logits, target, **options):
-    return sl.top_k(logits, 2, **options).logprobs
+def _top_k(logits, target, k=2, **options):
+    return sl.top_k(logits, k, **options).logprobs
 
 
 def _token_loss(logits, target, **options):
@@ -85,6 +86,10 @@ DISAGREEMENTS = [
     _differ("support", SETS, None, _stats, "support does"),
     _differ("skip_ignored", False, True, _stats, "skip_ignored"),
     (_stats, {"entropy": True}, {"argmax": True}, "different statistics"),
+    _differ("logq", LOGQ, LOGQ.flip(1), _distil_top_k, "TopK logprobs differ"),
+    _differ("temperature", t(0.7), LEARNED, message="temperature gets a gradient on only some"),
+    _differ("temperature", LEARNED, 0.7, _stats, "temperature gets a gradient on only some"),
+    _differ("k", 2, 3, _top_k),
 ]
 # Options that differ in form, or only where they have no effect.
 AGREEMENTS = [
@@ -96,6 +101,7 @@ AGREEMENTS = [
     (sl.cross_entropy, {}, {"target": t([2, 0, -1, 1]).int(), "ignore_index": -1}),
     (sl.cross_entropy, {"normalizer": 7}, {"normalizer": t([7.0])}),
     (_distil, {"beta": 0.5}, {"beta": 0}),
+    (_distil_top_k, {}, {"logq": LOGQ - 1}),
 ]
 
 
@@ -117,8 +123,6 @@ def _is_odd():
 def test_a_disagreement_raises_on_all(ranks, device, fused):
     def run():
         for loss, usual, odd, message in DISAGREEMENTS[: sized(None, 8)]:
-            if fused and "support" in odd and odd["support"] is None:
-                continue  # a kept set is one message, and a layer one for each chunk
             with pytest.raises(ValueError, match=message):
                 _call(loss, fused, odd if _is_odd() else usual, mesh(4))
 
@@ -162,11 +166,11 @@ def _partial(call):
     return sl.linear_cross_entropy(**call, hidden_grad="partial" if _is_odd() else "reduce")
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("options", [(), ("z_loss",)])
-def test_a_hidden_gradient_on_only_some_ranks(ranks, mode, options):
+def test_a_hidden_gradient_on_only_some_ranks(ranks, strategy, options):
     def run():
-        call = place(scheduled(mode, (9, 1100), options, shards=4), ClassShards(mesh(4)))
+        call = place(scheduled(strategy, (9, 1100), options, shards=4), ClassShards(mesh(4)))
         for loss in (_no_grad, _detached, _partial):
             with half_operands(), pytest.raises(ValueError, match="the gradient of hidden"):
                 loss(call)
@@ -174,7 +178,7 @@ def test_a_hidden_gradient_on_only_some_ranks(ranks, mode, options):
     ranks.run(run)
 
 
-def test_a_kept_set_or_gathered_hidden_states_under_no_grad_on_one_rank(ranks):
+def test_a_support_or_gathered_hidden_states_under_no_grad_on_one_rank(ranks):
     def run():
         with torch.set_grad_enabled(not _is_odd()), pytest.raises(ValueError, match="no_grad"):
             _call(_stats, True, {"support": SETS}, mesh(4))
@@ -218,15 +222,6 @@ def test_other_token_shards_hear_of_it(ranks):
     ranks.run(run)
 
 
-def test_token_counts_that_give_chunks_of_one_size(ranks):
-    def run():
-        logits = described(head((2 + _is_odd(), 2), True), workspace_bytes=1)
-        with pytest.raises(ValueError, match="must all hold the same tokens"):
-            sl.distillation_loss(logits, logits, vocab=sl.Vocab(8, mesh(4)))
-
-    ranks.run(run)
-
-
 @pytest.mark.parametrize("fused", [False, True])
 def test_compiled(ranks, fused):
     def run():
@@ -251,20 +246,19 @@ def test_compiled(ranks, fused):
     ranks.run(run)
 
 
-def _header(slot, tensor):
-    tensors = [None] * slot + [tensor]
-    alike = Alike([0.0] * len(ALIKE), tensors)
-    return torch_tokens.write_message([torch.zeros(0)], 0, None, 0, 0, 0, alike)
+def _header(name, tensor):
+    header = Header(None, 0, 0, 0, Consistency(**{name: tensor}))
+    return torch_tokens.write_message([torch.zeros(0)], 0, header)
 
 
 def test_no_two_small_batches_share_a_checksum():
     batches = [x for n in range(1, 6) for x in itertools.product(range(-1, 4), repeat=n)]
-    assert len({_header(0, t(batch))[7].item() for batch in batches}) == len(batches)
+    batches = [*map(t, batches), *[torch.zeros(n, 0).long() for n in range(1, 6)]]
+    assert len({_header("targets", batch)[7].item() for batch in batches}) == len(batches)
 
 
 def test_one_weight_among_many_shows_and_rounding_does_not():
-    weight, slot = torch.rand(128256) + 0.5, ALIKE.index("weight")
-    header = functools.partial(_header, slot)
+    weight, header = torch.rand(128256) + 0.5, functools.partial(_header, "weight")
 
     def differs(other):
         return torch_tokens.read_headers(torch.stack([header(weight), header(other)]), None)[0]

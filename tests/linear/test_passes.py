@@ -10,12 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from tests.support import reference
-from tests.support.devices import also_on_triton
+from tests.support.devices import also_on_triton, half_operands
 from tests.support.harness import check, evaluate, expected
 from tests.support.placing import place
 from tests.support.problems import OPTIONS, check_loss, linear_problem
 from tests.support.reference import assert_near
-from tests.support.schedules import half_operands
 from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
