@@ -4,7 +4,7 @@ import ctypes
 import resource
 import time
 
-import gpu_losses
+from benchmarks.gpu import losses
 
 _spoilt = False
 
@@ -13,7 +13,7 @@ def crashes(case, inputs):
     if not case.fused:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         ctypes.string_at(0)
-    return gpu_losses.eager(case, inputs)
+    return losses.eager(case, inputs)
 
 
 def spoils_its_process(case, inputs):
@@ -22,11 +22,11 @@ def spoils_its_process(case, inputs):
     _spoilt |= not case.fused
     if _spoilt:
         raise RuntimeError("an illegal memory access")
-    return gpu_losses.eager(case, inputs)
+    return losses.eager(case, inputs)
 
 
 def halves_the_gradient(case, inputs):
-    loss = gpu_losses.eager(case, inputs)
+    loss = losses.eager(case, inputs)
     return loss if case.fused else (loss + loss.detach()) / 2
 
 

@@ -3,9 +3,7 @@
 import contextlib
 from unittest import mock
 
-import gpu_measure
-import gpu_tuning
-
+from benchmarks.gpu import measure, tuning
 from tests.gpu import interpreter
 from tests.support.traffic import Traffic
 
@@ -34,9 +32,9 @@ def tune(case):
 
     cuda.Event, cuda.graph = Event, graph
     cuda.memory_allocated.return_value = cuda.max_memory_allocated.return_value = 0
-    torch = mock.Mock(wraps=gpu_measure.torch, cuda=cuda)
-    if not gpu_measure.GPU:
+    torch = mock.Mock(wraps=measure.torch, cuda=cuda)
+    if not measure.GPU:
         interpreter.prepare()
-    with mock.patch.multiple(gpu_measure, GPU=True, torch=torch):
-        row = gpu_tuning._measure(case, gpu_tuning.Candidate("default", {}, {}))
+    with mock.patch.multiple(measure, GPU=True, torch=torch):
+        row = tuning._measure(case, tuning.Candidate("default", {}, {}))
     return row | {"captured": traffic.kinds}

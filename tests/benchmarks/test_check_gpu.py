@@ -14,23 +14,18 @@ import pytest
 
 pytest.importorskip("triton")
 import faulty_peers
-import gpu_benchmark
-import gpu_cases
-import gpu_losses
-import gpu_machine
-import gpu_measure
-import gpu_routes
-import gpu_rows
-import gpu_tests
-import gpu_tuning
-import gpu_worker
 import stand_in_card
-from gpu_peers import Peer
-from gpu_record import Record
 
+from benchmarks.gpu import benchmark, cases, machine, measure, routes, tuning
+from benchmarks.gpu import losses as gpu_losses
+from benchmarks.gpu import rows as gpu_rows
+from benchmarks.gpu import tests as gpu_tests
+from benchmarks.gpu import worker as gpu_worker
+from benchmarks.gpu.libraries import Peer
+from benchmarks.gpu.record import Record
 from tests.support.schedules import schedules
 
-STORED, FUSED = gpu_cases.STORED_SHARD.toy(), gpu_cases.FUSED_NARROW._replace(classes=8192).toy()
+STORED, FUSED = cases.STORED_SHARD.toy(), cases.FUSED_NARROW._replace(classes=8192).toy()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,7 +40,7 @@ def _own_fork_server():
 @pytest.fixture
 def record(tmp_path):
     with mock.patch.dict(os.environ):
-        gpu_machine.prepare_children()
+        machine.prepare_children()
         yield Record(tmp_path / "log", tmp_path / "json")
 
 
@@ -59,7 +54,7 @@ def suite(folder, tests):
 
 @pytest.mark.slow
 def test_a_run_that_collects_no_test_fails_and_leaves_two_files(tmp_path):
-    command = [sys.executable, gpu_machine.ROOT / "scripts/check-gpu", "--toy", "--out", tmp_path]
+    command = [sys.executable, machine.ROOT / "scripts/check-gpu", "--toy", "--out", tmp_path]
     options = ["--workers=1", "--stages", "tests", "--", "tests/test_docstrings.py"]
     assert subprocess.run([*command, *options], capture_output=True).returncode == 1
     assert sorted(os.listdir(tmp_path)) == ["check-gpu.json", "check-gpu.log"]
@@ -94,7 +89,7 @@ def test_a_faulty_peer_costs_one_row(record):
 
     losses = faulty_peers.crashes, faulty_peers.spoils_its_process, faulty_peers.halves_the_gradient
     peers = [peer(print, "no_such_library"), *map(peer, losses)]
-    assert gpu_benchmark.run(record, [STORED, FUSED], math.inf, math.inf, peers) == []
+    assert benchmark.run(record, [STORED, FUSED], math.inf, math.inf, peers) == []
     stored, fused = (record.figures["cases"][case.title] for case in (STORED, FUSED))
     assert stored["print"] == {"missing": "no_such_library is not installed"}
     assert stored["crashes"] == {"missing": "crashed with exit code -11"}
@@ -112,26 +107,26 @@ def test_the_routes_are_compared_though_a_peer_cannot_be_timed(record):
         Peer("absent", ["no_such_library"], None, print),
         Peer("eager", [], None, gpu_losses.eager),
     ]
-    assert gpu_routes.run(record, [FUSED], math.inf, peers) == []
+    assert routes.run(record, [FUSED], math.inf, peers) == []
     rows, verdict = (record.figures["routes"][FUSED.title][key] for key in ("rows", "verdict"))
     assert rows.pop("absent") == {"missing": "no_such_library is not installed"}
-    assert list(rows) == [*(route.name for route in gpu_routes.OURS), "eager"]
+    assert list(rows) == [*(route.name for route in routes.OURS), "eager"]
     assert all(row["wrong"] is False and row["over_floor"] > 0 for row in rows.values())
-    assert verdict["fastest precise"]["name"] in gpu_routes.PRECISE
+    assert verdict["fastest precise"]["name"] in routes.PRECISE
     assert rows[verdict["fastest"]["name"]]["ms"] <= rows["default"]["ms"]
 
 
 def test_the_routes_come_first_and_end_within_two_minutes():
-    script = runpy.run_path(gpu_machine.ROOT / "scripts/check-gpu")
+    script = runpy.run_path(machine.ROOT / "scripts/check-gpu")
     (first, share), *_ = script["SHARES"].items()
     assert first == "routes"
     assert script["CARD_SECONDS"] * share / sum(script["SHARES"].values()) < 120
-    assert sorted(case.features for case in gpu_cases.ROUTES) == [1024, 2048, 4096]
+    assert sorted(case.features for case in cases.ROUTES) == [1024, 2048, 4096]
 
 
 def test_routes_that_run_out_of_time_are_problems(record):
-    problems = gpu_routes.run(record, [FUSED], time.monotonic(), [])
-    assert problems == [f"{FUSED.title}, {route.name}: out of time" for route in gpu_routes.OURS]
+    problems = routes.run(record, [FUSED], time.monotonic(), [])
+    assert problems == [f"{FUSED.title}, {route.name}: out of time" for route in routes.OURS]
 
 
 @pytest.mark.usefixtures("record")
@@ -154,14 +149,14 @@ def test_a_hang_costs_one_call():
 
 def test_tuning_applies_each_candidate_and_checks_its_result(record):
     candidates = [
-        gpu_tuning.Candidate("sound", {"SUM_SEGMENT": 1024}, {}),
+        tuning.Candidate("sound", {"SUM_SEGMENT": 1024}, {}),
         # A step must be whole lanes, so this one reads columns twice.
-        gpu_tuning.Candidate("unsound", {"STEP": 512}, {}),
-        gpu_tuning.Candidate("unknown", {"NO_SUCH_SIZE": 1}, {}),
+        tuning.Candidate("unsound", {"STEP": 512}, {}),
+        tuning.Candidate("unknown", {"NO_SUCH_SIZE": 1}, {}),
     ]
-    case = gpu_cases.STORED.toy()._replace(tokens=1, classes=2048 + 511)
-    comparison = gpu_tuning.Comparison("sizes", [case], candidates)
-    problems = gpu_tuning.run(record, [comparison], 2, math.inf)
+    case = cases.STORED.toy()._replace(tokens=1, classes=2048 + 511)
+    comparison = tuning.Comparison("sizes", [case], candidates)
+    problems = tuning.run(record, [comparison], 2, math.inf)
     assert problems == [f"{case.title}, unsound: differs from the default"]
     figures = record.figures["tuning"]["sizes"]
     assert figures["cases"][case.title]["sound"]["wrong"] is False
@@ -178,11 +173,11 @@ def test_the_best_candidate_is_right_and_gains_more_than_the_noise(again, winner
 
 
 def test_tuning_compares_the_two_matmuls():
-    comparison = gpu_tuning.comparisons(toy=True)[0]
+    comparison = tuning.comparisons(toy=True)[0]
     case, own = comparison.cases[0]._replace(tokens=2, classes=200), comparison.candidates[0]
     rows = []
-    for candidate in (gpu_tuning.Candidate("default", {}, {}), own):
+    for candidate in (tuning.Candidate("default", {}, {}), own):
         with schedules() as made:
-            rows.append(gpu_tuning._measure(case, candidate))
+            rows.append(tuning._measure(case, candidate))
         assert {schedule.own_matmul for schedule in made} == {candidate is own}
-    assert gpu_measure.errors(*rows)["gradient_error"] < gpu_tuning.GRADIENT_TOLERANCE
+    assert measure.errors(*rows)["gradient_error"] < tuning.GRADIENT_TOLERANCE

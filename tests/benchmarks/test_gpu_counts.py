@@ -6,7 +6,7 @@ import torch
 import shardloss as sl
 
 pytest.importorskip("triton")
-from gpu_counts import CLASSES, FEATURES, GIB, Call, count, count_call
+from benchmarks.gpu_counts import CLASSES, FEATURES, GIB, Call, count, count_call
 
 
 def leaf(*shape):

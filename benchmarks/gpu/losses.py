@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from gpu_cases import SAVE_LOGITS
-from gpu_shard import vocab_of
 
 import shardloss as sl
+from benchmarks.gpu.cases import SUPPORT
+from benchmarks.gpu.shard import vocab_of
 
 # The mean of the log-probabilities, as a trainer gets them: all but the first log the entropy too.
 LOGPROBS = ("kept_set", "kept_set_logging_entropy", "logprob")
@@ -24,7 +24,7 @@ def ours(case, inputs, backend="triton", **layer_options):
         if case.loss == "forward_kl":
             return sl.distillation_loss(logits, logits_of(inputs.teacher), **options)
         if case.loss == "top_k":
-            return sl.top_k(logits, SAVE_LOGITS, **options).logprobs.mean()
+            return sl.top_k(logits, SUPPORT, **options).logprobs.mean()
         if case.loss in LOGPROBS:
             target, support = (*inputs.per_token, None)[:2]
             options |= {"support": support, "entropy": case.loss != "kept_set"}
@@ -57,7 +57,7 @@ def eager(case, inputs):
         return -F.cross_entropy(logits, target)
     logp = logits.log_softmax(-1)
     if case.loss == "top_k":
-        return logp.topk(SAVE_LOGITS).values.mean()
+        return logp.topk(SUPPORT).values.mean()
     if case.loss == "forward_kl":
         logq = _stored(inputs.teacher).float().log_softmax(-1)
         return F.kl_div(logp, logq, reduction="batchmean", log_target=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 DTYPE = torch.bfloat16
-SAVE_LOGITS = 64  # classes in a kept set, and the k of top_k
+SUPPORT = 64  # classes in a kept set, and the k of top_k
 # A toy case divides its sizes by these.
 TOY_TOKENS, TOY_FEATURES, TOY_CLASSES = 2048, 128, 32
 
@@ -65,7 +65,7 @@ class Case(NamedTuple):
         if self.loss in ("cross_entropy", "logprob"):
             return Inputs(student, (), (target,))
         if self.loss.startswith("kept_set"):
-            support = torch.randint(self.classes, (self.tokens, SAVE_LOGITS), device=device)
+            support = torch.randint(self.classes, (self.tokens, SUPPORT), device=device)
             return Inputs(student, (), (support[:, 0].clone(), support))
         return Inputs(student, (), (target, torch.randn(self.tokens, device=device)))
 

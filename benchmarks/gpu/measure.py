@@ -1,17 +1,18 @@
 """One row's figures: time, peak memory, and a summary of the result to compare with another's."""
 
+import contextlib
 import functools
 import gc
 import math
 import statistics
-import sys
 import time
 
-import gpu_losses
 import torch
 import torch.nn.functional as F
-from gpu_cases import Inputs
-from gpu_machine import DEVICE, GPU, ROOT
+
+from benchmarks.gpu import losses
+from benchmarks.gpu.cases import Inputs
+from benchmarks.gpu.machine import DEVICE, GPU
 
 BURSTS, BURST_MILLISECONDS = 5, 60
 SLOW_MILLISECONDS = 100  # a slower call is timed only three times
@@ -24,9 +25,8 @@ def _row(function):
 
     @functools.wraps(function)
     def run(*arguments):
-        if not GPU:
-            _prepare_interpreter()
-        figures = function(*arguments)
+        with contextlib.nullcontext() if GPU else _in_the_interpreter():
+            figures = function(*arguments)
         gc.collect()
         if GPU:
             torch.cuda.synchronize()  # a fault must show in the row that caused it
@@ -36,12 +36,13 @@ def _row(function):
     return run
 
 
-@functools.cache
-def _prepare_interpreter():
-    sys.path.insert(0, str(ROOT))
+def _in_the_interpreter():
+    """A block in which a CPU takes a GPU's route."""
     from tests.gpu import interpreter
+    from tests.support.devices import half_operands
 
     interpreter.prepare()  # without it, Triton 3.6's cannot run on NumPy 2.4 or later
+    return half_operands()
 
 
 @_row
@@ -92,7 +93,7 @@ def exact_result(case):
         rows = slice(start, start + ROWS)
         sides = [(side[0][rows], *side[1:]) if side else () for side in (student, teacher)]
         part = Inputs(*sides, tuple(x[rows] for x in inputs.per_token))
-        loss = gpu_losses.eager(case, part) * (len(part.student[0]) / case.tokens)
+        loss = losses.eager(case, part) * (len(part.student[0]) / case.tokens)
         if inputs.leaves:
             loss.backward()
         total += loss.detach()

@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 
-from gpu_machine import GPU, seconds_until
+from benchmarks.gpu.machine import GPU, seconds_until
 
 # Enough to compile a row's kernels. The interpreter is given longer.
 CALL_SECONDS = 90 if GPU else 900

@@ -1,16 +1,15 @@
 """Losses on two class shards."""
 
-import cpu_fused
-import cpu_stored
-import peers
 import torch
 import torch.nn.functional as F
-from measure import step
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 import shardloss as sl
+from benchmarks import peers
+from benchmarks.cpu import fused, stored
+from benchmarks.cpu.measure import step
 
 
 def class_shards(report):
@@ -24,8 +23,8 @@ def _on_each_rank(report):
 
 
 def _stored(report, mesh):
-    tokens, classes = cpu_stored.shape(report)
-    whole, target = cpu_stored.inputs(tokens, classes)
+    tokens, classes = stored.shape(report)
+    whole, target = stored.inputs(tokens, classes)
     logits = distribute_tensor(whole, mesh["tp"], [Shard(1)])
     del whole
     placed_target = distribute_tensor(target, mesh["tp"], [Replicate()])
@@ -37,7 +36,7 @@ def _stored(report, mesh):
         "torchtitan": peers.torchtitan_cross_entropy(local, target, classes, mesh),
         "shardloss": step(lambda: sl.cross_entropy(logits, target), logits),
     }
-    size = cpu_stored.describe(logits)
+    size = stored.describe(logits)
     times = report.table(f"cross_entropy on two class shards, {size}", cases, plot=True)
     ratio = times["loss_parallel"] / times["shardloss"]
     report.target("speed-up over loss_parallel", ratio, least=4)
@@ -45,8 +44,8 @@ def _stored(report, mesh):
     teacher, extras = logits.detach() * 0.5, (torch.full((tokens,), -12.0), torch.randn(tokens))
     losses = {
         "nll_loss": lambda: sl.nll_loss(logits, target),
-        "token_stats": lambda: cpu_stored.stats_sum(logits, target),
-        "token_loss": lambda: cpu_stored.policy_loss(logits, target, *extras),
+        "token_stats": lambda: stored.stats_sum(logits, target),
+        "token_loss": lambda: stored.policy_loss(logits, target, *extras),
         "distillation_loss": lambda: sl.distillation_loss(logits, teacher),
     }
     cases = {f"shardloss, {name}": step(loss, logits) for name, loss in losses.items()}
@@ -54,7 +53,7 @@ def _stored(report, mesh):
 
 
 def _fused(report, mesh):
-    hidden, weight, target = cpu_fused.inputs(*cpu_fused.shape(report))
+    hidden, weight, target = fused.inputs(*fused.shape(report))
     hidden = distribute_tensor(hidden, mesh, [Replicate()])
     weight = distribute_tensor(weight, mesh, [Shard(0)])
 
@@ -68,5 +67,5 @@ def _fused(report, mesh):
         "loss_parallel": parallel,
         "shardloss": step(lambda: sl.linear_cross_entropy(hidden, weight, target), hidden, weight),
     }
-    size = cpu_fused.describe(*cpu_fused.shape(report))
+    size = fused.describe(*fused.shape(report))
     report.table(f"linear_cross_entropy on two class shards, {size}", cases, rounds=3)

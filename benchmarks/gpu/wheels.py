@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-FOLDER = pathlib.Path(__file__).resolve().parents[1] / ".peers"
+FOLDER = pathlib.Path(__file__).resolve().parents[2] / ".peers"
 
 # By module, with what each imports beyond torch, Triton and what those two bring.
 REQUIREMENTS = {

@@ -10,7 +10,8 @@ import tempfile
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from measure import measure
+
+from benchmarks.cpu.measure import measure
 
 
 class Report:

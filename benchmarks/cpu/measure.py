@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardloss._private import watch_collectives
 
-sys.path.append(str(pathlib.Path(__file__).resolve().parents[1] / "examples"))
+sys.path.append(str(pathlib.Path(__file__).resolve().parents[2] / "examples"))
 from memory import with_peak_memory
 
 # A slow case stops early: once it has had this many rounds and this many seconds.

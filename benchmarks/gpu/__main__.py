@@ -9,11 +9,10 @@ import pathlib
 import sys
 import time
 
-sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "src"))
-import gpu_benchmark
-import gpu_machine
-from gpu_cases import select
-from gpu_record import Record
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "src"))
+from benchmarks.gpu import benchmark, machine
+from benchmarks.gpu.cases import select
+from benchmarks.gpu.record import Record
 
 
 def main():
@@ -23,17 +22,17 @@ def main():
     parser.add_argument("--seconds", type=float, default=math.inf, help="run no peer after this")
     parser.add_argument("--json", type=pathlib.Path, help="also write the figures here")
     arguments = parser.parse_args()
-    if not (gpu_machine.GPU or arguments.toy):
+    if not (machine.GPU or arguments.toy):
         parser.error("no GPU was found; pass --toy to try the script on the CPU")
     cases = select(arguments.toy, arguments.only)
     if not cases:
         parser.error(f"no case's title holds {arguments.only!r}")
     peers_deadline = time.monotonic() + arguments.seconds
-    gpu_machine.prepare_children()
+    machine.prepare_children()
     record = Record(json_path=arguments.json)
-    record.put("machine", value=gpu_machine.describe())
+    record.put("machine", value=machine.describe())
     record.say(record.figures["machine"])
-    problems = gpu_benchmark.run(record, cases, math.inf, peers_deadline)
+    problems = benchmark.run(record, cases, math.inf, peers_deadline)
     sys.exit("\n".join(problems) or None)
 
 

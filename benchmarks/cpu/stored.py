@@ -2,12 +2,12 @@
 
 import functools
 
-import peers
 import torch
 import torch.nn.functional as F
-from measure import step
 
 import shardloss as sl
+from benchmarks import peers
+from benchmarks.cpu.measure import step
 
 
 def shape(report):

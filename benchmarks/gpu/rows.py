@@ -2,7 +2,7 @@
 
 import statistics
 
-from gpu_measure import errors
+from benchmarks.gpu.measure import errors
 
 HEADINGS = f"{'ms':>9}{'x floor':>8}{'host ms':>8}{'MiB':>7}{'grad err':>9}"
 # Against float32. Rounding a gradient to bf16 costs up to 4e-3.

@@ -9,8 +9,9 @@ import sys
 import threading
 
 import pytest
-from gpu_machine import ROOT, seconds_until
-from gpu_test_events import MARKER
+
+from benchmarks.gpu.machine import ROOT, seconds_until
+from benchmarks.gpu.pytest_events import MARKER
 
 
 def run(record, workers, deadline, pytest_arguments=()):
@@ -20,7 +21,12 @@ def run(record, workers, deadline, pytest_arguments=()):
     command += ["-q", "--tb=short", "--no-summary", "-p", "no:cacheprovider"]
     command += ["-o", "console_output_style=classic"]
     # One module that cannot be imported is a failure, but must not cost the others' results.
-    command += ["-p", "gpu_test_events", "--continue-on-collection-errors", *pytest_arguments]
+    command += [
+        "-p",
+        "benchmarks.gpu.pytest_events",
+        "--continue-on-collection-errors",
+        *pytest_arguments,
+    ]
     with contextlib.ExitStack() as stack:
         parts = [
             stack.enter_context(_Part(record, command, f"{index}/{workers}"))

@@ -6,23 +6,22 @@ import pathlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-import gpu_losses
-import gpu_rows
-import gpu_wheels
-from gpu_machine import seconds_until, share
-from gpu_measure import exact_result, measure, measure_floor
-from gpu_peers import PEERS, Peer
-from gpu_rows import DEFAULT, DEFAULT_AGAIN
-from gpu_worker import Worker
+from benchmarks.gpu import losses, wheels
+from benchmarks.gpu import rows as gpu_rows
+from benchmarks.gpu.libraries import PEERS, Peer
+from benchmarks.gpu.machine import seconds_until, share
+from benchmarks.gpu.measure import exact_result, measure, measure_floor
+from benchmarks.gpu.rows import DEFAULT, DEFAULT_AGAIN
+from benchmarks.gpu.worker import Worker
 
 OWN_MATMUL, IN_PLACE = "triton_matmul", "bf16 logits in place"
 OURS = [
     Peer(name, [], lambda case: True, loss)
     for name, loss in {
-        DEFAULT: gpu_losses.ours,
-        OWN_MATMUL: functools.partial(gpu_losses.ours, backend="triton_matmul"),
-        IN_PLACE: gpu_losses.ours_in_place,
-        DEFAULT_AGAIN: gpu_losses.ours,
+        DEFAULT: losses.ours,
+        OWN_MATMUL: functools.partial(losses.ours, backend="triton_matmul"),
+        IN_PLACE: losses.ours_in_place,
+        DEFAULT_AGAIN: losses.ours,
     }.items()
 ]
 PRECISE = (DEFAULT, OWN_MATMUL, DEFAULT_AGAIN)  # these round no logit to bf16
@@ -38,7 +37,7 @@ def run(record, cases, deadline, peers=LIGER):
         distinct = {route.loss: route for route in (*OURS, *peers)}.values()  # each has a process
         workers = {
             route.loss: stack.enter_context(
-                Worker(record.log_path, [gpu_wheels.site_of(x, root) for x in route.modules])
+                Worker(record.log_path, [wheels.site_of(x, root) for x in route.modules])
             )
             for route in distinct
         }
@@ -76,7 +75,7 @@ def _compile(workers, routes, case, root, deadline):
     with ThreadPoolExecutor(len(workers)) as pool:
         started = {}
         for route in routes:  # peers share wheels, so they are installed in turn
-            absent = gpu_wheels.install(route, root, seconds_until(deadline))
+            absent = wheels.install(route, root, seconds_until(deadline))
             started[route.loss] = pool.submit(warm_up, route, absent)
     return {loss: future.result() for loss, future in started.items()}
 

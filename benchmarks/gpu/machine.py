@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import torch
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
+ROOT = pathlib.Path(__file__).resolve().parents[2]
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 # Some test processes start four ranks, which need cores and the card's memory too.
@@ -24,7 +24,7 @@ def describe():
 
 def prepare_children():
     """Have later processes use this checkout, and Triton's interpreter if there is no GPU."""
-    paths = [str(ROOT / "src"), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the processes already fill the cores

@@ -3,13 +3,12 @@
 import pathlib
 import tempfile
 
-import gpu_losses
-import gpu_rows
-import gpu_wheels
-from gpu_machine import GPU, seconds_until, share
-from gpu_measure import exact_result, measure, measure_floor
-from gpu_peers import PEERS
-from gpu_worker import Worker
+from benchmarks.gpu import losses, wheels
+from benchmarks.gpu import rows as gpu_rows
+from benchmarks.gpu.libraries import PEERS
+from benchmarks.gpu.machine import GPU, seconds_until, share
+from benchmarks.gpu.measure import exact_result, measure, measure_floor
+from benchmarks.gpu.worker import Worker
 
 
 def run(record, cases, deadline, peers_deadline, peers=PEERS):
@@ -30,7 +29,7 @@ def run(record, cases, deadline, peers_deadline, peers=PEERS):
     with tempfile.TemporaryDirectory() as root:
         for index, peer in enumerate(peers):
             # An equal share of what is left, so that one that hangs cannot starve the others.
-            later = sum(not gpu_wheels.lacking(each) for each in peers[index + 1 :])
+            later = sum(not wheels.lacking(each) for each in peers[index + 1 :])
             end = share(peers_deadline, 1 / (1 + later))
             _run_peer(record, peer, baselines, pathlib.Path(root), end)
     for title, rows in record.figures["cases"].items():
@@ -43,20 +42,20 @@ def _own_rows(worker, deadline, case, floor, exact):
         measured = worker.call(deadline, measure, case, loss, as_graph)
         return gpu_rows.against_float32(measured, floor, exact, rounded)
 
-    first = row(gpu_losses.ours)
+    first = row(losses.ours)
     yield "shardloss", first | ({"goal": case.goal} if case.goal and "over_floor" in first else {})
     if GPU:
         other = "as called" if case.shard else "replayed"
-        yield f"shardloss, {other}", row(gpu_losses.ours, as_graph=not case.shard)
+        yield f"shardloss, {other}", row(losses.ours, as_graph=not case.shard)
     if case.loss == "cross_entropy":  # no other loss works in place
         name = "shardloss, unfused in place" if case.fused else "shardloss, in place"
-        yield name, row(gpu_losses.ours_in_place, rounded=case.fused)
+        yield name, row(losses.ours_in_place, rounded=case.fused)
 
 
 def _run_peer(record, peer, baselines, root, deadline):
     cases = list(filter(peer.serves, baselines))
-    absent = cases and gpu_wheels.install(peer, root, seconds_until(deadline))
-    sites = [gpu_wheels.site_of(module, root) for module in peer.modules]
+    absent = cases and wheels.install(peer, root, seconds_until(deadline))
+    sites = [wheels.site_of(module, root) for module in peer.modules]
     with Worker(record.log_path, sites) as worker:
         for case in cases:
             measured = absent or worker.call(deadline, measure, case, peer.loss)

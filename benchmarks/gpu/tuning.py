@@ -10,13 +10,13 @@ import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import gpu_cases
-import gpu_losses
-import gpu_rows
-from gpu_machine import share
-from gpu_measure import measure, measure_floor
-from gpu_rows import DEFAULT, DEFAULT_AGAIN, best
-from gpu_worker import Worker
+from benchmarks.gpu import cases as gpu_cases
+from benchmarks.gpu import losses
+from benchmarks.gpu import rows as gpu_rows
+from benchmarks.gpu.machine import share
+from benchmarks.gpu.measure import measure, measure_floor
+from benchmarks.gpu.rows import DEFAULT, DEFAULT_AGAIN, best
+from benchmarks.gpu.worker import Worker
 
 # Against the default's result. Another order of summing may round a bf16 gradient the other way.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 2**-7
@@ -156,7 +156,7 @@ def _compare(record, comparison, workers, deadline):
 def _measure(case, candidate):
     for name, value in candidate.constants.items():
         _set_constant(name, value)
-    loss = functools.partial(gpu_losses.ours, backend=candidate.backend, **candidate.layer_options)
+    loss = functools.partial(losses.ours, backend=candidate.backend, **candidate.layer_options)
     return measure(case, loss, case.shard)  # as called, a shard's time would be Python's
 
 

@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import gpu_losses
-import peers
 import torch
+
+from benchmarks import peers
+from benchmarks.gpu import losses
 
 
 class Peer(NamedTuple):
     name: str
-    modules: list  # that it needs, as named in gpu_wheels
+    modules: list  # that it needs, as named in `wheels`
     serves: Callable  # takes a case
     loss: Callable  # takes a case and its inputs
 
@@ -75,19 +76,19 @@ def _torch_compile(case, inputs):
 @functools.cache
 def _compiled_eager(case):
     torch.compiler.reset()  # it allows a function only eight shapes
-    return torch.compile(gpu_losses.eager, dynamic=False, fullgraph=True)
+    return torch.compile(losses.eager, dynamic=False, fullgraph=True)
 
 
 # Time that one leaves goes to the rest, so those that compile longest come last.
 PEERS = [
-    Peer("eager", [], lambda case: True, gpu_losses.eager),
+    Peer("eager", [], lambda case: True, losses.eager),
     Peer(
         "Liger-Kernel",
         ["liger_kernel"],
         lambda case: case.loss == "cross_entropy" or (case.loss == "forward_kl" and case.fused),
         _liger,
     ),
-    Peer("TRL", ["trl"], lambda case: case.loss in gpu_losses.LOGPROBS[1:], _trl),
+    Peer("TRL", ["trl"], lambda case: case.loss in losses.LOGPROBS[1:], _trl),
     Peer(
         "cut-cross-entropy, exact",
         ["cut_cross_entropy"],

@@ -6,14 +6,14 @@ import statistics
 import subprocess
 import sys
 
-import cpu_stored
-import peers
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import shardloss as sl
+from benchmarks import peers
+from benchmarks.cpu import stored
 
 SHAPES = ((32, 10), (256, 1000))
 FEATURES = 64
@@ -43,10 +43,10 @@ def _options(report):
 
 def one_process(report):
     for tokens, classes in SHAPES:
-        logits, target = cpu_stored.inputs(tokens, classes)
+        logits, target = stored.inputs(tokens, classes)
         some = target.masked_fill(torch.arange(tokens) % 3 == 0, -100)
         layer = [torch.randn(rows, FEATURES, requires_grad=True) for rows in (tokens, classes)]
-        extras = cpu_stored.policy_extras(logits, target)
+        extras = stored.policy_extras(logits, target)
         weighted = (logits, some, torch.rand(classes))
         smoothed = [
             functools.partial(loss, label_smoothing=0.1)
@@ -57,8 +57,8 @@ def one_process(report):
             "weights and ignored targets": (F.cross_entropy, sl.cross_entropy, *weighted),
             "label smoothing": (*smoothed, logits, target),
             "nll_loss": (F.nll_loss, sl.nll_loss, logits, target),
-            "token_stats": (peers.stats_sum, cpu_stored.stats_sum, logits, target),
-            "token_loss": (peers.policy_loss, cpu_stored.policy_loss, logits, target, *extras),
+            "token_stats": (peers.stats_sum, stored.stats_sum, logits, target),
+            "token_loss": (peers.policy_loss, stored.policy_loss, logits, target, *extras),
             "distillation_loss": (peers.forward_kl, sl.distillation_loss, logits, -logits.detach()),
             "linear_cross_entropy": (
                 peers.linear_cross_entropy,
@@ -72,7 +72,7 @@ def one_process(report):
             for name, (eager, ours, *arguments) in losses.items()
             for way, loss in (("eager", eager), ("shardloss", ours))
         }
-        title = f"small inputs, {cpu_stored.describe(logits)}"
+        title = f"small inputs, {stored.describe(logits)}"
         times = report.table(title, cases, **_options(report))
         if (tokens, classes) == SHAPES[0]:  # where the time is all Python's
             ratio = times["shardloss, cross_entropy"] / times["eager, cross_entropy"]
@@ -87,7 +87,7 @@ def _patched(report):
     mesh = init_device_mesh("cpu", (2,))
     for shape in SHAPES:
         for dim, kind in enumerate(("batch", "class")):
-            whole, target = cpu_stored.inputs(*shape)
+            whole, target = stored.inputs(*shape)
             logits = distribute_tensor(whole, mesh, [Shard(dim)])
             target = distribute_tensor(target, mesh, [Replicate() if dim else Shard(0)])
             targets = {"cross_entropy": target, "nll_loss": target, "mse_loss": -logits.detach()}
@@ -97,7 +97,7 @@ def _patched(report):
                 for way in ("stock DTensor", "shardloss")
             }
             times = report.table(
-                f"patch() on two {kind} shards, {cpu_stored.describe(logits)}",
+                f"patch() on two {kind} shards, {stored.describe(logits)}",
                 cases,
                 before=lambda name: sl.patch() if name.startswith("shardloss") else sl.unpatch(),
                 **_options(report),

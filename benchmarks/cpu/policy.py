@@ -1,13 +1,13 @@
 """What RL and distillation trainers ask of a head: kept sets, log-probabilities and the top k."""
 
-import cpu_fused
-import peers
 import torch
-from measure import step, with_peak_memory
 
 import shardloss as sl
+from benchmarks import peers
+from benchmarks.cpu import fused as cpu_fused
+from benchmarks.cpu.measure import step, with_peak_memory
 
-SAVE_LOGITS = 64
+SUPPORT = 64
 
 
 def _objective(logprob):
@@ -35,7 +35,7 @@ def log_probabilities(report):
     sizes = cpu_fused.shape(report)
     hidden, weight, target = trained = cpu_fused.inputs(*sizes)
     frozen = hidden, weight.detach(), target
-    support = sl.top_k(sl.LinearLogits(hidden, weight), SAVE_LOGITS).indices
+    support = sl.top_k(sl.LinearLogits(hidden, weight), SUPPORT).indices
     kept = hidden, weight, support[:, 1].clone()
     cases = {
         "shardloss, all classes": _ours(*trained),
@@ -51,7 +51,7 @@ def log_probabilities(report):
         cases[f"TRL, {name}"] = _trl(*operands, **options)
     times = report.table(f"token_stats, fused, {cpu_fused.describe(*sizes)}", cases, rounds=5)
     ratio = times["shardloss, all classes"] / times["shardloss, kept set"]
-    report.target(f"a kept set of {SAVE_LOGITS}, speed-up over all classes", ratio, least=10)
+    report.target(f"a kept set of {SUPPORT}, speed-up over all classes", ratio, least=10)
     for name, (*_, least) in pairs.items():
         if f"TRL, {name}" in times:
             ratio = times[f"TRL, {name}"] / times[f"shardloss, {name}"]
@@ -64,14 +64,14 @@ def top_k(report):
     logits = hidden @ weight.T
     cases = {
         "floor: one matmul": lambda: torch.mm(hidden, weight.T, out=logits),
-        "shardloss, fused": lambda: sl.top_k(sl.LinearLogits(hidden, weight), SAVE_LOGITS),
-        "log_softmax and topk, stored": lambda: logits.log_softmax(-1).topk(SAVE_LOGITS),
-        "shardloss, stored": lambda: sl.top_k(logits, SAVE_LOGITS),
+        "shardloss, fused": lambda: sl.top_k(sl.LinearLogits(hidden, weight), SUPPORT),
+        "log_softmax and topk, stored": lambda: logits.log_softmax(-1).topk(SUPPORT),
+        "shardloss, stored": lambda: sl.top_k(logits, SUPPORT),
     }
-    title = f"top_k, k = {SAVE_LOGITS}, {cpu_fused.describe(tokens, features, classes)}"
+    title = f"top_k, k = {SUPPORT}, {cpu_fused.describe(tokens, features, classes)}"
     floor, fused, eager, stored = report.table(title, cases).values()
     report.target("fused, over the matmul", fused / floor, most=1.25)
     report.target("stored, speed-up over eager", eager / stored, least=2)
     many = sl.LinearLogits(*cpu_fused.inputs(20 * tokens, 64, classes)[:2])
-    peak = with_peak_memory(lambda: sl.top_k(many, SAVE_LOGITS))[1]
+    peak = with_peak_memory(lambda: sl.top_k(many, SUPPORT))[1]
     report.target(f"memory, fused, at {20 * tokens} tokens", peak, most=300, unit="MiB")

@@ -1,12 +1,12 @@
 """Losses from hidden states, in one process."""
 
-import peers
 import torch
 import torch.nn.functional as F
-from cpu_stored import policy_extras, policy_loss
-from measure import step, with_peak_memory
 
 import shardloss as sl
+from benchmarks import peers
+from benchmarks.cpu.measure import step, with_peak_memory
+from benchmarks.cpu.stored import policy_extras, policy_loss
 
 
 def shape(report):

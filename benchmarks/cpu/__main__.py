@@ -14,34 +14,30 @@ import platform
 import sys
 import time
 
-import cpu_fused
-import cpu_policy
-import cpu_sharded
-import cpu_small
-import cpu_stored
-import cpu_transformers
 import torch
-from report import Report
 
 import shardloss
+from benchmarks.cpu import fused, policy, sharded, small, stored
+from benchmarks.cpu import models as cpu_transformers
+from benchmarks.cpu.report import Report
 
 SECTIONS = {
-    "stored": cpu_stored.cross_entropy,
-    "sharded": cpu_sharded.class_shards,
-    "fused": cpu_fused.cross_entropy,
+    "stored": stored.cross_entropy,
+    "sharded": sharded.class_shards,
+    "fused": fused.cross_entropy,
     "transformers": cpu_transformers.training_step,
     "transformers-no-dropout": cpu_transformers.step_without_dropout,
-    "post-training": cpu_stored.post_training,
-    "nll": cpu_stored.nll_loss,
-    "scaling": cpu_stored.scaling,
-    "fused-post-training": cpu_fused.post_training,
-    "log-probabilities": cpu_policy.log_probabilities,
-    "top-k": cpu_policy.top_k,
-    "fused-memory": cpu_fused.memory,
-    "fused-error": cpu_fused.error,
-    "small": cpu_small.one_process,
-    "small-patched": cpu_small.patched,
-    "import": cpu_small.import_time,
+    "post-training": stored.post_training,
+    "nll": stored.nll_loss,
+    "scaling": stored.scaling,
+    "fused-post-training": fused.post_training,
+    "log-probabilities": policy.log_probabilities,
+    "top-k": policy.top_k,
+    "fused-memory": fused.memory,
+    "fused-error": fused.error,
+    "small": small.one_process,
+    "small-patched": small.patched,
+    "import": small.import_time,
 }
 PACKAGES = ("torch", "numba", "numpy", "torchtitan", "transformers", "trl")
 
@@ -92,7 +88,7 @@ def main():
     if importlib.util.find_spec("matplotlib") is None:
         print("There is no plot, since matplotlib is not installed.")
     else:
-        from plot import draw
+        from benchmarks.cpu.plot import draw
 
         print(f"Drew {path}." if (path := draw(arguments.out)) else "These sections have no plot.")
     return bool(report.missed)

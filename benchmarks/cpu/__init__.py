@@ -1,0 +1,1 @@
+"""The CPU benchmark, which `scripts/benchmark` runs."""
