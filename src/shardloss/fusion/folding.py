@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
+from shardloss._records import tensors_in
 from shardloss.kernels.contract import compute_dtype
 from shardloss.linear.layer import Layer
 
@@ -40,7 +41,7 @@ class FoldedLogits(NamedTuple):
     `layer` is a function so that nothing is copied for logits that end up being computed.
     """
 
-    layer: Callable[[], Any]
+    layer: Callable[[], Layer]
     meta: Tensor  # has the shape, strides and dtype that the logits would have
     device: torch.device
     class_dim: int
@@ -50,11 +51,11 @@ class FoldedLogits(NamedTuple):
     placements: tuple[Placement, ...] | None = None  # if the logits are a DTensor too
     scaled_wide: bool = False  # whether the model applied a part of `scale` in float32
 
-    def then(self, change: Callable[[Any], Layer], **fields: Any) -> "FoldedLogits":
+    def then(self, change: Callable[[Layer], Layer], **fields: Any) -> "FoldedLogits":
         layer = self.layer
         return self._replace(layer=lambda: change(layer()), **fields)
 
-    def scaled_layer(self) -> Any:
+    def scaled_layer(self) -> Layer:
         """The layer whose logits, under a softcap of ``abs(cap)``, are these."""
         return _times(self.layer(), self.factor, self.scaled_wide)
 
@@ -63,7 +64,7 @@ class FoldedLogits(NamedTuple):
         """The slope of these logits at zero, over the layer's."""
         return self.scale * self.cap if self.cap else self.scale
 
-    def unscaled_layer(self) -> Any:
+    def unscaled_layer(self) -> Layer:
         """The layer whose logits, with `factor` replaced by its size, give these."""
         factor = self.factor
         sign = factor.detach().sign() if isinstance(factor, Tensor) else math.copysign(1, factor)
@@ -329,13 +330,9 @@ def _to_local(
     if all(placement.is_replicate() for placement in placements):
         return _full_tensor(folded, name, grad_placements=grad_placements)
     layer = folded.layer()
-    hidden, weight = layer.hidden, layer.weight
+    hidden, weight, *others = cast(list[DTensor], tensors_in(layer))
     by_class = [p == _BY_CLASS for p in placements]
-    splits = [
-        [p.is_shard() for p in x.placements]
-        for x in (weight, layer.bias, layer.adapter)
-        if x is not None
-    ]
+    splits = [[p.is_shard() for p in x.placements] for x in (weight, *others)]
     if grad_placements or any(split != by_class for split in splits):
         return None
 
@@ -344,7 +341,8 @@ def _to_local(
         pairs = zip(tensor.placements, other.placements, strict=True)
         return tensor.to_local(grad_placements=[Partial() if b.is_shard() else a for a, b in pairs])
 
-    layer = layer.by_class(lambda x: local(x, hidden))._replace(hidden=local(hidden, weight))
+    layer = layer.by_class(lambda x: local(cast(DTensor, x), hidden))
+    layer = layer._replace(hidden=local(hidden, weight))
     shard: Any = of_layer(layer)
     meta = shard.meta.to(folded.meta.dtype).movedim(-1, folded.class_dim)
     return folded._replace(layer=shard.layer, meta=meta, mesh=None, placements=None)

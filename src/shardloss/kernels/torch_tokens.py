@@ -113,9 +113,9 @@ def read_headers(messages: Tensor, known: Tensor | None) -> Tensor:
     )
     for kind, check in enumerate(checks):
         record = note(record, kind, *check, 0)
-    alike = messages[:, RECORD_SIZE + 3 : HEADER_SIZE]
-    same = alike.isclose(alike[0], ROUNDING, 0, equal_nan=True)
-    same[:, 0] = alike[:, 0] == alike[0, 0]
+    compared = messages[:, RECORD_SIZE + 3 : HEADER_SIZE]
+    same = compared.isclose(compared[0], ROUNDING, 0, equal_nan=True)
+    same[:, 0] = compared[:, 0] == compared[0, 0]
     differs = ~same.all(0)
     first = differs.tolist().index(True) if differs.is_cpu and differs.any() else 0
     return note(record, len(checks) + first, differs, differs, None, 0)

@@ -61,7 +61,8 @@ def _rule(arguments: spmd.Arguments) -> spmd.SetTypes:
     if not isinstance(first, Tensor) or is_dtensor(first):
         return lambda result: None  # bad input gets its own error; a DTensor has placements
     group = getattr(call.options.vocab, "group", None)
-    verdict = judge(list(_described(call, first.dim())), group and process_group("group", group))
+    group = None if group is None else process_group("group", group)
+    verdict = judge(list(_described(call, first.dim())), group)
     if call.objective is None:
         return lambda stats: map_tensors(stats, verdict.give_per_token)
     return result_rule(verdict, call.options.reduction, call.options.normalizer)

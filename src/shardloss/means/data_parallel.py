@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _private
 from shardloss._checks import check_choice
@@ -23,7 +24,10 @@ class DataRanks(NamedTuple):
     settled: bool = False  # as in `Reduction`
 
 
-def modules_of(model: Model, schedule: Any) -> list[nn.Module]:
+Group = dist.ProcessGroup | DeviceMesh | None
+
+
+def modules_of(model: Model, schedule: object) -> list[nn.Module]:
     """This rank's parts of the model: those given, or else the schedule's."""
     stages = [] if schedule is None else _private.pipeline_stages(schedule)
     if stages is None:
@@ -45,7 +49,7 @@ def _as_trained(module: nn.Module) -> nn.Module:
 
 
 def read_data_ranks(
-    model: Model, group: Any, grad_reduction: str | None, schedule: Any, local: bool
+    model: Model, group: Group, grad_reduction: str | None, schedule: object, local: bool
 ) -> DataRanks:
     """What the arguments and the wrappers say. Whether ranks are left over is not seen here."""
     if grad_reduction is not None:

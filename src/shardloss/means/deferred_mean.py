@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from shardloss._checks import is_dtensor
 from shardloss.kernels.torch_tokens import checksum
 from shardloss.means import graph, ledger
-from shardloss.means.data_parallel import Model, modules_of
+from shardloss.means.data_parallel import Group, Model, modules_of
 from shardloss.means.gradients import check_reachable, gradients_of
 from shardloss.means.step_mean import (
     CHECKSUMS,
@@ -59,10 +58,10 @@ class DeferredMean(StepMean):
         self,
         *,
         model: Model = None,
-        group: Any = None,
+        group: Group = None,
         grad_reduction: str | None = None,
         device: torch.device | str | None = None,
-        schedule: Any = None,
+        schedule: object = None,
         local: bool = False,
     ) -> None:
         device = device or default_device(model, schedule)
@@ -147,7 +146,7 @@ class DeferredMean(StepMean):
                 "once they have been reduced, and before the optimizer"
             )
             faults.raise_later(error, self._sums.device)
-        return [x.to_local() if is_dtensor(x) else x for x in found]  # type: ignore[attr-defined]
+        return [x.to_local() if is_dtensor(x) else x for x in found]
 
     def _factor(self) -> Tensor:
         return self._sums.new_full((), 1 / self._provisional)

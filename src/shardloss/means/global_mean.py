@@ -12,7 +12,7 @@ from shardloss._checks import as_integer, check_floats
 from shardloss.means import graph, ledger
 from shardloss.means.accumulation import Window, window_for
 from shardloss.means.counting import count_micro_batches
-from shardloss.means.data_parallel import Model, modules_of
+from shardloss.means.data_parallel import Group, Model, modules_of
 from shardloss.means.step_mean import (
     Counting,
     Scored,
@@ -75,11 +75,11 @@ class GlobalMean(StepMean):
         token_weight: Tensor | Iterable[Tensor] | None = None,
         ignore_index: int = -100,
         model: Model = None,
-        group: Any = None,
+        group: Group = None,
         grad_reduction: str | None = None,
         class_dim: int | None = None,
         device: torch.device | str | None = None,
-        schedule: Any = None,
+        schedule: object = None,
         local: bool = False,
     ) -> None:
         ignore_index = as_integer("ignore_index", ignore_index)

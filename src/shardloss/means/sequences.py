@@ -1,19 +1,17 @@
 """Sums and means of per-token values for each sequence, as DPO and GRPO need."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from shardloss._checks import as_integer, check_choice, check_floats, check_tensor, is_dtensor
-from shardloss.means.data_parallel import read_data_ranks
+from shardloss.means.data_parallel import Group, read_data_ranks
 from shardloss.sharding import spmd
 from shardloss.sharding.classes import ClassShard
 from shardloss.sharding.collectives import as_sum_of, process_group
 from shardloss.sharding.layout import Layout
 
 
-def _rule(arguments: dict[str, Any]) -> Any:
+def _rule(arguments: spmd.Arguments) -> spmd.SetTypes:
     from shardloss.sharding.spmd_rule import CLASSES, Argument, judge
 
     values, group = arguments["values"], arguments["group"]
@@ -35,7 +33,7 @@ def reduce_sequences(
     *,
     token_weight: Tensor | None = None,
     reduction: str = "sum",
-    group: Any = None,
+    group: Group = None,
     grad_reduction: str | None = None,
 ) -> Tensor:
     """The sum or mean of `values` over each sequence, also where sequences span ranks.
@@ -87,7 +85,7 @@ def reduce_sequences(
     return layout.token_result(result) if sequence_ids is None else layout.replicated_result(result)
 
 
-def _open(values: Any, group: Any, grad_reduction: str | None) -> tuple[Tensor, Layout, float]:
+def _open(values: Tensor, group: Group, grad_reduction: str | None) -> tuple[Tensor, Layout, float]:
     """A layout in which positions play the part of classes."""
     if is_dtensor(values):
         if group is not None or grad_reduction is not None:

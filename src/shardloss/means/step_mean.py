@@ -15,7 +15,7 @@ from shardloss import _frames, _private
 from shardloss._checks import is_dtensor
 from shardloss.kernels.token_contract import RECORD_SIZE
 from shardloss.means import graph, ledger, loops
-from shardloss.means.data_parallel import Model, modules_of, read_data_ranks
+from shardloss.means.data_parallel import Group, Model, modules_of, read_data_ranks
 from shardloss.means.watch import Watch
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axes, Axis, axes_of_group, usable_device
@@ -69,9 +69,9 @@ class StepMean(abc.ABC):
     def __init__(
         self,
         model: Model,
-        group: Any,
+        group: Group,
         grad_reduction: str | None,
-        schedule: Any,
+        schedule: object,
         device: torch.device | str,
         local: bool,
     ) -> None:
@@ -94,7 +94,7 @@ class StepMean(abc.ABC):
         parameters = [x for part in modules_of(model, self._schedule) for x in part.parameters()]
         self._made_at, self._watch = next(_clock), self._new_watch(parameters)
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict[str, Any]:
         return {k: x for k, x in vars(self).items() if k not in ("_watch", "_use", "_window")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -292,19 +292,19 @@ def is_one_in(parts: int, share: Tensor) -> Tensor:
     return close(share * parts, torch.ones_like(share)) & (parts > 1)
 
 
-def device_of(model: Model, schedule: Any) -> torch.device | None:
+def device_of(model: Model, schedule: object) -> torch.device | None:
     """Where the model computes; with FSDP's CPU offload that is not where its parameters lie."""
     for module in modules_of(model, schedule):
         if isinstance(device := getattr(module, "compute_device", None), torch.device):  # FSDP1's
             return device
         for parameter in module.parameters():
             if is_dtensor(parameter):
-                return torch.device(parameter.device_mesh.device_type)  # type: ignore[attr-defined]
+                return torch.device(parameter.device_mesh.device_type)
             return parameter.device
     return None
 
 
-def default_device(model: Model, schedule: Any) -> torch.device:
+def default_device(model: Model, schedule: object) -> torch.device:
     return device_of(model, schedule) or _accelerator_or_cpu()
 
 

@@ -69,7 +69,7 @@ class Weighing:
         """Call it after the step's last backward, and before clipping."""
         if (factor := self.correction()) is not None:
             for gradient in gradients_of(modules, parameters)[0]:
-                local = gradient.to_local() if is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
+                local = gradient.to_local() if is_dtensor(gradient) else gradient
                 local.mul_(factor.to(local.device))
 
     def finish(self) -> Tensor | None:

@@ -32,7 +32,7 @@ def separate_from_other_graphs(dtensor: Any) -> None:
     _private.after_each_compilation(_remove_tags)
 
 
-def _remove_tags(_: Any) -> None:
+def _remove_tags(_: object) -> None:
     config = torch.compiler.config
     if _MARK in config.cache_key_tag:
         config.cache_key_tag = config.cache_key_tag.partition(_MARK)[0]

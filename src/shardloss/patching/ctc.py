@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardloss import _private
+from shardloss._autograd import Context
 from shardloss._derivatives import refuse_double_backward
 from shardloss._ops import define
 from shardloss.sharding.layout import whole
@@ -45,13 +46,23 @@ class _Traceable(torch.autograd.Function):
     """torch's op saves a tensor whose size depends on the lengths, and so cannot be traced."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        losses, gradient = _losses_and_gradient(*arguments)
+    def forward(
+        ctx: Context[None],
+        log_probs: Tensor,
+        targets: Tensor,
+        frames: Tensor,
+        labels: Tensor,
+        blank: int,
+        zero_infinity: bool,
+    ) -> Tensor:
+        losses, gradient = _losses_and_gradient(
+            log_probs, targets, frames, labels, blank, zero_infinity
+        )
         ctx.save_for_backward(gradient)
         return losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context[None], grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward(grad)
         return ctx.saved_tensors[0] * grad.unsqueeze(-1), *[None] * 5
 

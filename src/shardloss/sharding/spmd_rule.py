@@ -5,34 +5,38 @@ result is invariant. On any other axis, no class dimension is sharded, and eithe
 arguments are sharded alike or none is.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import spmd_types as spmd
+import torch.distributed as dist
 from spmd_types import runtime
 from torch import Tensor
 
 from shardloss import _private
 
 CLASSES = "classes"
+_Axis = Hashable  # of the mesh
+_Type = object  # one of spmd_types' R, I, V and P
+_Dim = int | str | None
 
 
 class Argument(NamedTuple):
     name: str
     tensor: Tensor
-    dims: tuple[int | str | None, ...]  # each a token dimension's number, CLASSES, or neither
+    dims: tuple[_Dim, ...]  # each a token dimension's number, CLASSES, or neither
     per_token: bool
     partial_gradient: bool = False  # over the vocab's axis
 
 
 class Verdict(NamedTuple):
-    types: dict[Any, Any]  # of a per-token result
-    token_dims: dict[int, tuple[Any, ...]]  # the axes that are known to split each
+    types: dict[_Axis, _Type]  # of a per-token result
+    token_dims: dict[int, tuple[_Axis, ...]]  # the axes that are known to split each
 
     def give_per_token(self, result: Tensor) -> None:
         entries = [self.token_dims.get(dim) for dim in range(result.dim())]
-        entries = [entry[0] if entry and len(entry) == 1 else entry for entry in entries]
-        spec = spmd.PartitionSpec(*entries) if self.token_dims else None
+        axes = [entry[0] if entry and len(entry) == 1 else entry for entry in entries]
+        spec = spmd.PartitionSpec(*axes) if self.token_dims else None
         spmd.assert_type(result, self.types, partition_spec=spec)
 
     def give_sum(self, result: Tensor) -> None:
@@ -49,7 +53,7 @@ class Verdict(NamedTuple):
             )
 
 
-def judge(arguments: Sequence[Argument], vocab_group: Any) -> Verdict:
+def judge(arguments: Sequence[Argument], vocab_group: dist.ProcessGroup | None) -> Verdict:
     """The types of the result, or a `SpmdTypeError`."""
     axes = dict.fromkeys(axis for x in arguments for axis in spmd.get_local_type(x.tensor))
     vocab_axis = None
@@ -73,7 +77,7 @@ def judge(arguments: Sequence[Argument], vocab_group: Any) -> Verdict:
     return Verdict(types, _token_dims(arguments))
 
 
-def _on_vocab_axis(typed: Sequence[tuple[Argument, Any]], axis: Any) -> Any:
+def _on_vocab_axis(typed: Sequence[tuple[Argument, _Type]], axis: _Axis) -> _Type:
     for argument, type_ in typed:
         if CLASSES in argument.dims:
             if type_ is not spmd.V or _split(argument, axis) not in (CLASSES, _UNKNOWN):
@@ -88,7 +92,7 @@ def _on_vocab_axis(typed: Sequence[tuple[Argument, Any]], axis: Any) -> Any:
     return spmd.I
 
 
-def _on_other_axis(typed: Sequence[tuple[Argument, Any]], axis: Any) -> Any:
+def _on_other_axis(typed: Sequence[tuple[Argument, _Type]], axis: _Axis) -> _Type:
     varying = [argument for argument, type_ in typed if type_ is spmd.V]
     for argument in varying:
         split = _split(argument, axis)
@@ -107,9 +111,9 @@ def _on_other_axis(typed: Sequence[tuple[Argument, Any]], axis: Any) -> Any:
     return result
 
 
-def _token_dims(arguments: Sequence[Argument]) -> dict[int, tuple[Any, ...]]:
+def _token_dims(arguments: Sequence[Argument]) -> dict[int, tuple[_Axis, ...]]:
     """Per-token arguments must split each token dimension over the same axes, in the same order."""
-    agreed: dict[int, tuple[Any, ...]] = {}
+    agreed: dict[int, tuple[_Axis, ...]] = {}
     first = None
     for argument in arguments:
         entries = _entries(argument)
@@ -127,7 +131,7 @@ def _token_dims(arguments: Sequence[Argument]) -> dict[int, tuple[Any, ...]]:
 _UNKNOWN = "unknown"
 
 
-def _entries(argument: Argument) -> list[tuple[Any, tuple[Any, ...]]]:
+def _entries(argument: Argument) -> list[tuple[_Dim, tuple[_Axis, ...]]]:
     spec = runtime.get_partition_spec(argument.tensor) or ()
     return [
         (dim, entry if isinstance(entry, tuple) else (entry,))
@@ -136,10 +140,10 @@ def _entries(argument: Argument) -> list[tuple[Any, tuple[Any, ...]]]:
     ]
 
 
-def _split(argument: Argument, axis: Any) -> Any:
+def _split(argument: Argument, axis: _Axis) -> _Dim:
     """Which dimension `axis` shards. Local checking may only know that the tensor varies."""
     return next((dim for dim, axes in _entries(argument) if axis in axes), _UNKNOWN)
 
 
-def _refuse(argument: Argument, axis: Any, reason: str) -> None:
+def _refuse(argument: Argument, axis: _Axis, reason: str) -> None:
     raise spmd.SpmdTypeError(f"on mesh axis {axis}, {argument.name} {reason}")

@@ -10,11 +10,11 @@ import hashlib
 import pathlib
 import pickle
 from collections.abc import Callable
-from typing import Any
 
 import llvmlite
 import numba
-from numba.core import caching, serialize
+from numba.core import base, caching, compiler, serialize
+from numba.core.codegen import Codegen
 
 from shardloss._version import __version__
 from shardloss.kernels import contract
@@ -38,12 +38,12 @@ except OSError:
 class DiskCache(caching.NullCache):
     """Raises RuntimeError if the sources cannot be read, or no cache directory is writable."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         if _ORIGIN is None:
             raise RuntimeError("the kernels' sources cannot be read")
         self._origin, self._format = _ORIGIN, caching.CompileResultCacheImpl(function)
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: object, context: base.BaseContext) -> object:
         context.refresh()
         try:
             entry = self._file(signature, context.codegen()).read_bytes()
@@ -54,7 +54,7 @@ class DiskCache(caching.NullCache):
             return None
         return self._format.rebuild(context, pickle.loads(code))
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
+    def save_overload(self, signature: object, compiled: compiler.CompileResult) -> None:
         if self._format.check_cachable(compiled):
             code = serialize.dumps(self._format.reduce(compiled))
             with contextlib.suppress(OSError):
@@ -64,7 +64,7 @@ class DiskCache(caching.NullCache):
     def _checksum(self, code: bytes) -> bytes:
         return hashlib.sha256(self._origin + code).digest()
 
-    def _file(self, signature: Any, codegen: Any) -> pathlib.Path:
+    def _file(self, signature: object, codegen: Codegen) -> pathlib.Path:
         """Hosts with different CPUs may share a disk."""
         variant = hashlib.sha256(repr((signature, codegen.magic_tuple())).encode()).hexdigest()
         name = f"{self._format.filename_base}.{variant[:16]}.nbc"

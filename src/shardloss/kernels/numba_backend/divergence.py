@@ -1,7 +1,5 @@
 """The kernels for two distributions, for rows ``begin`` to ``end``."""
 
-from typing import Any
-
 from shardloss.kernels.numba_backend.elementary import exp, log_blend
 from shardloss.kernels.numba_backend.jit import inlined, kernel
 from shardloss.kernels.numba_backend.lanes import (
@@ -26,16 +24,19 @@ from shardloss.kernels.numba_backend.rows import (
     scale_of,
     through_cap,
 )
+from shardloss.kernels.numba_backend.values import Flags, Floats, Lanes, Number
 
 
 @inlined
-def _log_probability(shard: Shard, i: int, column: int, peak: Any, log_sum: Any) -> Any:
+def _log_probability(
+    shard: Shard, i: int, column: int, peak: Number, log_sum: Number
+) -> tuple[Lanes, Lanes]:
     unit, y = capped(load(row_of(shard.values, i), column, shard.width - column), shard.softcap)
     return unit, fma(y - peak, scale_of(shard, i), -log_sum)
 
 
 @inlined
-def _over_mixture(logp: Any, logq: Any, beta: float) -> Any:
+def _over_mixture(logp: Lanes, logq: Lanes, beta: float) -> tuple[Lanes, Lanes]:
     """``log(p / m)`` and ``log(q / m)``. Where neither side has probability, nothing uses them.
 
     They come from the gap between the sides, so they stay precise as the student converges.
@@ -52,9 +53,15 @@ def _over_mixture(logp: Any, logq: Any, beta: float) -> Any:
 
 @kernel
 def divergence_terms(
-    begin: int, end: int, student: Shard, teacher: Shard, norms: Any, scored: Any, beta: float,
-    terms: Any,
-) -> None:  # fmt: skip
+    begin: int,
+    end: int,
+    student: Shard,
+    teacher: Shard,
+    norms: Floats,
+    scored: Flags,
+    beta: float,
+    terms: Floats,
+) -> None:
     width = student.width
     for i in range(begin, end):
         if len(scored) and not scored[i]:
@@ -83,7 +90,7 @@ def divergence_grad(
     end: int,
     student: Shard,
     teacher: Shard,
-    numbers: Any,
+    numbers: Floats,
     beta: float,
     gradient: Matrix,
 ) -> None:

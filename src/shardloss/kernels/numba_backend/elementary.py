@@ -4,7 +4,6 @@ All three pass NaN through, and are good to a few float32 ulps. The polynomials 
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from shardloss.kernels.numba_backend.lanes import (
     low_bits_as_exponent,
     nearest_exponent,
 )
+from shardloss.kernels.numba_backend.values import Lanes, Number
 
 LN2 = math.log(2)
 LOG2E = 1 / LN2
@@ -27,7 +27,7 @@ _SMALLEST = 2.0**-126
 
 
 @inlined
-def _split(x: Any, rate: Any, offset: float) -> Any:
+def _split(x: Lanes, rate: Number, offset: float) -> tuple[Lanes, Lanes]:
     """``x * rate - offset`` as ``2**n`` and a fraction. Underflow gives exactly 0."""
     x = larger((offset - 127.0) / rate, x)
     shifted = fma(x, rate, _ROUND - offset)
@@ -35,7 +35,7 @@ def _split(x: Any, rate: Any, offset: float) -> Any:
 
 
 @inlined
-def exp2_factors(x: Any, rate: Any, offset: float, times: Any) -> Any:
+def exp2_factors(x: Lanes, rate: Number, offset: float, times: Number) -> tuple[Lanes, Lanes]:
     """Two factors of ``times * 2**(x * rate - offset)``, for a power under 128.
 
     `rate` is a positive number and `offset` a whole one. The loops that use this are bound by
@@ -48,7 +48,7 @@ def exp2_factors(x: Any, rate: Any, offset: float, times: Any) -> Any:
 
 
 @inlined
-def centring(centre: Any, rate: Any) -> Any:
+def centring(centre: Number, rate: Number) -> tuple[float, float, bool | np.bool_]:
     """The `offset` and `times` that stand for ``x - centre``, and whether there are any.
 
     This keeps its precision only on a CPU whose `fma` rounds once, after it subtracts.
@@ -61,18 +61,18 @@ def centring(centre: Any, rate: Any) -> Any:
 
 
 @inlined
-def exp2(x: Any, rate: Any, times: Any) -> Any:
+def exp2(x: Lanes, rate: Number, times: Number) -> Lanes:
     power, series = exp2_factors(x, rate, 0.0, times)
     return power * series
 
 
 @inlined
-def exp(x: Any) -> Any:
+def exp(x: Lanes) -> Lanes:
     return exp2(x, LOG2E, 1.0)
 
 
 @inlined
-def _exp2_and_less_one(x: Any, rate: float) -> Any:
+def _exp2_and_less_one(x: Lanes, rate: float) -> tuple[Lanes, Lanes]:
     """``2**(x * rate)``, and that less 1, formed without cancellation."""
     power, f = _split(x, rate, 0.0)
     series = fma(fma(fma(f, 1.54035127e-4, 1.33907356e-3), f, 9.61823749e-3), f, 5.55035743e-2)
@@ -81,14 +81,14 @@ def _exp2_and_less_one(x: Any, rate: float) -> Any:
 
 
 @inlined
-def tanh(x: Any) -> Any:
+def tanh(x: Lanes) -> Lanes:
     # Through exp(-2|x|) - 1, since softcaps mostly see small x.
     expm1 = _exp2_and_less_one(copysign(x, -1.0), 2 * LOG2E)[1]
     return copysign(expm1 / (expm1 + 2.0), x)
 
 
 @inlined
-def log_blend(x: Any, share: Any, rest: Any) -> Any:
+def log_blend(x: Lanes, share: Lanes, rest: Lanes) -> Lanes:
     """``log(share * exp(x) + rest)``, for ``x <= 0`` and positive weights that add up to 1."""
     power, less_one = _exp2_and_less_one(x, LOG2E)
     blend = larger(_SMALLEST, fma(power, share, rest))

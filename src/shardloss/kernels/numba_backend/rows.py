@@ -4,9 +4,10 @@ Matrices cross as addresses, with their dtype and options as plain values. So ea
 once, whatever the dtype and options, and no tensor has to be exported to NumPy.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from shardloss.kernels.numba_backend.elementary import tanh
 from shardloss.kernels.numba_backend.jit import inlined
@@ -19,6 +20,7 @@ from shardloss.kernels.numba_backend.lanes import (
     splat,
     store,
 )
+from shardloss.kernels.numba_backend.values import Lanes, Number, Row
 
 # float32 lanes are added into a float64 this often, so that the error does not grow with the row.
 SEGMENT = 2048
@@ -39,7 +41,7 @@ class Shard(NamedTuple):
     start: int
     width: int
     softcap: float  # 0 for none
-    scale: Any  # float32[rows], or empty
+    scale: npt.NDArray[np.generic]  # float32 for each row, or empty
 
 
 class Weights(NamedTuple):
@@ -53,22 +55,22 @@ class Weights(NamedTuple):
 
 
 @inlined
-def row_of(matrix: Matrix, i: int) -> Any:
+def row_of(matrix: Matrix, i: int) -> Row:
     return matrix.address + i * matrix.row_bytes, matrix.storage
 
 
 @inlined
-def item_bytes_of(row: Any) -> int:
+def item_bytes_of(row: Row) -> int:
     return 4 if row[1] == FLOAT32 else 2
 
 
 @inlined
-def scale_of(shard: Shard, i: int) -> Any:
+def scale_of(shard: Shard, i: int) -> Number:
     return shard.scale[i] if len(shard.scale) else np.float32(1)
 
 
 @inlined
-def capped(x: Any, softcap: float) -> Any:
+def capped(x: Lanes, softcap: float) -> tuple[Lanes, Lanes]:
     """``y / softcap`` and ``y``. Kernels subtract ``y``, so every caller must get the same bits."""
     if softcap == 0:
         return x, x
@@ -77,12 +79,12 @@ def capped(x: Any, softcap: float) -> Any:
 
 
 @inlined
-def through_cap(dz: Any, unit: Any, softcap: float) -> Any:
+def through_cap(dz: Lanes, unit: Lanes, softcap: float) -> Lanes:
     return dz if softcap == 0 else dz * fma(0.0 - unit, unit, 1.0)
 
 
 @inlined
-def soft_targets(weights: Weights, i: int, column: int, count: int) -> Any:
+def soft_targets(weights: Weights, i: int, column: int, count: int) -> Lanes:
     r = splat(weights.uniform)
     if weights.probs.address:
         r = fma(load(row_of(weights.probs, i), column, count), weights.confidence, r)
@@ -98,6 +100,6 @@ def prefetch(address: int, size: int) -> None:
 
 
 @inlined
-def fill_zero(row: Any, start: int, stop: int) -> None:
+def fill_zero(row: Row, start: int, stop: int) -> None:
     for column in range(start, stop, LANES):
         store(row, column, stop - column, splat(0.0))

@@ -1,7 +1,6 @@
 """The statistics and gradient kernels, for rows ``begin`` to ``end``."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -40,18 +39,21 @@ from shardloss.kernels.numba_backend.rows import (
     soft_targets,
     through_cap,
 )
+from shardloss.kernels.numba_backend.values import Flags, Floats, Ints, Number, Row
 
 _NEGATIVE_INFINITY = np.float32(-np.inf)
+_Terms = tuple[int, Number, Number, Number, Number, Number]
+_Numbers = tuple[Number, Number, Number, Number, Number]
 
 
 @inlined
-def _paired_until(row: Any, start: int, stop: int) -> int:
+def _paired_until(row: Row, start: int, stop: int) -> int:
     """The end of the columns that can be taken in pairs."""
     return stop - (stop - start) % (2 * LANES) if row[1] == BFLOAT16 else start
 
 
 @inlined
-def _find_peak(row: Any, width: int) -> Any:
+def _find_peak(row: Row, width: int) -> tuple[Number, int]:
     """The largest number in the row, NaN aside, and its lowest column."""
     peak, best_segment = _NEGATIVE_INFINITY, 0
     for segment in range(0, width, SEGMENT):
@@ -77,9 +79,15 @@ def _find_peak(row: Any, width: int) -> Any:
 
 @inlined
 def _sum_exponentials(
-    row: Any, start: int, stop: int, ahead: int, centre: Any, slope: Any, softcap: float,
+    row: Row,
+    start: int,
+    stop: int,
+    ahead: int,
+    centre: Number,
+    slope: Number,
+    softcap: float,
     entropy: bool,
-) -> Any:  # fmt: skip
+) -> tuple[float, float]:
     """The sums of ``e = 2**(d * slope)`` and of ``e * d``, where ``d = y - centre``."""
     rest = moment = 0.0
     item_bytes = item_bytes_of(row)
@@ -113,7 +121,9 @@ def _sum_exponentials(
 
 
 @inlined
-def _scan(row: Any, width: int, ahead: int, scale: Any, softcap: float, entropy: bool) -> Any:
+def _scan(
+    row: Row, width: int, ahead: int, scale: Number, softcap: float, entropy: bool
+) -> tuple[Number, Number, int, Number, Number]:
     peak, top = _find_peak(row, width)
     if width:
         peak = first(capped(splat(peak), softcap)[1])  # the cap is monotonic
@@ -126,7 +136,9 @@ def _scan(row: Any, width: int, ahead: int, scale: Any, softcap: float, entropy:
 
 
 @inlined
-def _sum_squares(row: Any, width: int, top: int, centre: Any, scale: Any, softcap: float) -> Any:
+def _sum_squares(
+    row: Row, width: int, top: int, centre: Number, scale: Number, softcap: float
+) -> float:
     """A second sweep, of a row that is in cache by now."""
     squares, slope = 0.0, 2 * scale * LOG2E
     for start, stop in ((0, top), (top + 1, width)):
@@ -135,7 +147,7 @@ def _sum_squares(row: Any, width: int, top: int, centre: Any, scale: Any, softca
 
 
 @inlined
-def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
+def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Number) -> tuple[float, float]:
     row, width = row_of(shard.values, i), shard.width
     soft = mass = 0.0
     for segment in range(0, width, SEGMENT):
@@ -153,10 +165,21 @@ def _soft_sums(shard: Shard, weights: Weights, i: int, centre: Any) -> Any:
 
 @kernel
 def row_stats(
-    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, scored: Any, peaks: Any,
-    rests: Any, picked: Any, moments: Any, soft_sums: Any, soft_masses: Any, squares: Any,
-    argmax: Any,
-) -> None:  # fmt: skip
+    begin: int,
+    end: int,
+    shard: Shard,
+    weights: Weights,
+    targets: Ints,
+    scored: Flags,
+    peaks: Floats,
+    rests: Floats,
+    picked: Floats,
+    moments: Floats,
+    soft_sums: Floats,
+    soft_masses: Floats,
+    squares: Floats,
+    argmax: Ints,
+) -> None:
     """Here and below, an empty array stands for None."""
     width, softcap, entropy = shard.width, shard.softcap, len(moments) > 0
     for i in range(begin, end):
@@ -192,7 +215,9 @@ def row_stats(
 
 
 @inlined
-def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor: Any) -> None:
+def _write_softmax(
+    row: Row, out: Row, width: int, peak: Number, slope: Number, factor: Number
+) -> None:
     """The whole gradient, targets aside, when there is no softcap, entropy or soft term."""
     whole = width - width % LANES
     item_bytes = item_bytes_of(row)
@@ -215,9 +240,15 @@ def _write_softmax(row: Any, out: Any, width: int, peak: Any, slope: Any, factor
 
 @inlined
 def _write_any(
-    row: Any, out: Any, weights: Weights, i: int, terms: Any, softcap: float, entropy: bool,
+    row: Row,
+    out: Row,
+    weights: Weights,
+    i: int,
+    terms: _Terms,
+    softcap: float,
+    entropy: bool,
     soft: bool,
-) -> None:  # fmt: skip
+) -> None:
     """The whole gradient, targets aside."""
     width, peak, slope, constant, linear, on_soft = terms
     item_bytes = item_bytes_of(row)
@@ -234,8 +265,14 @@ def _write_any(
 
 @inlined
 def _target_gradient(
-    shard: Shard, weights: Weights, i: int, column: int, own: float, others: float, numbers: Any
-) -> Any:
+    shard: Shard,
+    weights: Weights,
+    i: int,
+    column: int,
+    own: float,
+    others: float,
+    numbers: _Numbers,
+) -> Number:
     peak, log_sum, a, b, c = numbers
     scale = scale_of(shard, i)
     unit, y = capped(load(row_of(shard.values, i), column, 1), shard.softcap)
@@ -250,15 +287,25 @@ def _target_gradient(
 
 
 @inlined
-def _or_zero(values: Any, i: int) -> Any:
+def _or_zero(values: Floats, i: int) -> Number:
     return values[i] if len(values) else np.float32(0)
 
 
 @kernel
 def logit_grad(
-    begin: int, end: int, shard: Shard, weights: Weights, targets: Any, peaks: Any, log_sums: Any,
-    sparse: Any, all_a: Any, all_b: Any, all_c: Any, gradient: Matrix,
-) -> None:  # fmt: skip
+    begin: int,
+    end: int,
+    shard: Shard,
+    weights: Weights,
+    targets: Ints,
+    peaks: Floats,
+    log_sums: Floats,
+    sparse: Floats,
+    all_a: Floats,
+    all_b: Floats,
+    all_c: Floats,
+    gradient: Matrix,
+) -> None:
     width, softcap, picks, entropy = shard.width, shard.softcap, targets.shape[1], len(all_b) > 0
     at_targets = np.empty(picks, np.float32)
     for i in range(begin, end):

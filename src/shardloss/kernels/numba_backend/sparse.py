@@ -1,7 +1,5 @@
 """The kernels that choose classes, or read chosen ones, for rows ``begin`` to ``end``."""
 
-from typing import Any
-
 import numpy as np
 
 from shardloss.kernels.numba_backend.jit import inlined, kernel
@@ -17,12 +15,13 @@ from shardloss.kernels.numba_backend.lanes import (
     total,
 )
 from shardloss.kernels.numba_backend.rows import Matrix, fill_zero, item_bytes_of, prefetch, row_of
+from shardloss.kernels.numba_backend.values import Floats, Ints, Lanes, Number, Row
 
 _RUN = 4 * LANES  # columns that are looked at one by one if any of them is large
 
 
 @inlined
-def _load_as(row: Any, column: int, count: int, slot: Any) -> Any:
+def _load_as(row: Row, column: int, count: int, slot: Row) -> Lanes:
     """`load`, rounded by way of `slot` to that one's storage."""
     x = load(row, column, count)
     if slot[1] == row[1]:
@@ -32,7 +31,9 @@ def _load_as(row: Any, column: int, count: int, slot: Any) -> Any:
 
 
 @kernel
-def row_dots(begin: int, end: int, hidden: Matrix, weight: Matrix, columns: Any, out: Any) -> None:
+def row_dots(
+    begin: int, end: int, hidden: Matrix, weight: Matrix, columns: Ints, out: Floats
+) -> None:
     features, scratch = hidden.columns, np.empty(LANES, np.float32)
     slot = (np.int64(scratch.ctypes.data), hidden.storage)
     for i in range(begin, end):
@@ -52,9 +53,15 @@ def row_dots(begin: int, end: int, hidden: Matrix, weight: Matrix, columns: Any,
 
 @kernel
 def row_sums(
-    begin: int, end: int, table: Matrix, precision: int, rows: Any, factors: Any, bounds: Any,
+    begin: int,
+    end: int,
+    table: Matrix,
+    precision: int,
+    rows: Ints,
+    factors: Floats,
+    bounds: Ints,
     out: Matrix,
-) -> None:  # fmt: skip
+) -> None:
     features = out.columns
     scratch = np.empty(features + 2 * LANES, np.float32)
     address = np.int64(scratch.ctypes.data)
@@ -80,12 +87,14 @@ def row_sums(
 
 
 @inlined
-def _ranks_below(value: Any, column: int, other_value: Any, other_column: int) -> Any:
+def _ranks_below(
+    value: Number, column: int, other_value: Number, other_column: int
+) -> bool | np.bool_:
     return value < other_value or (value == other_value and column > other_column)
 
 
 @inlined
-def _sift(values: Any, columns: Any, place: int, value: Any, column: int) -> None:
+def _sift(values: Floats, columns: Ints, place: int, value: Number, column: int) -> None:
     """Put an entry at or below `place`, in a heap whose root ranks lowest."""
     while 2 * place + 1 < len(values):
         child = 2 * place + 1
@@ -99,7 +108,7 @@ def _sift(values: Any, columns: Any, place: int, value: Any, column: int) -> Non
 
 @kernel
 def largest_columns(
-    begin: int, end: int, logits: Matrix, all_values: Any, all_columns: Any
+    begin: int, end: int, logits: Matrix, all_values: Floats, all_columns: Ints
 ) -> None:
     """A NaN counts as ``-inf``."""
     width, k = logits.columns, all_values.shape[1]

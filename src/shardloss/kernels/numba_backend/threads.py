@@ -8,7 +8,6 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any
 
 import torch
 
@@ -26,7 +25,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run(kernel: Callable[..., None], values: torch.Tensor, *args: Any) -> None:
+def run(kernel: Callable[..., None], values: torch.Tensor, *args: object) -> None:
     """Call ``kernel(begin, end, *args)`` over all rows of `values`, whose size is the work."""
     rows, threads = len(values), torch.get_num_threads()
     tasks = min(rows, threads * _TASKS_PER_THREAD, values.numel() // _MIN_TASK_ELEMENTS)
