@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from shardloss._records import Record, filled, hollow, tensors_in
+from shardloss._records import Record, filled, take_apart
 
 _State = TypeVar("_State")
 
@@ -25,16 +25,12 @@ class Context(Protocol[_State]):
 
 def save(ctx: Context[Record], record: Record) -> None:
     """Autograd holds the record's tensors, so that it can check, offload and free them."""
-    ctx.save_for_backward(*[_savable(x) for x in tensors_in(record)])
-    ctx.state = hollow(record)
+    ctx.state, tensors = take_apart(record)
+    if not torch.compiler.is_compiling():  # an inference tensor has no version to check
+        tensors = [x.clone() if x.is_inference() else x for x in tensors]
+    ctx.save_for_backward(*tensors)
 
 
 def restore(ctx: Context[Record]) -> Record:
     saved = [x.detach() if x.requires_grad else x for x in ctx.saved_tensors]
     return filled(ctx.state, iter(saved))
-
-
-def _savable(tensor: Tensor) -> Tensor:
-    """An inference tensor has no version to check, so it is copied."""
-    copies = not torch.compiler.is_compiling() and tensor.is_inference()
-    return tensor.clone() if copies else tensor

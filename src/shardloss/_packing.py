@@ -4,9 +4,9 @@ The arguments become one list of tensors, one of ints and one of floats, and the
 *layout* that says how to put them together again. So a new field costs no argument, and a
 parameter may take one kind of record or another. ``f(Logits(x, 0, 9, 30.0), "torch")`` has::
 
-    ( ( Tensor int int float None None )Logits 'torch )tuple ( )tuple ( )tuple
+    ( ( Tensor int int float None None )Logits 'torch )tuple
 
-The last two tuples hold the names and the values of keyword arguments.
+The name and the value of each keyword argument follow.
 """
 
 import typing
@@ -40,7 +40,9 @@ class Packed(NamedTuple):
 
 def pack(args: Sequence[object], kwargs: Mapping[str, object]) -> Packed:
     packed = Packed([], [], [], [])
-    _add((args, tuple(kwargs.keys()), tuple(kwargs.values())), packed)
+    _add((args,), packed)
+    for item in kwargs.items():
+        _add(item, packed)
     return packed
 
 
@@ -105,7 +107,10 @@ class Unpacker:
             else:
                 place = leaves.index(i)
             open_tuples[-1].append(place)
-        self._args, self._names, self._values = open_tuples[0]
+        self._args, *pairs = open_tuples[0]
+        self._keywords = {
+            words[leaves[x]][1:]: y for x, y in zip(pairs[::2], pairs[1::2], strict=True)
+        }
 
     def __call__(
         self, tensors: list[Tensor], ints: list[int], floats: list[float]
@@ -114,8 +119,7 @@ class Unpacker:
         line: list[object] = [*tensors, *ints, *floats, *self._constants]
         for step in self._steps:
             line.append(step(line))
-        tuples = cast(list[tuple[str, ...]], line)
-        return tuples[self._args], dict(zip(tuples[self._names], tuples[self._values], strict=True))
+        return cast(_Tuple, line[self._args]), {name: line[i] for name, i in self._keywords.items()}
 
 
 def _record_from(places: list[int], kind: type[_Tuple]) -> Callable[[list[object]], _Tuple]:
@@ -151,12 +155,15 @@ def hollow_result(annotation: object) -> object:
 
 def pack_result(result: object, like: Tensor) -> list[Tensor]:
     """Its tensors. If it has Nones too, an empty tensor follows, whose shape has a bit for each."""
-    fields = _fields_of((result,))
-    found = [x for x in fields if x is not None]
-    if len(found) == len(fields):
-        return found
-    nones = sum([1 << i for i, x in enumerate(fields) if x is None])
-    return [*found, like.new_empty((0, len(fields), nones), dtype=_MARK)]
+    if isinstance(result, Tensor):
+        return [result]
+    fields, found, nones = _fields_of((result,)), [], 0
+    for i, field in enumerate(fields):
+        if field is None:
+            nones += 1 << i
+        else:
+            found.append(field)
+    return [*found, like.new_empty((0, len(fields), nones), dtype=_MARK)] if nones else found
 
 
 def _fields_of(results: Iterable[object]) -> list[Tensor | None]:

@@ -18,38 +18,50 @@ def present(field: _Value | None) -> _Value:
 def tensors_in(record: Iterable[object]) -> list[Tensor]:
     found = []
     for field in record:
-        if isinstance(field, Tensor):
-            found.append(field)
-        elif isinstance(field, tuple):
+        if field is None:
+            continue
+        if isinstance(field, tuple):
             found += tensors_in(field)
+        elif isinstance(field, Tensor):
+            found.append(field)
     return found
 
 
 def map_tensors(record: Record, function: Callable[[Tensor], object]) -> Record:
     fields: list[object] = []
     for field in record:
-        if isinstance(field, Tensor):
-            field = function(field)
-        elif isinstance(field, tuple):
-            field = map_tensors(field, function)
+        if field is not None:
+            if isinstance(field, tuple):
+                field = map_tensors(field, function)
+            elif isinstance(field, Tensor):
+                field = function(field)
         fields.append(field)
     kind: Callable[..., Record] = type(record)
     return kind(*fields) if hasattr(record, "_fields") else kind(fields)
 
 
-def hollow(record: Record) -> Record:
-    """With ``...`` in place of each tensor, so that it keeps none alive."""
-    return map_tensors(record, lambda _: ...)
+def take_apart(record: Record) -> tuple[Record, list[Tensor]]:
+    """The record with ``...`` in place of each tensor, and those tensors."""
+    tensors: list[Tensor] = []
+
+    def take(tensor: Tensor) -> object:
+        tensors.append(tensor)
+        return ...
+
+    return map_tensors(record, take), tensors
 
 
-def filled(record: Record, tensors: Iterator[Tensor | None]) -> Record:
-    """The reverse of `hollow`."""
-    fields: list[object] = []
-    for field in record:
-        if field is ...:
-            field = next(tensors)
-        elif isinstance(field, tuple):
-            field = filled(field, tensors)
-        fields.append(field)
-    kind: Callable[..., Record] = type(record)
-    return kind(*fields) if hasattr(record, "_fields") else kind(fields)
+def filled(hollow: Record, tensors: Iterator[Tensor | None]) -> Record:
+    """The reverse of `take_apart`."""
+    fields = [
+        next(tensors) if x is ... else filled(x, tensors) if isinstance(x, tuple) else x
+        for x in hollow
+    ]
+    kind: Callable[..., Record] = type(hollow)
+    return kind(*fields) if hasattr(hollow, "_fields") else kind(fields)
+
+
+def with_tensors(record: Record, tensors: Iterable[Tensor]) -> Record:
+    """With these in place of its own, in order."""
+    others = iter(tensors)
+    return map_tensors(record, lambda _: next(others))

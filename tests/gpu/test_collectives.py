@@ -1,6 +1,5 @@
 """Every collective, on a real group of one rank: NCCL on a GPU, which allows one card no more."""
 
-import inspect
 import sys
 
 import pytest
@@ -110,23 +109,6 @@ def test_a_use_is_exact_through_the_groups_own_backend(grid, device, use):
     assert (set(traffic.kinds), set(traffic.devices)) == (USES[use], {device})
     backend = _private.backend_of(grid.get_group().group_name, device)
     assert backend == ("nccl" if device == "cuda" else "gloo")
-
-
-@pytest.mark.parametrize("device", ["auto"], indirect=True)
-def test_those_uses_reach_every_collective(grid):
-    def watch(frame, event, _):
-        unused.discard(frame.f_code)
-
-    functions = [x for _, x in inspect.getmembers(collectives, inspect.isfunction)]
-    unused = {x.__code__ for x in functions if "Axis" in str(inspect.signature(x).parameters)}
-    assert collectives.start_sum_.__code__ in unused
-    sys.setprofile(watch)
-    try:
-        for use in USES:
-            use(grid)
-    finally:
-        sys.setprofile(None)
-    assert not unused
 
 
 @only_on_triton

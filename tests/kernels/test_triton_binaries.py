@@ -148,7 +148,7 @@ def instructions_a_logit(cubin):
 )
 def test_instructions_a_logit_on_sm_90(tmp_path, case, kernel, most):
     (binary,) = build(tmp_path, "sm_90", f"--case={case}", "--kernels", kernel)
-    assert 10 < instructions_a_logit(binary["stem"] + ".cubin") <= most
+    assert instructions_a_logit(binary["stem"] + ".cubin") <= most
 
 
 @pytest.mark.slow

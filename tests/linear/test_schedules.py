@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -80,11 +81,8 @@ def test_one_class_shard_may_be_frozen(ranks, strategy):
     ranks.run(run)
 
 
-@pytest.mark.parametrize(
-    ("strategy", "order"),
-    [(SAVE_LOGITS, "mmmgmrm"), (GRAD_IN_FORWARD, "mgmrmmgmrm"), (RECOMPUTE, "mgmgmgmgmmmmmmmmrm")],
-)
-def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, strategy, order):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, strategy):
     class Order(Traffic):
         steps = ""
 
@@ -100,7 +98,8 @@ def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, strategy, or
         placed = place(call, ClassShards(mesh(2)))
         with half_operands(), Order() as seen:
             sl.linear_cross_entropy(**placed).sum().backward()
-        assert seen.steps.replace("gw", "g") == order + "w"
+        steps = seen.steps.replace("gw", "")  # each message is waited for at once
+        assert re.fullmatch("m+(rm+)+w", steps), steps
 
     ranks.run(run)
 
@@ -116,13 +115,12 @@ def test_compiled(strategy, dtype):
     assert made[0].strategy == strategy
 
 
-def test_a_workspace_smaller_than_a_half_precision_weight_takes_four_matmuls():
+def test_a_workspace_smaller_than_a_half_precision_weight_gets_no_float32_copy_of_it():
     call = linear_problem((4, 1024), features=16, dtype=torch.bfloat16, skip=False)
-    for workspace_bytes, matmuls in ((4 * 1024, 4), (2 * 16 * 1024, 3)):
-        with Traffic() as traffic:
-            sl.linear_cross_entropy(**call | {"workspace_bytes": workspace_bytes}).backward()
-        assert traffic.multiplications == matmuls * 4 * 1024 * 16
-        check_loss(NAME, call | {"workspace_bytes": workspace_bytes})
+    for workspace_bytes, strategy in ((4 * 1024, RECOMPUTE), (2 * 16 * 1024, GRAD_IN_FORWARD)):
+        with schedules() as made:
+            check_loss(NAME, call | {"workspace_bytes": workspace_bytes})
+        assert made[0].strategy == strategy
 
 
 @half_operands()

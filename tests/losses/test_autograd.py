@@ -127,6 +127,8 @@ def test_a_checkpoint_runs_again_on_the_backend_of_the_block(
     logits, target = torch.randn(4, 6, requires_grad=True), torch.arange(4)
     with sl.use_backend("torch"), sl.use_backend("numba"):
         loss = checkpoint(sl.cross_entropy, logits, target, use_reentrant=reentrant)
+        with sl.use_backend("torch"):  # one that has ended
+            pass
         in_a_thread(loss.backward) if on_another_thread else loss.backward()
         in_a_thread(lambda: sl.cross_entropy(logits, target))
     assert requested == ["numba"] * 3 + ["auto"]  # both forwards, the gradient, and the last loss

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
 from tests.support.devices import half_operands
@@ -233,6 +234,20 @@ def test_a_function_need_not_take_an_empty_batch(ranks):
 
         found = sl.token_loss(logits, target, fn, vocab=vocab)
         torch.testing.assert_close(found, torch.tensor(10.0).log())
+
+    ranks.run(run)
+
+
+def test_trying_a_function_adds_nothing_to_a_checkpoint(ranks):
+    def run():
+        call, gain = shard(), torch.tensor(2.0, requires_grad=True)
+
+        def loss(logits):
+            options = {"fn": lambda stats: -gain * stats.logprob, "vocab": call["vocab"]}
+            return sl.token_loss(logits, call["target"], **options)
+
+        checkpoint(loss, torch.ones(12, 5, requires_grad=True), use_reentrant=False).backward()
+        torch.testing.assert_close(gain.grad, torch.tensor(10.0).log())
 
     ranks.run(run)
 

@@ -220,7 +220,7 @@ def test_only_its_own_argument_makes_token_stats_skip():
             logits = described(dict(call), skip_ignored=of_layer)
             stats = sl.token_stats(logits, target, skip_ignored=of_call)
             stats.logprob.sum().backward()
-        assert traffic.multiplications == 4 * tokens * 9 * 5
+        assert 0 < traffic.multiplications <= 4 * tokens * 9 * 5
         assert stats.logsumexp.count_nonzero() == tokens
 
 

@@ -28,7 +28,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
-_open_blocks: list[str] = []  # of all threads
+_open_blocks: dict[object, str] = {}  # of all threads, in order
 
 
 @contextlib.contextmanager
@@ -50,13 +50,13 @@ def use_backend(name: str) -> Iterator[None]:
     previous, _choice.name = _choice.name, name
     eager = not torch.compiler.is_compiling()
     if eager:
-        _open_blocks.append(name)
+        _open_blocks[block := object()] = name
     try:
         yield
     finally:
         _choice.name = previous
         if eager:
-            _open_blocks.remove(name)
+            del _open_blocks[block]
 
 
 def requested_backend() -> str:
@@ -64,8 +64,8 @@ def requested_backend() -> str:
     if _choice.name != "auto" or torch.compiler.is_compiling():
         return _choice.name
     # On a GPU, a checkpoint's second forward runs on a thread of autograd's, which has no block.
-    latest = _open_blocks[-1:]
-    return latest[0] if latest and _private.in_backward() else "auto"
+    names = list(_open_blocks.values())
+    return names[-1] if names and _private.in_backward() else "auto"
 
 
 def for_any_rows(name: str, device: torch.device, classes: int) -> str:

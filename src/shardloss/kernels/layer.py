@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from shardloss._records import filled, hollow, tensors_in
+from shardloss._records import tensors_in, with_tensors
 from shardloss.kernels import backends, dispatch
 from shardloss.kernels.contract import (
     HEIGHT_UNIT,
@@ -66,7 +66,7 @@ def layer_stats(
     if len(parts) == 1:
         return parts[0], logits
     stacked = map(torch.stack, zip(*map(tensors_in, parts), strict=True))
-    return merge_shards(filled(hollow(parts[0]), stacked), logits.scale), logits
+    return merge_shards(with_tensors(parts[0], stacked), logits.scale), logits
 
 
 def layer_grad(

@@ -87,7 +87,8 @@ def _define_for_tokens(
     def body(backend: str, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         kernels = backends.load_for_tokens(backend, tensors_in(args[:1] or kwargs.values())[0])
         result: _Result = getattr(kernels, in_torch.__name__)(*args, **kwargs)
-        return map_tensors((result,), Tensor.contiguous)[0]  # as a compiler expects them
+        # A compiler expects them contiguous, as a kernel's are.
+        return map_tensors((result,), Tensor.contiguous)[0] if kernels is torch_tokens else result
 
     def shapes(backend: str, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         return allocate(*args, **kwargs)

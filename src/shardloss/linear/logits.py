@@ -56,8 +56,9 @@ class LinearLogits:
 
     def _check_sizes(self) -> None:
         """The loss calls this, since only it can tell the other class shards."""
-        expected = tuple(self.weight.shape[:-1])
-        if self.weight.shape[-1] != self.hidden.shape[-1]:
+        expected, adapter = tuple(self.weight.shape[:-1]), self._layer().adapter
+        features = self.weight.shape[-1] + (0 if adapter is None else adapter.shape[-1])
+        if features != self.hidden.shape[-1]:
             raise self._shape_error()
         if self.bias is not None and tuple(self.bias.shape) != expected:
             raise ValueError(
@@ -87,9 +88,6 @@ class FoldedLinearLogits(LinearLogits):
     adapter: Tensor | None = None  # as in `Layer`
 
     _rounds_bias = False
-
-    def _check_sizes(self) -> None:
-        """Folding has checked them."""
 
     def _layer(self) -> Layer:
         return Layer(self.hidden, self.weight, self.bias, self.adapter)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss._records import filled, hollow, map_tensors, tensors_in
+from shardloss._records import map_tensors, tensors_in, with_tensors
 from shardloss.kernels.statistics import Softmax, StatGrads, Stats
 from shardloss.linear.gradients import Gradients, Grads, HiddenSum
 from shardloss.linear.layer import Linear
@@ -106,6 +106,6 @@ class _Collected:
         if not self._wholes:
             new = torch.Tensor.new_zeros if schedule.skips else torch.Tensor.new_empty
             self._wholes = [new(x, (*tokens, *x.shape[1:])) for x in parts]
-            self.softmax = filled(hollow(softmax), iter(self._wholes))
+            self.softmax = with_tensors(softmax, self._wholes)
         for whole, part in zip(self._wholes, parts, strict=True):
             chunk.put(whole, part)

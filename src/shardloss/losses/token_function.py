@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss._records import filled, hollow, map_tensors, tensors_in
+from shardloss._records import map_tensors, tensors_in, with_tensors
 from shardloss.kernels.statistics import StatGrads, Stats
 from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear.passes import Take
@@ -67,8 +67,9 @@ class TokenFunction:
             if not losses.requires_grad:
                 return losses, map_tensors(leaves, torch.zeros_like)
             found = torch.autograd.grad(losses.sum(), tensors_in(leaves), materialize_grads=True)
-        return losses.detach(), filled(hollow(leaves), iter(found))
+        return losses.detach(), with_tensors(leaves, found)
 
+    @torch.no_grad()
     def raises_on_no_tokens(self) -> bool:
         """That takes no statistic and launches no kernel. It is no fault if all ranks say so."""
         dims, dtype = self._share.dim(), self._share.dtype

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardloss._records import Record, filled, hollow, map_tensors, tensors_in
+from shardloss._records import Record, map_tensors, tensors_in, with_tensors
 from shardloss.kernels import ops
 from shardloss.kernels.contract import class_count
 from shardloss.kernels.token_contract import HEADER_SIZE, Header
@@ -84,7 +84,7 @@ class Exchange:
             count = math.prod(value.shape)
             gathered.append(rows.narrow(1, offset, count).reshape(rows.shape[0], *value.shape))
             offset = offset + count
-        return filled(hollow(record), iter(gathered))
+        return with_tensors(record, gathered)
 
     def _spare(self, values: list[Tensor], first: bool, room: int) -> int:
         """The first of the `values` has one for each token."""
