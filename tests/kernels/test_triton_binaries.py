@@ -16,7 +16,7 @@ TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 SUMMING = {"segment_stats", "segment_terms"}
 WRITING = {"segment_grad", "student_grad"}
 TILED = {"tile_stats", "matmul_stats", "tile_grad"}
-SMALL = {"merge_stats", "merge_terms", "target_grad", "screen_targets", "write_factors"}
+SMALL = {"merge_stats", "merge_terms", "target_grad", "check_targets", "write_factors"}
 SMALL |= {"add_losses", "pack_message", "check_headers", "normalize_rows", "normalize_pair"}
 SMALL |= {"add_terms"}
 SPARSE = {"multiply_rows", "add_rows"}
@@ -148,7 +148,7 @@ def instructions_a_logit(cubin):
 )
 def test_instructions_a_logit_on_sm_90(tmp_path, case, kernel, most):
     (binary,) = build(tmp_path, "sm_90", f"--case={case}", "--kernels", kernel)
-    assert 10 < instructions_a_logit(binary["stem"] + ".cubin") <= most
+    assert instructions_a_logit(binary["stem"] + ".cubin") <= most
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from shardloss import _frames, _private
 from shardloss._checks import is_dtensor
 from shardloss.kernels.token_contract import RECORD_SIZE
 from shardloss.means import graph, ledger, loops, megatron
-from shardloss.means.data_parallel import Model, modules_of, read_data_ranks
+from shardloss.means.data_parallel import Group, Model, modules_of, read_data_ranks
 from shardloss.means.watch import Watch
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axes, Axis, axes_of_group, usable_device
@@ -47,7 +47,7 @@ class Scored(NamedTuple):
     counting: Counting
     kind: str  # one of `ledger.KINDS`
     targets: Tensor  # integers that tell this rank's tokens from others
-    given: Tensor | None  # the caller's own target, or else token_weight
+    given: object  # the caller's own target, or else token_weight
 
 
 class StepMean(abc.ABC):
@@ -70,9 +70,9 @@ class StepMean(abc.ABC):
     def __init__(
         self,
         model: Model,
-        group: Any,
+        group: Group,
         grad_reduction: str | None,
-        schedule: Any,
+        schedule: object,
         device: torch.device | str,
         local: bool,
     ) -> None:
@@ -96,7 +96,7 @@ class StepMean(abc.ABC):
         parameters = [x for part in modules_of(model, self._schedule) for x in part.parameters()]
         self._made_at, self._watch = next(_clock), self._new_watch(parameters)
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict[str, Any]:
         return {k: x for k, x in vars(self).items() if k not in ("_watch", "_use", "_window")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -126,9 +126,9 @@ class StepMean(abc.ABC):
         # Raise before recording, so that bad input changes nothing.
         result = layout.replicated_result(loss)
         unseen_stages = bool(self._world) and self._schedule is None
-        sums = [x.detach().to(self._sums.device) for x in (total, scored.denominator)]
+        own, count = (x.detach().to(self._sums.device) for x in (total, scored.denominator))
         kind, checksum = ledger.KINDS.index(scored.kind), self._checksum(layout, scored)
-        ledger.record(self._sums, *sums, checksum, kind, ledger.row_for(loss), unseen_stages)
+        ledger.record(self._sums, own, count, checksum, kind, ledger.row_for(loss), unseen_stages)
         if self._dtype != total.dtype:
             self._dtype = total.dtype
         if eager and loss.grad_fn is not None and not _frames.pipeline_is_inferring_shapes():
@@ -303,19 +303,19 @@ def is_one_in(parts: int, share: Tensor) -> Tensor:
     return close(share * parts, torch.ones_like(share)) & (parts > 1)
 
 
-def device_of(model: Model, schedule: Any) -> torch.device | None:
+def device_of(model: Model, schedule: object) -> torch.device | None:
     """Where the model computes; with FSDP's CPU offload that is not where its parameters lie."""
     for module in modules_of(model, schedule):
         if isinstance(device := getattr(module, "compute_device", None), torch.device):  # FSDP1's
             return device
         for parameter in module.parameters():
             if is_dtensor(parameter):
-                return torch.device(parameter.device_mesh.device_type)  # type: ignore[attr-defined]
+                return torch.device(parameter.device_mesh.device_type)
             return parameter.device
     return None
 
 
-def default_device(model: Model, schedule: Any) -> torch.device:
+def default_device(model: Model, schedule: object) -> torch.device:
     return device_of(model, schedule) or _accelerator_or_cpu()
 
 
