@@ -9,8 +9,11 @@ from shardloss._version import __version__ as __version__
 from shardloss.fusion.fuse import fuse_head, unfuse_head
 from shardloss.kernels.backends import use_backend
 from shardloss.linear.logits import LinearLogits
+from shardloss.losses.balance import balance_loss
+from shardloss.losses.contrastive import contrastive_loss
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.distillation import distillation_loss
+from shardloss.losses.expert_load import expert_load
 from shardloss.losses.linear_cross_entropy import linear_cross_entropy
 from shardloss.losses.modules import CrossEntropyLoss, NLLLoss
 from shardloss.losses.nll_loss import nll_loss
@@ -35,8 +38,11 @@ __all__ = [
     "TokenStats",
     "TopK",
     "Vocab",
+    "balance_loss",
+    "contrastive_loss",
     "cross_entropy",
     "distillation_loss",
+    "expert_load",
     "fuse_head",
     "linear_cross_entropy",
     "nll_loss",

@@ -770,3 +770,20 @@ def test_a_head_whose_matmul_has_changed_makes_its_own_logits(monkeypatch, opera
     monkeypatch.setattr(type(head), "_linear", lambda self, *args: F.linear(*args) / 2)
     loss = call(build("fused"), hidden, head, labels)
     assert_near(loss, exact_sum(head(hidden).double(), labels))
+
+
+@pytest.mark.parametrize("kind", ["plain", "fused"])
+def test_accuracy_and_entropy_are_among_its_metrics(kind):
+    hidden, head, loss_fn = (
+        torch.randn(TOKENS, FEATURES),
+        nn.Linear(FEATURES, CLASSES),
+        build(kind, log_stats=True),
+    )
+    logp = head(hidden).detach().double().log_softmax(-1)
+    labels = logp.argmax(-1).where(torch.arange(TOKENS) % 3 == 0, draw_labels())
+    if kind == "fused":
+        loss_fn.set_lm_head(head)
+    scored = labels != stock.IGNORE_INDEX
+    _, metrics = loss_fn(hidden if kind == "fused" else head(hidden), labels, 2 * scored.sum())
+    assert_near(metrics["accuracy/mean"], (logp.argmax(-1) == labels)[scored].double().mean() / 2)
+    assert_near(metrics["entropy/mean"], -(logp.exp() * logp).sum(-1)[scored].mean() / 2)

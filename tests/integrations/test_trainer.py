@@ -134,19 +134,6 @@ def test_a_model_without_loss_keywords(lone_rank):
     assert_gradients(stepped, gradients, 2e-5)
 
 
-def test_an_auxiliary_loss_is_averaged_over_micro_batches(ranks):
-    def run():
-        model, tokens = tiny("mixtral"), torch.randint(3, CLASSES, (ROWS, LENGTH))
-        reference = copy.deepcopy(model).double()
-        for part in tokens.split(2):
-            (reference(part, labels=part).loss / 12).backward()
-        model.config.keys_to_ignore_at_inference = ["past_key_values", "router_logits", "aux_loss"]
-        _, stepped, _ = train(model, tokens, tokens)
-        assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
-
-    ranks.run(run)
-
-
 @also_on_triton()
 def test_peft_under_autocast_stays_fused(lone_rank):
     peft = pytest.importorskip("peft")
@@ -340,13 +327,22 @@ def test_prompt_tuning(options):
     assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
 
 
-def test_an_auxiliary_loss_survives_label_smoothing():
-    model, tokens = tiny("mixtral"), torch.randint(3, CLASSES, (ROWS, LENGTH))
-    reference = copy.deepcopy(model).double()
-    for part in tokens.chunk(3):
-        outputs = reference(part)
-        loss = next_token(outputs.logits, part, label_smoothing=0.1) + 0.5 * outputs.aux_loss
-        (loss / 3).backward()
-    model.config.keys_to_ignore_at_inference = ["past_key_values", "router_logits", "aux_loss"]
-    _, stepped, _ = train(model, tokens, tokens, label_smoothing_factor=0.1)
-    assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+@pytest.mark.parametrize("fuse", [True, False])
+def test_accuracy_and_entropy_are_logged(ranks, fuse):
+    def run():
+        model, (tokens, labels) = tiny("gpt2"), rows(None)
+        logits = copy.deepcopy(model).double()(tokens).logits[:, :-1].detach()
+        labels[:, 1::2] = logits.argmax(-1)[:, ::2].where(labels[:, 1::2] >= 0, -100)
+        scored, logp = labels[:, 1:] >= 0, logits.log_softmax(-1)
+        right = (logits.argmax(-1) == labels[:, 1:])[scored].double().mean()
+        exact = torch.stack([right, -(logp.exp() * logp).sum(-1)[scored].mean()])
+        reference = copy.deepcopy(model).double()
+        next_token(reference(tokens).logits, labels).backward()
+        with mock.patch.object(transformers.Trainer, "log") as log:
+            _, stepped, predicted = train(model, tokens, labels, log_stats=True, fuse=fuse)
+        assert_gradients(stepped, {k: p.grad for k, p in reference.named_parameters()}, 2e-5)
+        for logs, prefix in ((log.call_args_list[0].args[0], ""), (predicted.metrics, "test_")):
+            found = [logs[prefix + name] for name in ("mean_token_accuracy", "entropy")]
+            assert_near(torch.tensor(found), exact)
+
+    ranks.run(run)

@@ -84,13 +84,13 @@ _STATS += (*_TARGETS, *_TRANSFORM, *_HEAD)
 _TEACHER = ("fused_teacher", "teacher_softcap", "teacher_dtype", "close_teacher")
 _DENSE = (*_TEACHER, "fused", *_MEAN, *_TRANSFORM, *_HEAD)
 OPTIONS = {
-    "cross_entropy": (*_SOFTMAX, "inplace_backward", "module"),
+    "cross_entropy": (*_SOFTMAX, "inplace_backward", "module", "return_stats"),
     "nll_loss": ("weight", "padding", "global_mean", "module", *_TARGETS, *_MEAN),
-    "linear_cross_entropy": (*_SOFTMAX, *_HEAD, "fuse_head"),
+    "linear_cross_entropy": (*_SOFTMAX, *_HEAD, "fuse_head", "return_stats"),
     "token_stats": (*_STATS, "learned", "log_sum_squares", "mean_logit", "skip_ignored"),
     "top_k": ("fused", *_TRANSFORM, *_HEAD),
     "reduce_sequences": ("packed", "token_weight", "mask", "learned", "int32"),
-    "token_loss": (*_STATS, *_MEAN),
+    "token_loss": (*_STATS, *_MEAN, "return_stats"),
     "forward_kl": _DENSE,
     "reverse_kl": _DENSE,
     "jsd": _DENSE,

@@ -20,7 +20,13 @@ _ATTRIBUTES = ("log_sum_squares", "mean_logit")
 
 
 def ours(case, call):
-    call = dict(call)
+    """The statistics that a loss returns have their own tests. Here they must change nothing."""
+    if not case.has("return_stats") or case.has("module"):
+        return _ours(case, dict(call))
+    return {"loss": _ours(case, {**call, "return_stats": True})["loss"][0]}
+
+
+def _ours(case, call):
     if case.loss.startswith("F."):
         with sl.patch():
             return _functional(case, call)

@@ -59,5 +59,8 @@ def manual_function(page, name):
     (source,) = re.findall(
         rf"^def {name}\(.*\n(?:    .*\n)+", MANUAL.with_stem(page).read_text(), re.MULTILINE
     )
-    exec(source, names := {"torch": torch, "F": torch.nn.functional, "sl": sl})
+    exec(
+        source,
+        names := {"torch": torch, "dist": torch.distributed, "F": torch.nn.functional, "sl": sl},
+    )
     return names[name]

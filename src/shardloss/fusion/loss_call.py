@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _private
-from shardloss._records import present
+from shardloss._records import present, tensors_in
 from shardloss.fusion.folding import FoldedLogits
 from shardloss.fusion.recipe import Recipe
 from shardloss.linear.layer import Layer
@@ -36,7 +36,7 @@ def call_loss(
             call = _with_teacher(call, teacher)
         result = run(_private.map_instances(LazyLogits, computed, call))
     if recipe and folded is not None and folded.mesh is None:  # it may have taken local parts
-        versions.guard(result if isinstance(result, tuple) else [result], recipe.operands)
+        versions.guard(tensors_in([result]), recipe.operands)
     if folded is None or folded.placements is not None:
         return result
     # The model saw whole, plain logits, so it gets plain results. They are replicated.

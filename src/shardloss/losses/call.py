@@ -1,7 +1,7 @@
 """`Call`: a loss's arguments, as the user gave them."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from torch import Tensor
 
@@ -53,6 +53,17 @@ class Options(NamedTuple):
             return _converted(self, class_dim)
         except (TypeError, ValueError) as error:
             return _harmless(self, class_dim, error)
+
+
+class CommonOptions(TypedDict, total=False):
+    """For the overloads of the losses that can return statistics too."""
+
+    reduction: str
+    token_weight: Tensor | None
+    softcap: float | None
+    temperature: float | Tensor
+    vocab: Vocab | None
+    normalizer: Normalizer
 
 
 def _converted(options: Options, class_dim: int | None) -> Options:
@@ -136,6 +147,7 @@ class Call(NamedTuple):
     options: Options  # checked
     objective: Factors | Function | None  # None where the result is the statistics
     needs: Needs = ()  # for a function, or as the result
+    logged: Needs = ()  # returned beside the loss, as constants
     target_kind: str = INDEX
     teacher: Tensor | LinearLogits | None = None  # for the statistic `divergence`
     normalized: bool = False  # whether `input` holds log-probabilities already

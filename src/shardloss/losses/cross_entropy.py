@@ -1,13 +1,57 @@
 """Cross entropy."""
 
+from typing import TYPE_CHECKING, Literal, overload
+
 from torch import Tensor
 
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.call import INDEX, PROBABILITIES, Call, Normalizer, Options
-from shardloss.losses.per_token import per_token
+from shardloss.losses.call import INDEX, PROBABILITIES, Call, CommonOptions, Normalizer, Options
+from shardloss.losses.per_token import per_token, per_token_and_stats
+from shardloss.losses.token_stats import LOGGED, TokenStats, as_token_stats
 from shardloss.sharding.vocab import Vocab
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+class CrossEntropyOptions(CommonOptions, total=False):
+    label_smoothing: float
+    class_dim: int | None
+    z_loss: float
+    inplace_backward: bool
+
+
+class _Options(CrossEntropyOptions, total=False):
+    ignore_index: int
+
+
+@overload
+def cross_entropy(
+    input: Tensor | LinearLogits,
+    target: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: "Unpack[_Options]",
+) -> Tensor: ...
+@overload
+def cross_entropy(
+    input: Tensor | LinearLogits,
+    target: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_stats: Literal[True],
+    **options: "Unpack[_Options]",
+) -> tuple[Tensor, TokenStats]: ...
+@overload
+def cross_entropy(
+    input: Tensor | LinearLogits,
+    target: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_stats: bool,
+    **options: "Unpack[_Options]",
+) -> Tensor | tuple[Tensor, TokenStats]: ...
 def cross_entropy(
     input: Tensor | LinearLogits,
     target: Tensor,
@@ -24,7 +68,8 @@ def cross_entropy(
     vocab: Vocab | None = None,
     normalizer: Normalizer = None,
     inplace_backward: bool = False,
-) -> Tensor:
+    return_stats: bool = False,
+) -> Tensor | tuple[Tensor, TokenStats]:
     """`torch.nn.functional.cross_entropy`, exact under any sharding, with no gather of logits.
 
     With ``z = softcap * tanh(input / softcap) / temperature``, a token's loss is::
@@ -47,6 +92,9 @@ def cross_entropy(
         vocab: The true class count and, for a plain class shard, its group.
         normalizer: Replaces the mean's denominator: a number, a tensor or a `GlobalMean`.
         inplace_backward: Lets backward write the gradient over `input`.
+        return_stats: Makes the result ``(loss, stats)``, at no cost in matmuls or collectives.
+            `stats` has each token's `logprob`, `logsumexp`, `entropy` and `argmax` as constants,
+            which are zero where it is ignored. With probabilities as `target`, `logprob` is None.
 
     Returns:
         The loss, in float32 for half-precision input and otherwise in the input's dtype.
@@ -76,4 +124,9 @@ def cross_entropy(
     if options.z_loss:
         factors["squared_logsumexp"] = options.z_loss
     target_kind = PROBABILITIES if has_probs else INDEX
-    return per_token(Call(input, target, options, factors, target_kind=target_kind))
+    logged = LOGGED if return_stats else ()
+    call = Call(input, target, options, factors, logged=logged, target_kind=target_kind)
+    if not return_stats:
+        return per_token(call)
+    loss, stats = per_token_and_stats(call)
+    return loss, as_token_stats(stats, None if has_probs else target)

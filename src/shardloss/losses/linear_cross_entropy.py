@@ -1,13 +1,56 @@
 """Cross entropy from hidden states, with torch's signature."""
 
+from typing import TYPE_CHECKING, Literal, overload
+
 from torch import Tensor
 
 from shardloss.linear.logits import LinearLogits, SpatialLinearLogits
 from shardloss.losses.call import Normalizer
-from shardloss.losses.cross_entropy import cross_entropy
+from shardloss.losses.cross_entropy import CrossEntropyOptions, cross_entropy
+from shardloss.losses.token_stats import TokenStats
 from shardloss.sharding.vocab import Vocab
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+class _Options(CrossEntropyOptions, total=False):
+    linear_bias: Tensor | None
+    weight: Tensor | None
+    ignore_index: int | None
+    options: object
+    hidden_grad: str
+    workspace_bytes: int | None
+    skip_ignored: bool | None
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[False] = ...,
+    **others: "Unpack[_Options]",
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[True],
+    **others: "Unpack[_Options]",
+) -> tuple[Tensor, TokenStats]: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: bool,
+    **others: "Unpack[_Options]",
+) -> Tensor | tuple[Tensor, TokenStats]: ...
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -30,7 +73,8 @@ def linear_cross_entropy(
     hidden_grad: str = "reduce",
     workspace_bytes: int | None = None,
     skip_ignored: bool | None = None,
-) -> Tensor:
+    return_stats: bool = False,
+) -> Tensor | tuple[Tensor, TokenStats]:
     """``cross_entropy(LinearLogits(input, linear_weight, linear_bias), target, ...)``.
 
     It takes all that `torch.nn.functional.linear_cross_entropy` takes, and hidden states with any
@@ -64,4 +108,5 @@ def linear_cross_entropy(
         vocab=vocab,
         normalizer=normalizer,
         inplace_backward=inplace_backward,
+        return_stats=return_stats,
     )

@@ -109,7 +109,7 @@ def _may_learn(call: Call, layout: Layout) -> bool:
 
 
 def _needs(call: Call, learns_scale: bool) -> Needs:
-    needs = list(call.needs)
+    needs = [*call.needs, *call.logged]
     if call.objective is not None and not isinstance(call.objective, Function):
         needs += [name for name in call.objective if name not in ("logprob", "divergence")]
     if "squared_logsumexp" in needs:

@@ -7,23 +7,12 @@ from shardloss._derivatives import refuse_transforms
 from shardloss.losses.call import INDICES, Call, Normalizer, Options
 from shardloss.losses.reduction import Term, reduce
 from shardloss.losses.tokens import only_scored, read_tokens, weigh
-from shardloss.losses.typecheck import result_rule
+from shardloss.losses.typecheck import values_rule
 from shardloss.sharding import spmd
 from shardloss.sharding.layout import Layout, plain_layout
 
 
-def _rule(given: spmd.Arguments) -> spmd.SetTypes:
-    from shardloss.sharding.spmd_rule import Argument, judge
-
-    if not isinstance(given["values"], Tensor) or is_dtensor(given["values"]):
-        return lambda result: None
-    dims = tuple(range(given["values"].dim()))
-    tensors = {name: given[name] for name in ("values", "token_weight")}
-    described = [Argument(name, x, dims, True) for name, x in tensors.items() if x is not None]
-    return result_rule(judge(described, None), given["reduction"], given["normalizer"])
-
-
-@spmd.checked(_rule)
+@spmd.checked(lambda given: values_rule(given["values"], given))
 def reduce_tokens(
     values: Tensor,
     *,
@@ -52,15 +41,19 @@ def reduce_tokens(
     check_floats("values", values)
     refuse_transforms([values, token_weight])
     options = Options(reduction=reduction, token_weight=token_weight, normalizer=normalizer)
-    call = Call(values, None, options.checked(), {}, target_kind=INDICES, kind="reduce_tokens")
-    local, layout = _open(values)
+    return reduce_values(values, options.checked())
+
+
+def reduce_values(values: Tensor, options: Options) -> Tensor:
+    call = Call(values, None, options, {}, target_kind=INDICES, kind="reduce_tokens")
+    local, layout = open_values(values)
     tokens = read_tokens(call, layout)
     weights = weigh(tokens, layout)
     term = Term(only_scored(local.to(layout.dtype), tokens.scored), weights.token)
     return reduce([term], call, layout, tokens, weights)
 
 
-def _open(values: Tensor) -> tuple[Tensor, Layout]:
+def open_values(values: Tensor) -> tuple[Tensor, Layout]:
     """This rank's values, in the layout of logits with a single class."""
     shape, ndim = (*values.shape, 1), values.dim()
     if not is_dtensor(values):

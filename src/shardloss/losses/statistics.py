@@ -10,7 +10,7 @@ from shardloss._checks import is_dtensor, wants_gradient
 from shardloss._records import map_tensors
 from shardloss.kernels import memory
 from shardloss.kernels.pick import pick
-from shardloss.kernels.statistics import Softmax, SoftmaxState, Stats
+from shardloss.kernels.statistics import Needs, Softmax, SoftmaxState, Stats
 from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import Linear, Stored, rows_of
@@ -46,6 +46,11 @@ def statistics(
     if inputs.learned_scale is not None:
         return gradient.with_temperature_gradient(softmax, inputs.learned_scale), zero
     return softmax.stats, zero
+
+
+def only(stats: Stats, needs: Needs) -> Stats:
+    """Others may have been read, to be logged or for a temperature's gradient."""
+    return Stats(logprob=stats.logprob, **{name: getattr(stats, name) for name in needs})
 
 
 def visible(stats: Stats, targets: Tensor, scored: Tensor | None) -> Stats:

@@ -12,7 +12,7 @@ from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear.passes import Take
 from shardloss.losses.call import Function
 from shardloss.losses.prepare import Inputs
-from shardloss.losses.statistics import visible
+from shardloss.losses.statistics import only, visible
 from shardloss.losses.tokens import Weights, only_scored
 from shardloss.sharding.layout import Layout
 
@@ -44,7 +44,7 @@ class TokenFunction:
         """Each token's weighted loss. The function gets copies, since it may write to them."""
         share, scored = take(self._share), self._tokens.scored
         scored = None if scored is None else take(scored)
-        stats = visible(stats, take(self._tokens.targets), scored)
+        stats = visible(only(stats, self._needs), take(self._tokens.targets), scored)
         result = (compute or self.compute)(stats, *[_cut(x, take, scored) for x in self._extras])
         if not isinstance(result, Tensor) or result.shape != share.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
@@ -56,8 +56,7 @@ class TokenFunction:
 
     def losses_and_grads(self, stats: Stats, take: Take) -> tuple[Tensor, StatGrads]:
         """The losses and their sum's gradient for `stats`, with no link to the caller's graph."""
-        if "entropy" not in self._needs:  # it may have been read for a temperature's gradient
-            stats = stats._replace(entropy=None)
+        stats = only(stats, self._needs)
         # Under activation checkpointing, this small graph must not join the checkpointed one.
         own_graph = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved)
         with own_graph, torch.enable_grad():

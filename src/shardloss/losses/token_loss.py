@@ -1,17 +1,55 @@
 """A loss that the caller writes, as a function of each token's statistics."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, overload
 
 from torch import Tensor
 
 from shardloss.kernels.statistics import Stats
 from shardloss.linear.logits import LinearLogits
-from shardloss.losses.call import INDICES, Call, Function, Normalizer, Options
-from shardloss.losses.per_token import per_token
-from shardloss.losses.token_stats import as_token_stats, needs_of
+from shardloss.losses.call import INDICES, Call, CommonOptions, Function, Normalizer, Options
+from shardloss.losses.per_token import per_token, per_token_and_stats
+from shardloss.losses.token_stats import LOGGED, TokenStats, as_token_stats, needs_of
 from shardloss.sharding.vocab import Vocab
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+class _Options(CommonOptions, total=False):
+    entropy: bool
+    argmax: bool
+    ignore_index: int
+    support: Tensor | None
+
+
+@overload
+def token_loss(
+    input: Tensor | LinearLogits,
+    target: Tensor | None,
+    fn: Callable[..., Tensor],
+    *extras: object,
+    return_stats: Literal[False] = ...,
+    **options: "Unpack[_Options]",
+) -> Tensor: ...
+@overload
+def token_loss(
+    input: Tensor | LinearLogits,
+    target: Tensor | None,
+    fn: Callable[..., Tensor],
+    *extras: object,
+    return_stats: Literal[True],
+    **options: "Unpack[_Options]",
+) -> tuple[Tensor, TokenStats]: ...
+@overload
+def token_loss(
+    input: Tensor | LinearLogits,
+    target: Tensor | None,
+    fn: Callable[..., Tensor],
+    *extras: object,
+    return_stats: bool,
+    **options: "Unpack[_Options]",
+) -> Tensor | tuple[Tensor, TokenStats]: ...
 def token_loss(
     input: Tensor | LinearLogits,
     target: Tensor | None,
@@ -27,7 +65,8 @@ def token_loss(
     vocab: Vocab | None = None,
     normalizer: Normalizer = None,
     support: Tensor | None = None,
-) -> Tensor:
+    return_stats: bool = False,
+) -> Tensor | tuple[Tensor, TokenStats]:
     """Reduces ``fn(token_stats(input, target, ...), *extras)``, a loss for each token.
 
     For `LinearLogits`, a mean or sum takes three matmuls where `token_stats` takes four. To that
@@ -38,6 +77,8 @@ def token_loss(
         fn: Takes a `TokenStats` and `extras`, and returns a tensor shaped like its `logsumexp`.
         extras: Tensors whose leading dimensions are the tokens' (or 1, to broadcast) are cut like
             the tokens. 0-dim tensors and other values pass through. Any may require grad.
+        return_stats: As in `cross_entropy`. With `support`, `entropy` and `argmax` would take a
+            pass over all logits, so they are there only if asked for.
 
     A token whose targets are all ignored is not scored. The other arguments are as in
     `token_stats` and `cross_entropy`.
@@ -67,6 +108,9 @@ def token_loss(
     ).checked()
     objective = Function(compute, extras, is_users=True)
     needs = needs_of(entropy=entropy, argmax=argmax)
-    return per_token(
-        Call(input, target, options, objective, needs, target_kind=INDICES, kind="token_loss")
-    )
+    logged = () if not return_stats else LOGGED if support is None else needs
+    call = Call(input, target, options, objective, needs, logged, INDICES, kind="token_loss")
+    if not return_stats:
+        return per_token(call)
+    loss, stats = per_token_and_stats(call)
+    return loss, as_token_stats(stats, target)

@@ -22,6 +22,9 @@ class TokenStats(NamedTuple):
     mean_logit: Tensor | None = None
 
 
+LOGGED = ("logsumexp", "entropy", "argmax")  # with `return_stats`
+
+
 def token_stats(
     input: Tensor | LinearLogits,
     target: Tensor | None = None,

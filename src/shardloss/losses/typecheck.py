@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardloss._checks import is_dtensor
 from shardloss._records import map_tensors
+from shardloss.kernels.statistics import Stats
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.call import Call
 from shardloss.losses.sparse_teacher import TopK
@@ -65,7 +66,26 @@ def _rule(arguments: spmd.Arguments) -> spmd.SetTypes:
     verdict = judge(list(_described(call, first.dim())), group)
     if call.objective is None:
         return lambda stats: map_tensors(stats, verdict.give_per_token)
-    return result_rule(verdict, call.options.reduction, call.options.normalizer)
+    give_loss = result_rule(verdict, call.options.reduction, call.options.normalizer)
+
+    def give_both(result: tuple[Tensor, Stats]) -> None:
+        give_loss(result[0])
+        map_tensors(result[1], verdict.give_per_token)
+
+    return give_both if call.logged else give_loss
+
+
+def values_rule(values: object, given: spmd.Arguments, trailing: int = 0) -> spmd.SetTypes:
+    """For a reduction of `values`, which have `trailing` dimensions after the tokens'."""
+    from shardloss.sharding.spmd_rule import Argument, judge
+
+    if not isinstance(values, Tensor) or is_dtensor(values):
+        return lambda result: None
+    tokens = tuple(range(values.dim() - trailing))
+    described = [Argument("values", values, (*tokens, *[None] * trailing), True)]
+    if given["token_weight"] is not None:
+        described.append(Argument("token_weight", given["token_weight"], tokens, True))
+    return result_rule(judge(described, None), given["reduction"], given["normalizer"])
 
 
 def result_rule(verdict: "Verdict", reduction: str, normalizer: object) -> Callable[[Tensor], None]:

@@ -82,6 +82,14 @@ def read_data_ranks(
     return found._replace(stages=stages, settled=False)
 
 
+def data_axes(model: Model, group: Group) -> Axes | None:
+    """Those of `group`, or else of the model's wrappers. None if neither names any."""
+    modules = modules_of(model, None)
+    if group is not None:
+        return axes_of_group(process_group("group", group))
+    return _of_wrappers(modules, None, "sum").axes if reductions_in(modules) else None
+
+
 def _of_group(group: dist.ProcessGroup | None, grad_reduction: str | None) -> DataRanks:
     if group is None and grad_reduction is not None:
         raise ValueError(f"grad_reduction is {grad_reduction!r}, but there is no group; pass one")

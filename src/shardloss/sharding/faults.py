@@ -78,6 +78,10 @@ _MESSAGES = {
     "log-probabilities; take the log of probabilities, or the log_softmax of all logits",
     "probabilities": "TopK logprobs look like probabilities: none is negative, and no token's sum "
     "is above 1; pass their log, or if they are logits, their log_softmax",
+    "expert": "chosen holds {seen}, but there are only {expected} experts; ids run from 0, and "
+    "padding needs a token_weight of zero",
+    "other_tokens": "other ranks hold other tokens, which this call would leave out; pass the "
+    "wrapped model as model=, the data ranks as group=, or local=True if no other rank counts",
     "sequence": "sequence_ids holds {seen}, but there are only {expected} sequences; "
     "ids run from 0, and a negative one means none",
     "targets": "target differs between the ranks that share the vocab, or support does, or which "

@@ -37,12 +37,33 @@ class CrossEntropyLoss(stock.CrossEntropyLoss):  # type: ignore[misc]
         label_smoothing: float = 0.0
         softcap: float | None = None
         z_loss: float = 0.0
+        log_stats: bool = False
+        """Adds "accuracy/mean" and "entropy/mean" to the loss's metrics."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self._logged: list[Tensor] | None = [] if config.log_stats else None
         self.fn = _cross_entropy(
-            label_smoothing=config.label_smoothing, softcap=config.softcap, z_loss=config.z_loss
+            label_smoothing=config.label_smoothing,
+            softcap=config.softcap,
+            z_loss=config.z_loss,
+            logged=self._logged,
         )
+
+    def __call__(
+        self,
+        pred: Tensor,
+        labels: Tensor,
+        global_loss_token_counts: Tensor | None = None,
+        **loss_inputs: object,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, metrics = super().__call__(pred, labels, global_loss_token_counts, **loss_inputs)
+        if not self._logged:
+            return loss, metrics
+        with spmd.no_typecheck():  # like the loss, they add up over micro-batches and ranks
+            sums, count = self._logged.pop()[:2].float(), global_loss_token_counts
+            accuracy, entropy = sums if count is None else sums / count
+        return loss, metrics | {"accuracy/mean": accuracy, "entropy/mean": entropy}
 
 
 class FusedCrossEntropyLoss(stock.ChunkedLossWrapper):  # type: ignore[misc]

@@ -1,10 +1,13 @@
 """What takes the place of torchtitan's `cross_entropy_loss` and `compute_logprobs`."""
 
+import spmd_types as spmd
 import torch.distributed as dist
 from torch import Tensor
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 
+from shardloss._records import present
+from shardloss.integrations.logged import stat_sums
 from shardloss.integrations.torchtitan.head import UnmadeLogits, refuse
 from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.token_stats import token_stats
@@ -20,11 +23,13 @@ def cross_entropy_loss(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    logged: list[Tensor] | None = None,
 ) -> Tensor:
+    """It appends its `stat_sums` to `logged`."""
     if isinstance(pred, UnmadeLogits) and pred.temperature is not None:
         refuse()
     vocab = _vocab(global_vocab_size, spmd_mesh_group("tp"))
-    loss = cross_entropy(
+    result = cross_entropy(
         pred.layer() if isinstance(pred, UnmadeLogits) else pred,
         labels,
         ignore_index=IGNORE_INDEX,
@@ -34,9 +39,14 @@ def cross_entropy_loss(
         label_smoothing=label_smoothing,
         softcap=softcap,
         z_loss=z_loss,
+        return_stats=logged is not None,
     )
     _check_no_padding(pred, vocab)
-    return loss
+    if isinstance(result, Tensor):
+        return result
+    with spmd.no_typecheck():
+        present(logged).append(stat_sums(result[1], labels, IGNORE_INDEX))
+    return result[0]
 
 
 def compute_logprobs(

@@ -35,15 +35,20 @@ def evaluate(
     batches = itertools.chain(loader)  # a further pass, which starts only if someone reads it
     scoring.begin_step(repeats.real_part(batch, loader) for batch in batches)
     evaluation = _Evaluation(scoring, loader)
-    with swapped(trainer, prediction_step=evaluation.step, compute_loss=evaluation.compute_loss):
+    prefix = given.get("metric_key_prefix", "eval")
+    with (
+        swapped(trainer, prediction_step=evaluation.step, compute_loss=evaluation.compute_loss),
+        swapped(scoring, stats=0),  # those of training wait for its next log
+    ):
         output = loop(*args, **kwargs)
+        output.metrics.update(scoring.take_stats(f"{prefix}_"))
     if evaluation.sums is not None:
         sums = trainer.accelerator.reduce(evaluation.sums, "sum").tolist()
         total, count, others, squares, scaled, step_counts = sums
         if not are_in_proportion(count, others, squares):
             raise ValueError(UNEVEN)
         loss = (count and total / count) + (step_counts and scaled / step_counts)
-        output.metrics["{}_loss".format(given.get("metric_key_prefix", "eval"))] = float(loss)
+        output.metrics[f"{prefix}_loss"] = float(loss)
     return output
 
 

@@ -31,9 +31,11 @@ class Scoring:
         class_weight: Tensor | None = None,
         smoothing: float = 0.0,
         next_token: bool | None = None,
+        logs_stats: bool = False,
     ) -> None:
         self.trainer, self.class_weight, self.smoothing = trainer, class_weight, smoothing
-        self.next_token = next_token
+        self.next_token, self.logs_stats = next_token, logs_stats
+        self.stats: Tensor | int = 0  # the `stat_sums` since they were last taken
         self.stock_count: Tensor | None = None  # the last `num_items_in_batch` that was ours
         self.active: Watching | None = None  # around the present micro-batch
         self.loss_only = False  # whether an evaluation wants nothing else of it
@@ -78,7 +80,17 @@ class Scoring:
         """Called with all of a step's or an evaluation's batches, before the first runs."""
 
     def watching(self) -> Watching:
-        return Watching(self.class_weight, self.smoothing)
+        return Watching(self.class_weight, self.smoothing, self.logs_stats)
+
+    def take_stats(self, prefix: str = "") -> dict[str, float]:
+        """Over all ranks, which must all call it."""
+        sums, self.stats = self.stats, 0
+        if not self.logs_stats:
+            return {}
+        sums = torch.zeros(3, dtype=torch.float64, device=self.trainer.args.device) + sums
+        right, entropy, count = self.trainer.accelerator.reduce(sums, "sum").tolist()
+        found = {"mean_token_accuracy": right, "entropy": entropy} if count else {}
+        return {prefix + name: total / count for name, total in found.items()}
 
     @contextlib.contextmanager
     def around(
@@ -161,6 +173,8 @@ class Scoring:
                 "class_weight would be ignored, since the loss calls no F.cross_entropy over "
                 f"{len(self.class_weight)} classes"
             )
+        self.stats = sum([] if part.is_filler else watching.stats, self.stats)
+        watching.stats = []
         if alone:
             return reading.whole_mean(loss, 1)
         steps = self.trainer.args.gradient_accumulation_steps.real if loss.requires_grad else 1

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardloss.integrations.transformers import repeats
+from shardloss.integrations.transformers.balance import StepBalance
 from shardloss.integrations.transformers.conventions import SCALE_IT, STOCK
 from shardloss.integrations.transformers.reading import (
     UNEVEN,
@@ -32,8 +33,11 @@ Samples = tuple[list[Batch], object]  # a step's micro-batches, and its `num_ite
 class ExactSteps:
     """Runs around the trainer's own two methods, and weighs each loss on its way to backward."""
 
-    def __init__(self, trainer: transformers.Trainer, scoring: Scoring) -> None:
+    def __init__(
+        self, trainer: transformers.Trainer, scoring: Scoring, balances: bool = False
+    ) -> None:
         self._trainer, self._scoring = trainer, scoring
+        self._balance = StepBalance(scoring, is_on=balances)
         self._weighing = Weighing()
         self._waiting: collections.deque[RealPart] = collections.deque()
         self._parts = 1  # micro-batches in this step
@@ -84,6 +88,7 @@ class ExactSteps:
         self._waiting, self._parts = collections.deque(parts), len(parts)
         self._weighing.expect([0 if x.is_filler else self._scoring.ahead(x.batch) for x in parts])
         self._scoring.begin_step(parts)
+        self._balance.begin_step(parts)
         return batches, count
 
     def training_step(
@@ -117,9 +122,13 @@ class ExactSteps:
                 )
             weight = passes[0][1] if passes else self._weigh(reading, last, model)
             passes.append((reading, weight))
-            backward(_weighed(loss, reading, weight, part.is_filler), **options)
+            loss = _weighed(loss, reading, weight, part.is_filler)
+            # A subclass that scales its loss itself gives all micro-batches the same weight.
+            used = 1 / self._parts if reading.nodes == () else weight
+            backward(self._balance.with_weight(loss, used), **options)
 
         with (
+            self._balance.around(model, [part, *self._waiting]),
             swapped(accelerator, backward=weighed_backward),
             swapped(trainer, current_gradient_accumulation_steps=current),
             swapped(trainer.args, gradient_accumulation_steps=steps),
@@ -157,6 +166,7 @@ class ExactSteps:
         if not are_in_proportion(count, others, squares):
             raise ValueError(UNEVEN)
         self._is_off = bool(count) and correction is not None and abs(correction.item() - 1) > 1e-6
+        self._balance.check(self._is_off)
         if not self._is_off:
             return
         if scaled or not are_reachable([model]) or self._trainer.accelerator.has_lomo_optimizer:

@@ -12,7 +12,7 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
-from shardloss._checks import check_floats
+from shardloss._checks import check_choice, check_floats
 from shardloss._private import let_accelerate_prepare_again
 from shardloss.fusion.forward import is_fused, last_installed, set_plan
 from shardloss.fusion.report import report_unfused
@@ -40,6 +40,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         fuse: Whether to call `fuse_loss` on a language model.
         next_token: Says that the model's loss is a mean over its labels, where that cannot be seen,
             and whether each position is scored against the next label.
+        balance_loss: ``"step"`` gives a MoE model the balance loss of the whole step, which with
+            accumulation takes one more forward without gradients. ``"micro_batch"`` keeps its own.
+        log_stats: Whether to log `mean_token_accuracy` and `entropy`, which need no logits.
     """
 
     def __init__(
@@ -48,8 +51,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         class_weight: Tensor | None = None,
         fuse: bool = True,
         next_token: bool | None = None,
+        balance_loss: str = "step",
+        log_stats: bool = False,
         **kwargs: Any,
     ) -> None:
+        check_choice("balance_loss", balance_loss, ("step", "micro_batch"))
         if class_weight is not None:
             check_floats("class_weight", class_weight)
         if super().compute_loss.__func__ is not transformers.Trainer.compute_loss:
@@ -69,8 +75,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         smooths = self.label_smoother is not None and self.compute_loss_func is None
         weight = None if class_weight is None else class_weight.to(self.args.device)
         smoothing = self.args.label_smoothing_factor if smooths else 0.0
-        self._fuse, self._scoring = fuse, Scoring(self, weight, smoothing, next_token)
-        self._exact_steps = ExactSteps(self, self._scoring)
+        self._fuse, self._scoring = fuse, Scoring(self, weight, smoothing, next_token, log_stats)
+        self._exact_steps = ExactSteps(self, self._scoring, balances=balance_loss == "step")
         self.__dict__.update(self._exact_steps.methods)
         self._fuse_model()
         if self.args.use_liger_kernel and is_fused(self._scoring.task.model):
@@ -83,6 +89,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             let_accelerate_prepare_again(self.model)
         with swapped(self, **self._exact_steps.methods):  # others may have been assigned since
             return super().train(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
+        # All ranks log a step's loss together, with its rate. A subclass may log on one alone.
+        is_a_steps = {"loss", "learning_rate"} <= logs.keys()
+        super().log(logs | self._scoring.take_stats() if is_a_steps else logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> EvalLoopOutput:
         return evaluate(self._scoring, super().evaluation_loop, *args, **kwargs)
@@ -112,8 +123,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 loss, outputs = self._models_loss(model, inputs, num_items_in_batch, loss_only)
                 if watching.has_options and watching.changed == changed:
                     raise ValueError(
-                        "class_weight or label_smoothing_factor would be ignored, since the loss "
-                        f"of {type(scoring.task.model).__name__} has no fitting cross entropy"
+                        "class_weight, label_smoothing_factor or log_stats would be ignored, since "
+                        f"{type(scoring.task.model).__name__}'s loss has no fitting cross entropy"
                     )
                 loss = scoring.noted(loss, inputs, over_labels=self._is_ligers())
         loss = scoring.for_all_ranks(loss, batch, num_items_in_batch)

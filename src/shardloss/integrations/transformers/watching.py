@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardloss import _private
+from shardloss.integrations.logged import stat_sums
 from shardloss.kernels.contract import compute_dtype
+from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.means import observed
 from shardloss.means.observed import observing
 from shardloss.means.shadows import Shadows
@@ -21,20 +23,24 @@ _LOSSES = frozenset(
     x for k, x in vars(F).items() if k.split("_")[-1] == "loss" or k in _NAMES.split()
 )
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+_OPTIONS = ("input", "target", "weight", "ignore_index", "label_smoothing")
 
 
 class Watching(TorchFunctionMode):
     """The options go to the first cross entropy that they fit, and to any other as wide."""
 
-    def __init__(self, class_weight: Tensor | None = None, smoothing: float = 0.0) -> None:
+    def __init__(
+        self, class_weight: Tensor | None = None, smoothing: float = 0.0, logs_stats: bool = False
+    ) -> None:
         super().__init__()
-        self.class_weight, self.smoothing = class_weight, smoothing
+        self.class_weight, self.smoothing, self.logs_stats = class_weight, smoothing, logs_stats
+        self.stats: list[Tensor] = []  # as `stat_sums` gives them
         self.changed = 0  # how many cross entropies have got the options
         self._classes = None if class_weight is None else len(class_weight)
 
     @property
     def has_options(self) -> bool:
-        return self.class_weight is not None or self.smoothing != 0
+        return self.class_weight is not None or self.smoothing != 0 or self.logs_stats
 
     @contextlib.contextmanager
     def observing(self, *, without_gradients: bool, compiled: bool = False) -> Iterator[None]:
@@ -89,7 +95,8 @@ class Watching(TorchFunctionMode):
         if call["size_average"] is not None or call["reduce"] is not None:
             reduction = _private.legacy_reduction(call["size_average"], call["reduce"])
         classes = logits.shape[min(1, logits.dim() - 1)]
-        if self.has_options and self._classes in (None, classes):
+        fits = self.has_options and self._classes in (None, classes)
+        if fits:
             self._classes, self.changed = classes, self.changed + 1
             call["label_smoothing"] = call["label_smoothing"] or self.smoothing
             if self.class_weight is not None:
@@ -101,7 +108,12 @@ class Watching(TorchFunctionMode):
                 # In half precision the weights, and their sum, would be rounded.
                 call["input"] = logits.to(compute_dtype(logits.dtype))
                 call["weight"] = self.class_weight.to(target.device, call["input"].dtype)
-        loss = F.cross_entropy(**call)
+        if fits and self.logs_stats:
+            options = {name: call[name] for name in _OPTIONS} | {"reduction": reduction}
+            loss, stats = cross_entropy(**options, return_stats=True)
+            self.stats.append(stat_sums(stats, target, call["ignore_index"]))
+        else:
+            loss = F.cross_entropy(**call)
         if reduction == "mean":
             count = len(target.reshape(-1)) / classes
             if not target.is_floating_point():
