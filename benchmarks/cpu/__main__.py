@@ -17,7 +17,7 @@ import time
 import torch
 
 import shardloss
-from benchmarks.cpu import fused, policy, sharded, small, stored
+from benchmarks.cpu import contrastive, fused, policy, sharded, small, stored
 from benchmarks.cpu import models as cpu_transformers
 from benchmarks.cpu.report import Report
 
@@ -33,6 +33,7 @@ SECTIONS = {
     "fused-post-training": fused.post_training,
     "log-probabilities": policy.log_probabilities,
     "top-k": policy.top_k,
+    "contrastive": contrastive.two_ranks,
     "fused-memory": fused.memory,
     "fused-error": fused.error,
     "small": small.one_process,

@@ -273,12 +273,12 @@ def test_another_subclass_keeps_its_loss():
 
 def test_bad_settings():
     tokens, labels = rows(None)
-    with pytest.raises(ValueError, match=r"class_weight .*would be ignored"):
+    with pytest.raises(ValueError, match=r"class_weight.* would be ignored"):
         train(tiny("gpt2"), tokens, labels, class_weight=WEIGHT)
     with pytest.raises(ValueError, match="no effect on a compute_loss_func"):
         train(tiny("gpt2"), tokens, labels, class_weight=WEIGHT, compute_loss_func=print)
     model = classifier("SequenceClassification")
-    with pytest.raises(ValueError, match=r"class_weight .*would be ignored"):
+    with pytest.raises(ValueError, match=r"class_weight.* would be ignored"):
         train(model, tokens, torch.ones(ROWS, 3), class_weight=WEIGHT)
 
 
