@@ -76,7 +76,11 @@ class Attention(torch.nn.Module):
     def __init__(self, *args, **options):
         super().__init__()
 
-    def forward(self, query, key, value, *args, **options):
+    def forward(self, query, key, value, *args, packed_seq_params=None, **options):
+        if packed_seq_params is not None:  # of sequences that are equally long
+            rows = len(packed_seq_params.cu_seqlens_q) - 1
+            unpacked = (x.unflatten(0, (rows, -1)).transpose(0, 1) for x in (query, key, value))
+            return self.forward(*unpacked).transpose(0, 1).flatten(0, 1)
         group = parallel_state.get_context_parallel_group()
         positions = context_positions(len(query) * group.size(), group)
         key, value = (_GatherContext.apply(x.contiguous(), group) for x in (key, value))

@@ -10,11 +10,13 @@ from megatron import core
 from megatron.core import distributed, parallel_state
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import TransformerLayer
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
+from megatron.core.transformer.module import Float16Module
 
 from examples import megatron_gpt
 from tests.frameworks import megatron_on_cpu
@@ -35,7 +37,17 @@ _LAYOUT = {
     "vpp": "virtual_pipeline_model_parallel_size",
 }
 # One process does without these.
-_OF_THE_RANKS = ("sequence_parallel", "calculate_per_token_loss", "gradient_accumulation_fusion")
+_OF_THE_RANKS = (
+    "sequence_parallel",
+    "calculate_per_token_loss",
+    "gradient_accumulation_fusion",
+    "pipeline_model_parallel_layout",
+    "bf16",
+    "fp16",
+    "params_dtype",
+    "pipeline_dtype",
+)
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}  # of whole models
 
 
 def since(version):
@@ -88,10 +100,15 @@ def hybrid(tied=False, **options):
 
 
 class Step:
-    """`options` are the model's. `inputs` names the masks that the batch has besides."""
+    """`options` are the model's. `inputs` names the masks that the batch has besides.
 
-    def __init__(self, classes=PADDED, inputs=(), build=gpt, **options):
+    A balance loss is taken over `balanced_rows` at a time.
+    """
+
+    def __init__(self, classes=PADDED, inputs=(), build=gpt, balanced_rows=1, **options):
         self.build, self.options, positions = build, options, torch.arange(LENGTH)
+        self.dtype = options.get("params_dtype", torch.float32)
+        self.tolerance = _TOLERANCES[self.dtype]
         tokens, labels = torch.randint(CLASSES, (2, len(ENDS), LENGTH))
         masks = {"padding_mask": positions >= ENDS.clamp(min=2), "mtp_input_mask": tokens % 5 > 0}
         self.batch = {
@@ -104,20 +121,26 @@ class Step:
         alone = {k: x for k, x in options.items() if k not in _OF_THE_RANKS}
         with megatron_on_cpu.parallel(1):
             model = build(**alone | {"moe_aux_loss_coeff": 0.0})
-            self.weights = megatron_gpt.random_weights(model)
+            self.weights = {
+                k: x.to(self.dtype) for k, x in megatron_gpt.random_weights(model).items()
+            }
             self.losses, self.gradients = megatron_gpt.whole_step(
                 self.load(model), self.batch, classes
             )
             if options.get("moe_aux_loss_coeff"):
-                self._add_balance_loss(self.load(build(**alone | {"moe_z_loss_coeff": None})))
+                self._add_balance_loss(
+                    self.load(build(**alone | {"moe_z_loss_coeff": None})), balanced_rows
+                )
 
-    def _add_balance_loss(self, model):
+    def _add_balance_loss(self, model, rows):
         """The mean of each micro-batch's own."""
-        for row in range(len(ENDS)):
-            batch = {k: x if x is None else x[row : row + 1] for k, x in self.batch.items()}
-            batch["loss_mask"] = torch.ones(1, LENGTH)  # or Megatron 0.16 would divide by zero
+        for router in (x for x in model.modules() if hasattr(x, "tp_dp_cp_group")):
+            router.tp_dp_cp_group = router.tp_cp_group  # the other ranks compute copies
+        for row in range(0, len(ENDS), rows):
+            batch = {k: x if x is None else x[row : row + rows] for k, x in self.batch.items()}
+            batch["loss_mask"] = torch.ones(rows, LENGTH)  # or Megatron 0.16 would divide by zero
             for name, x in megatron_gpt.whole_step(model, batch, main_weight=0)[1].items():
-                self.gradients[name] += x / len(ENDS)
+                self.gradients[name] += x * rows / len(ENDS)
 
     def load(self, model):
         return megatron_gpt.load(model, self.weights)
@@ -125,7 +148,7 @@ class Step:
     @contextlib.contextmanager
     def on_ranks(self, wrapper="ddp", tp=1, pp=1, settings=(), **layout):
         """Gives this rank's wrapped parts."""
-        layout = {_LAYOUT[name]: size for name, size in layout.items()}
+        layout = {_LAYOUT.get(name, name): size for name, size in layout.items()}
         with megatron_on_cpu.parallel(tp, pp, **layout):
             virtual = layout.get(_LAYOUT["vpp"])
             # Batched messages between just two stages would be mixed up.
@@ -148,6 +171,16 @@ class Step:
             for row in range(data.rank(), len(ENDS), data.size())
         ]
 
+    def packed_batches(self):
+        """Two rows in each, end to end."""
+        ends, rows = torch.arange(3, dtype=torch.int32) * LENGTH, self.batches()
+        packed = PackedSeqParams("thd", ends, ends, max_seqlen_q=LENGTH, max_seqlen_kv=LENGTH)
+        return [
+            {k: x if x is None else torch.cat([x, second[k]], 1) for k, x in first.items()}
+            | {"packed_seq_params": packed}
+            for first, second in zip(rows[::2], rows[1::2], strict=True)
+        ]
+
     def run(self, forward_step, batches=None, forward_only=False):
         batches = self.batches() if batches is None else batches
         for part in self.parts:
@@ -165,6 +198,9 @@ class Step:
         )
 
     def check(self, scale=1):
+        for part in self.parts:
+            if self.wrapper == "ddp" and part.ddp_config.use_distributed_optimizer:
+                _gather_gradient_shards(part)
         largest = max(x.norm() for x in self.gradients.values())
         for model in self.models:
             for name, parameter in model.named_parameters():
@@ -174,7 +210,7 @@ class Step:
                     self.gradients, model, name, model.unwrapped_shapes[name]
                 )
                 found = self._gradient(name, parameter).view_as(exact)
-                assert_near(found / scale, exact, 2e-5, floor=largest / 100)
+                assert_near(found / scale, exact, self.tolerance, floor=largest / 100)
 
     def _gradient(self, name, parameter):
         if self.wrapper == "ddp":
@@ -190,6 +226,15 @@ class Step:
         return torch.cat(shards)
 
 
+def _gather_gradient_shards(wrapped):
+    """Only a rank's own shard of each bucket has been reduced."""
+    for buffer in (*wrapped.buffers, *wrapped.expert_parallel_buffers):
+        group = buffer.data_parallel_group
+        for bucket in buffer.buckets:
+            shards = list(bucket.grad_data.chunk(group.size()))
+            dist.all_gather(shards, shards[group.rank()].clone(), group)
+
+
 class _Head(ColumnParallelLinear):
     pass
 
@@ -197,6 +242,8 @@ class _Head(ColumnParallelLinear):
 def _wrapped(model, wrapper, settings):
     config, model.unwrapped_shapes = model.config, {k: x.shape for k, x in model.named_parameters()}
     config.finalize_model_grads_func = wrapper and distributed.finalize_model_grads
+    if config.bf16 or config.fp16:
+        model = Float16Module(config, model)
     if wrapper == "ddp":
         settings = distributed.DistributedDataParallelConfig(**settings)
         return distributed.DistributedDataParallel(config, settings, model)

@@ -34,6 +34,7 @@ from tests.support.steps import manual_block
 
 PADDING = {"inputs": ["padding_mask"]}
 EVERY_TERM = MOE | MTP | BALANCE
+SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
 RECOMPUTE = {
     "recompute_granularity": "full",
     "recompute_method": "uniform",
@@ -54,7 +55,11 @@ def next_batch(data, model):
 
 def check_losses(step, forward_step):
     found = [x for name, x in forward_step.losses().items() if name.endswith("loss")]
-    assert_near(torch.stack(found), torch.stack(step.losses))
+    assert_near(
+        torch.stack(found),
+        torch.stack(step.losses),
+        None if step.dtype == torch.float32 else step.tolerance / 10,
+    )
 
 
 def without_logits():
@@ -66,6 +71,16 @@ def without_logits():
         return stock(layer, *args, **options)
 
     return mock.patch.object(ColumnParallelLinear, "forward", forward)
+
+
+def half(name, dtype):
+    """Every token goes to every expert, so that rounding cannot change its route."""
+    dtypes = dict.fromkeys(("params_dtype", "pipeline_dtype"), dtype)
+    return EVERY_TERM | dtypes | {name: True, "moe_router_topk": 4, "moe_aux_loss_coeff": 0.0}
+
+
+def all_but_the_second(stages):
+    return [stages[0], *stages[2:]]
 
 
 def case(name, layout, options, *marks):
@@ -86,10 +101,33 @@ def case(name, layout, options, *marks):
         case("pipeline and tensor", {"pp": 2, "tp": 2}, SP | MOE | PADDING),
         case("virtual stages", {"pp": 2, "vpp": 2}, MOE | PADDING | RECOMPUTE | {"num_layers": 4}),
         case("overlap", {"settings": {"overlap_grad_reduce": True}}, EVERY_TERM),
+        case(
+            "distributed optimizer",
+            {"tp": 2, "ep": 2, "etp": 1, "settings": SHARDED},
+            SP | EVERY_TERM | {"tied": True},
+        ),
+        case("bf16", {"tp": 2, "pp": 2}, SP | half("bf16", torch.bfloat16)),
+        case("fp16", {"tp": 2}, SP | half("fp16", torch.float16)),
+        case(
+            "multi-token stage",
+            {"pp": 4, "get_embedding_ranks": all_but_the_second},
+            EVERY_TERM | {"tied": True, "pipeline_model_parallel_layout": "Et|t|mm|L"},
+        ),
+        case(
+            "global balance",
+            {"cp": 2},
+            MOE
+            | BALANCE
+            | {"moe_router_load_balancing_type": "global_aux_loss", "balanced_rows": 2},
+        ),
         case("torch fsdp", {"wrapper": "torch fsdp", "tp": 2}, MTP),
         case("torch fsdp, routers", {"wrapper": "torch fsdp", "cp": 2}, EVERY_TERM),
         case("megatron fsdp", {"wrapper": "megatron fsdp", "tp": 2}, SP | EVERY_TERM),
-        case("megatron fsdp, experts", {"wrapper": "megatron fsdp", "ep": 2}, MOE | {"tied": True}),
+        case(
+            "megatron fsdp, experts",
+            {"wrapper": "megatron fsdp", "ep": 2},
+            MOE | {"tied": True, "gradient_accumulation_fusion": True},
+        ),
         case(
             "megatron fsdp 2",
             {"wrapper": "megatron fsdp", "settings": {"megatron_fsdp_version": 2}},
@@ -125,6 +163,63 @@ def test_a_forward_step_is_exact(ranks, layout, options, per_token):
                 step.run(forward_step)
                 check_losses(step, forward_step)
                 step.check(scale)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"cp": 2}], ids=str)
+def test_packed_sequences_end_each_depth(ranks, layout):
+    def run():
+        step = Step(**MOE | MTP, sequence_parallel="tp" in layout)
+        with step.on_ranks(**layout):
+            step.run(forward_step := ForwardStep(next_batch), step.packed_batches())
+            check_losses(step, forward_step)
+            step.check()
+
+    ranks.run(run)
+
+
+def test_data_ranks_with_different_numbers_of_micro_batches(ranks):
+    def run():
+        step = Step(**MOE | MTP)
+        with step.on_ranks():
+            batches = step.batches() if dist.get_rank() else step.packed_batches()
+            step.run(forward_step := ForwardStep(next_batch), batches)
+            check_losses(step, forward_step)
+            step.check()
+
+    ranks.run(run)
+
+
+def test_evaluations_and_an_aborted_step_leave_the_next_exact(ranks):
+    def run():
+        step, forward_step = Step(**EVERY_TERM), ForwardStep(next_batch)
+        with step.on_ranks() as (model,):
+            for mode in (torch.inference_mode, torch.no_grad):
+                with mode():
+                    model.eval()
+                    step.run(forward_step, forward_only=True)
+                    check_losses(step, forward_step)
+                model.train()
+                with pytest.raises(TypeError, match="unknown"):
+                    step.run(forward_step, [x | {"unknown": 1} for x in step.batches()])
+                step.run(forward_step)
+                step.check()
+
+    ranks.run(run)
+
+
+def test_a_router_that_a_cuda_graph_captured_before_the_first_step_is_refused(ranks):
+    def run():
+        step = Step(**BALANCE, num_moe_experts=4)
+        with step.on_ranks() as (model,):
+            # Like a replay, it runs none of the layer's Python.
+            model.module.decoder.layers[0].forward = lambda hidden_states, **_: (
+                hidden_states,
+                None,
+            )
+            with pytest.raises(ValueError, match="cuda_graph_warmup_steps"):
+                step.run(ForwardStep(next_batch))
 
     ranks.run(run)
 

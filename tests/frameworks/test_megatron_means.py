@@ -8,7 +8,7 @@ import torch
 from megatron.core import parallel_state
 
 import shardloss as sl
-from shardloss.integrations.megatron import fuse_loss
+from shardloss.integrations.megatron import ForwardStep, fuse_loss
 from tests.frameworks.megatron_steps import BALANCE, MOE, MTP, PADDED, PER_TOKEN, Step
 from tests.support.ranks import Pool
 from tests.support.reference import assert_near
@@ -119,6 +119,19 @@ def test_routers_losses_beside_a_global_mean(ranks):
         with step.on_ranks(ep=2) as parts:
             run_with(step, mean := new_mean(sl.GlobalMean, step, model=parts))
             finish(step, mean)
+
+    ranks.run(run)
+
+
+def test_a_z_loss_with_padding_beside_a_global_mean_raises(ranks):
+    def run():
+        step = Step(**MOE, inputs=["padding_mask"])
+        with step.on_ranks() as parts:
+            for _ in range(2):  # each takes over the routers from the other
+                with pytest.raises(ValueError, match=r"z-loss.*padding_mask.*ForwardStep"):
+                    run_with(step, new_mean(sl.GlobalMean, step, model=parts))
+                step.run(ForwardStep(lambda data, model: next(data)))
+                step.check()
 
     ranks.run(run)
 

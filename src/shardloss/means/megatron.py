@@ -1,5 +1,6 @@
 """What Megatron-Core's schedules and models do to a loss. Nothing of it is imported to find out."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from megatron.core.distributed import FullyShardedDataParallel
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe.router import TopKRouter
 
 USE_FORWARD_STEP = "use shardloss.integrations.megatron.ForwardStep, which makes each term exact"
 MULTI_TOKEN, Z_LOSS, BALANCE = "multi-token losses", "a router z-loss", "a balance loss"
@@ -69,6 +71,24 @@ def check_attached_losses(modules: Sequence[nn.Module], scales_gradients: bool) 
                 f"the model has {' and '.join(wrong)}, which Megatron scales apart from the loss "
                 f"that this mean is for; {USE_FORWARD_STEP}"
             )
+    kind = getattr(sys.modules.get("megatron.core.transformer.moe.router"), "TopKRouter", None)
+    for router in (
+        x for module in trained if kind for x in module.modules() if isinstance(x, kind)
+    ):
+        if router.config.moe_z_loss_coeff:  # no hook, since Megatron's CUDA graphs refuse those
+            vars(router)["apply_z_loss"] = functools.partial(_z_loss_without_padding, router)
+
+
+def _z_loss_without_padding(
+    router: "TopKRouter", logits: Tensor, padding_mask: Tensor | None = None
+) -> object:
+    """Megatron averages the micro-batches' z-losses, as if each had equally many tokens."""
+    if padding_mask is not None and router.training and torch.is_grad_enabled():
+        raise ValueError(
+            f"the model has {Z_LOSS} and a padding_mask, which a GlobalMean does not count; "
+            f"{USE_FORWARD_STEP}"
+        )
+    return type(router).apply_z_loss(router, logits)
 
 
 def check_experts_under_fsdp(wrapper: "FullyShardedDataParallel") -> None:

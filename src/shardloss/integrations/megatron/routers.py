@@ -31,18 +31,20 @@ class WeighedRouter:
         self.weights = torch.zeros(3, device=device)
         # While this is a list, each call adds its count of tokens, and whether it had a mask.
         self.routed: list[tuple[Tensor | int, bool]] | None = None
+        self.has_run = False
 
     def install(self) -> None:
         vars(self.router).update({_Z_LOSS: self._z_loss, _BALANCE: self._balance})
 
     def remove(self) -> None:
-        for name in (_Z_LOSS, _BALANCE):
-            vars(self.router).pop(name, None)
+        vars(self.router).pop(_BALANCE, None)
+        if vars(self.router).get(_Z_LOSS) == self._z_loss:  # a step's mean puts its own there
+            del vars(self.router)[_Z_LOSS]
 
     def _z_loss(self, logits: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         from megatron.core.transformer.moe.moe_utils import z_loss_func
 
-        router, masked = self.router, padding_mask is not None
+        router, masked, self.has_run = self.router, padding_mask is not None, True
         if not (coefficient := router.config.moe_z_loss_coeff):
             return logits
         count = len(logits) if padding_mask is None else (~padding_mask).sum()
@@ -55,13 +57,22 @@ class WeighedRouter:
         return _attach(logits, total, self.weights[int(masked)])
 
     def _balance(
-        self, probs: Tensor, coefficient: float, loss: Tensor, *args: object, **kwargs: object
+        self,
+        probs: Tensor,
+        coefficient: float,
+        loss: Tensor,
+        name: str,
+        *args: object,
+        **kwargs: object,
     ) -> Tensor:
         stock = functools.partial(getattr(type(self.router), _BALANCE), self.router)
-        stock(probs.detach(), coefficient, loss.detach(), *args, **kwargs)
+        stock(probs.detach(), coefficient, loss.detach(), name, *args, **kwargs)
+        if name == "global_load_balancing_loss":  # the data ranks hold parts of one loss
+            loss = loss * (self.router.tp_dp_cp_group.size() // self.router.tp_cp_group.size())
         return _attach(probs, loss, self.weights[2])
 
 
+@torch.inference_mode(False)  # training may follow, and writes to their weights
 def routers_of(model: "GPTModel", device: torch.device) -> list[WeighedRouter]:
     from megatron.core.transformer.moe.router import Router
 

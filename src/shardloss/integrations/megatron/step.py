@@ -98,14 +98,16 @@ class _Stage:
             enumerate(counts.prepare(model, x, self.device, has_z_loss) for x in batches)
         )
         own = torch.stack([each.counts for each in self._waiting.values()])
-        self._counts = collectives.all_reduce(own, self.ranks.axes)  # of each micro-batch
+        # Of one shape, though data ranks may differ in their numbers of micro-batches.
+        message = torch.stack([own.sum(0), own[0], torch.full_like(own[0], loss_divisor)])
+        totals, self._first_counts, loss_divisors = collectives.all_reduce(message, self.ranks.axes)
         self.sums = own.new_zeros(len(_names(config)), 2)
-        totals, divisor = self._counts.sum(0), self.ranks.divisor
+        divisor = self.ranks.divisor
         self._factors = _depth_weights(config, totals[counts.SCORED]) * (divisor * loss_divisor)
         if self.routers and torch.is_grad_enabled():
             scale = divisor * _routers_loss_scale(config, self.device)
             # The context ranks' balance losses add up to their micro-batch's.
-            balance = totals.new_full((1,), 1 / (loss_divisor * size_of(self.ranks.axes)))
+            balance = 1 / loss_divisors[0, :1]
             for each in self.routers:
                 tokens = torch.stack([totals[counts.TOKENS :, i] for i in each.depths]).sum(0)
                 shares = [_inverse(tokens) * len(each.depths), balance / len(each.depths)]
@@ -113,12 +115,12 @@ class _Stage:
 
     def forward(self, index: int) -> tuple[Tensor, LossFunc]:
         batch = self._waiting.pop(index)
-        checks = not self._is_checked and torch.is_grad_enabled()
+        checks = index == 0 and not self._is_checked and torch.is_grad_enabled()
         for router in self.routers:
             router.routed = [] if checks else None
         output = self.wrapped(**batch.arguments, step_targets=batch.targets)
         if checks:
-            self._check(output, index)
+            self._check(output)
         return output, self._loss_func
 
     def _loss_func(self, sums: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -130,20 +132,26 @@ class _Stage:
         loss = (sums[:, 0] * self._factors.to(sums.dtype)).sum()
         return loss, dict(zip(_names(self.model.config), logged, strict=True))
 
-    def _check(self, output: Tensor, index: int) -> None:
+    def _check(self, output: Tensor) -> None:
         """Once: that the model has done what was counted, and has attached no loss unweighed."""
-        config, errors = self.model.config, self._counts.new_zeros(len(self.routers))
+        config, errors = self.model.config, self._first_counts.new_zeros(len(self.routers))
         tensor_axes = collectives.axes_of_group(self.model.pg_collection.tp)
         axes = (*self.ranks.axes, *(tensor_axes if config.sequence_parallel else ()))
         for i, each in enumerate(self.routers):
             for (seen, masked), depth in zip(each.routed or (), each.depths, strict=False):
-                expected = self._counts[index, counts.UNPADDED if masked else counts.TOKENS, depth]
+                expected = self._first_counts[counts.UNPADDED if masked else counts.TOKENS, depth]
                 errors[i] += seen - expected / size_of(axes)
             each.routed = None
         if self.routers and collectives.all_reduce(errors, axes).abs().max() > 0.5:
             raise ValueError(
                 "a router has scored other tokens than padding_mask leaves, so its z-loss would "
                 "be wrong; with multi-token prediction, that mask needs megatron-core 0.20 or later"
+            )
+        weighed = {megatron.Z_LOSS, megatron.BALANCE} & set(megatron.attached_losses(self.model))
+        if weighed and not all(each.has_run for each in self.routers):
+            raise ValueError(
+                "a router did not run, so its losses cannot be weighed; if a CUDA graph replays "
+                "it, capture that after the first step, with cuda_graph_warmup_steps of 1 or more"
             )
         for name in _attached_in(output):
             if config.calculate_per_token_loss or name.startswith(("MoE", "MTP")):

@@ -26,6 +26,7 @@ _STATEFUL_OPTIONS = (
 )
 
 
+@torch.inference_mode(False)
 def check_end(head: Head, device: torch.device) -> None:
     """All tensor and context ranks call it. It draws no random number and changes no state."""
     model, group = head.model, head.model.output_layer.tp_group
