@@ -96,11 +96,11 @@ def test_ranks_that_are_not_named_must_hold_the_same_rows(ranks):
         (lambda: {"keys": torch.ones(3, 7)}, "the same features", "another rank"),
         (lambda: {"keys": torch.ones(2, 8)}, "3 queries and 2 keys", "another rank"),
         (lambda: {"keys": torch.ones(4, 8)}, "need symmetric=False", "another rank"),
-        (lambda: {"keys": torch.ones(3, 8).double()}, "convert one", "another rank"),
+        (lambda: {"keys": torch.ones(3, 8).double()}, "differ in dtype", None),
         (lambda: {"scale": torch.ones(2)}, "one element", "another rank"),
-        (lambda: dict.fromkeys(("queries", "keys"), torch.ones(3, 7)), "features differs", None),
-        (lambda: {"symmetric": False}, "symmetric differs", None),
-        (lambda: {"scale": 2.0}, "scale differs", None),
+        (lambda: dict.fromkeys(("queries", "keys"), torch.ones(3, 7)), "differ in features", None),
+        (lambda: {"symmetric": False}, "differ in symmetric", None),
+        (lambda: {"scale": 2.0}, "differ in scale", None),
     ],
 )
 def test_bad_input_on_one_rank_raises_on_all(ranks, change, own, others):

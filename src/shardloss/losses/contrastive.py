@@ -1,5 +1,7 @@
 """The contrastive loss of embedding and CLIP models, with every rank's keys as negatives."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,23 @@ from shardloss.sharding.collectives import Axes
 from shardloss.sharding.rows import gather_rows
 
 _WORKSPACE_BYTES = 2**27  # a GPU's default would save all logits, and so grow with their square
-# What each rank tells the others first. They must agree on the second part.
-_FIELDS = ("failed", "queries", "keys", "trains_queries", "trains_keys", "checksum")
-_SHARED = ("the number of features", "the dtype", "symmetric", "scale", "no_grad")
+_SAME_ON_ALL = ("features", "dtype", "symmetric", "scale", "no_grad")
+
+
+class _Header(NamedTuple):
+    """What each rank tells the others before it sends its rows."""
+
+    failed: float = 0
+    queries: float = 0  # how many
+    keys: float = 0
+    trains_queries: float = 0
+    trains_keys: float = 0
+    features: float = 0
+    dtype: float = 0
+    symmetric: float = 0
+    no_grad: float = 0
+    scale: float = 0
+    checksum: float = 0
 
 
 @spmd.unchecked
@@ -50,60 +66,69 @@ def contrastive_loss(
     axes, divisor = read_data_ranks(model, group, grad_reduction, None, local)[:2]
     copies = collectives.world_beyond(()) if data_axes(model, group) is None and not local else ()
     device = queries.device if isinstance(queries, Tensor) else default_device(model, None)
-    told = _compare(queries, keys, scale, symmetric, copies or axes, device)
-    if copies and any(len(set(column)) > 1 for column in told.values()):
+    headers = _exchange(queries, keys, scale, symmetric, copies or axes, device)
+    if copies and len(headers := [*set(headers)]) > 1:
         raise ValueError(
             "other ranks hold other rows, which this loss would leave out; pass the wrapped model "
             "as model=, group= with grad_reduction=, or local=True if no other rank counts"
         )
-    sizes = {
-        name: list(map(int, told[name][: 1 if copies else None])) for name in ("queries", "keys")
-    }
+    dtype = torch.result_type(queries, keys)  # under autocast, two towers may differ
+    queries, keys = queries.to(dtype), keys.to(dtype)
     temperature = 1 / (scale.reshape(()).double() if isinstance(scale, Tensor) else scale)
 
-    def summed(own: Tensor, name: str, others: Tensor) -> Tensor:
-        everyones, start = gather_rows(others, sizes[name], axes, any(told[f"trains_{name}"]))
+    def summed(own: Tensor, others: Tensor, told: list[tuple[float, float]]) -> Tensor:
+        sizes, trains = [int(size) for size, _ in told], any(trains for _, trains in told)
+        everyones, start = gather_rows(others, sizes, axes, trains)
         logits = LinearLogits(own, everyones, workspace_bytes=_WORKSPACE_BYTES, skip_ignored=False)
         matches = torch.arange(start, start + len(own), device=device)
         return cross_entropy(logits, matches, temperature=temperature, reduction="sum")
 
-    if not (rows := sum(sizes["queries"])):
+    if not (rows := sum(x.queries for x in headers)):
         return (queries.sum() + keys[:0].sum()) * temperature * 0
-    total = summed(queries, "keys", keys)
-    share = (total + summed(keys, "queries", queries)) / (2 * rows) if symmetric else total / rows
+    share = summed(queries, keys, [(x.keys, x.trains_keys) for x in headers]) / rows
+    if symmetric:
+        back = summed(keys, queries, [(x.queries, x.trains_queries) for x in headers]) / rows
+        share = (share + back) / 2
     return collectives.as_sum_of(share * divisor, collectives.all_reduce(share.detach(), axes))
 
 
-def _compare(
+def _exchange(
     queries: Tensor,
     keys: Tensor,
     scale: float | Tensor,
     symmetric: bool,
     axes: Axes,
     device: torch.device,
-) -> dict[str, list[float]]:
-    """Each of `_FIELDS` for every rank. Raises on all of them if any has bad input."""
-    error, message = None, torch.ones(len(_FIELDS + _SHARED), dtype=torch.float64, device=device)
+) -> list[_Header]:
+    """Every rank's header. It raises on all of them if any has bad input."""
+    error, wide = None, torch.float64
     try:
         _check(queries, keys, scale, symmetric)
-        dtype, trains = FLOATS.index(queries.dtype), [wants_gradient(x) for x in (queries, keys)]
-        numbers = [0, len(queries), len(keys), *trains, 0, queries.shape[1], dtype, symmetric]
-        message = message.new_tensor([*numbers, 0, torch.is_grad_enabled()])
-        message[_FIELDS.index("checksum")] = sum(
-            x.detach().sum(dtype=message.dtype) for x in (queries, keys)
+        own = _Header(
+            queries=len(queries),
+            keys=len(keys),
+            trains_queries=wants_gradient(queries),
+            trains_keys=wants_gradient(keys),
+            features=queries.shape[1],
+            dtype=FLOATS.index(torch.result_type(queries, keys)),
+            symmetric=symmetric,
+            no_grad=not torch.is_grad_enabled(),
         )
-        message[-2] = scale.detach().reshape(()) if isinstance(scale, Tensor) else scale
+        message = torch.tensor(own, dtype=wide, device=device)
+        checksum = queries.detach().sum(dtype=wide) + keys.detach().sum(dtype=wide)
+        message[_Header._fields.index("checksum")] = checksum
+        size = scale.detach().reshape(()) if isinstance(scale, Tensor) else float(scale)
+        message[_Header._fields.index("scale")] = size
     except (TypeError, ValueError) as found:
-        error = found
-    columns = collectives.all_gather(message, axes).nan_to_num().T.tolist()
-    if error is not None or any(columns[0]):
+        error, message = found, torch.tensor(_Header(failed=1), dtype=wide, device=device)
+    headers = [_Header(*x) for x in collectives.all_gather(message, axes).nan_to_num().tolist()]
+    if any(x.failed for x in headers):
         raise error or ValueError("another rank got bad queries, keys or scale; see its error")
-    for name, values in zip(_SHARED, columns[len(_FIELDS) :], strict=True):
-        if len(set(values)) > 1:
-            seen = f": {values}" if name in ("scale", _SHARED[0]) else ""
-            raise ValueError(f"{name} differs between the ranks{seen}; use the same on all of them")
-    as_number("scale", columns[-2][0])
-    return dict(zip(_FIELDS, columns, strict=False))
+    for name in _SAME_ON_ALL:
+        if len({getattr(x, name) for x in headers}) > 1:
+            raise ValueError(f"the ranks differ in {name}; use the same on all of them")
+    as_number("scale", headers[0].scale)
+    return headers
 
 
 def _check(queries: Tensor, keys: Tensor, scale: float | Tensor, symmetric: bool) -> None:
@@ -116,11 +141,8 @@ def _check(queries: Tensor, keys: Tensor, scale: float | Tensor, symmetric: bool
             f"queries has shape {shapes[0]} and keys {shapes[1]}; both must be [rows, features], "
             "with the same features"
         )
-    if (queries.dtype, queries.device) != (keys.dtype, keys.device):
-        raise TypeError(
-            f"queries is {queries.dtype} on {queries.device}, but keys is {keys.dtype} on "
-            f"{keys.device}; convert one of them"
-        )
+    if queries.device != keys.device:
+        raise ValueError(f"queries is on {queries.device}, but keys is on {keys.device}")
     if len(keys) < len(queries) or (symmetric and len(keys) > len(queries)):
         remedy = (
             "further keys need symmetric=False"

@@ -52,10 +52,8 @@ def expert_load(
     batches = _as_list(chosen)
     first = batches[0] if batches and isinstance(batches[0], Tensor) else None
     device = default_device(model, None) if first is None else first.device
-    counts, faults = (
-        torch.zeros(experts, dtype=torch.float64, device=device),
-        Faults(assertion=_ASSERTION),
-    )
+    counts = torch.zeros(experts, dtype=torch.float64, device=device)
+    faults = Faults(assertion=_ASSERTION)
     weights: Sequence[Tensor | None] = [None] * len(batches)
     weights = weights if token_weight is None else _as_list(token_weight)
     opened = [open_values(x) for x in batches if isinstance(x, Tensor)]
@@ -79,11 +77,7 @@ def expert_load(
     axes = (*shards, *(() if local and group is None else named or ()))
     counts = _summed(counts, axes, faults)
     if named is None and not local and (world := collectives.world_beyond(axes)):
-        # The mean square is the mean's square only if all agree, and every rank sees the same.
-        own = _shares(counts)
-        mean, square = _summed(torch.cat([own, own**2]), world, faults).chunk(2)
-        differs = (square * world[0].ranks - mean**2).sum() > 1e-12 * world[0].ranks ** 2
-        faults.check("other_tokens", differs, differs)
+        _check_same(_shares(counts), world, faults)
     return faults.settle(_shares(counts))
 
 
@@ -113,6 +107,14 @@ def _summed(counts: Tensor, axes: Axes, faults: Faults) -> Tensor:
     message = collectives.all_reduce(message, axes)
     faults.receive(message[:RECORD_SIZE])
     return message[RECORD_SIZE:]
+
+
+def _check_same(shares: Tensor, world: Axes, faults: Faults) -> None:
+    """By their variance over the ranks, which every rank sees alike."""
+    sums = _summed(torch.cat([shares, shares**2]), world, faults)
+    mean, square = (sums / world[0].ranks).chunk(2)
+    differs = (square - mean**2).sum() > 1e-12
+    faults.check("other_tokens", differs, differs)
 
 
 def _shares(counts: Tensor) -> Tensor:

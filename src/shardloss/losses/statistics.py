@@ -44,12 +44,14 @@ def statistics(
     if type(inputs.layout) is not Layout:
         versions.guard(softmax.stats, call.read_in_backward())
     if inputs.learned_scale is not None:
-        return gradient.with_temperature_gradient(softmax, inputs.learned_scale), zero
+        stats = gradient.with_temperature_gradient(softmax, inputs.learned_scale)
+        logs_entropy = "entropy" in call.logged  # which it has used up, and so left out
+        return stats._replace(entropy=softmax.stats.entropy if logs_entropy else None), zero
     return softmax.stats, zero
 
 
 def only(stats: Stats, needs: Needs) -> Stats:
-    """Others may have been read, to be logged or for a temperature's gradient."""
+    """An objective and a log each see only what they have asked for."""
     return Stats(logprob=stats.logprob, **{name: getattr(stats, name) for name in needs})
 
 

@@ -109,4 +109,4 @@ def with_temperature_gradient(softmax: Softmax, scale: Tensor) -> Stats:
         name: getattr(stats, name) + like_targets(change, x) * x.detach().nan_to_num(0, 0, 0)
         for name, x in slopes.items()
     }
-    return stats._replace(entropy=entropy.detach(), **moved)
+    return stats._replace(entropy=None, **moved)

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
+import transformers
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
@@ -189,7 +190,7 @@ class StepBalance:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-def _homes(model: nn.Module) -> list[ModuleType]:
+def _homes(model: transformers.PreTrainedModel) -> list[ModuleType]:
     """The modules from which it may call a balance loss that counts.
 
     A model with an encoder keeps its own, since it has two. Switch Transformers' is one a row.
