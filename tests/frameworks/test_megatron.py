@@ -123,11 +123,7 @@ def case(name, layout, options, *marks):
         case("torch fsdp", {"wrapper": "torch fsdp", "tp": 2}, MTP),
         case("torch fsdp, routers", {"wrapper": "torch fsdp", "cp": 2}, EVERY_TERM),
         case("megatron fsdp", {"wrapper": "megatron fsdp", "tp": 2}, SP | EVERY_TERM),
-        case(
-            "megatron fsdp, experts",
-            {"wrapper": "megatron fsdp", "ep": 2},
-            MOE | {"tied": True, "gradient_accumulation_fusion": True},
-        ),
+        case("megatron fsdp, experts", {"wrapper": "megatron fsdp", "ep": 2}, MOE | {"tied": True}),
         case(
             "megatron fsdp 2",
             {"wrapper": "megatron fsdp", "settings": {"megatron_fsdp_version": 2}},

@@ -72,9 +72,8 @@ def check_attached_losses(modules: Sequence[nn.Module], scales_gradients: bool) 
                 f"that this mean is for; {USE_FORWARD_STEP}"
             )
     kind = getattr(sys.modules.get("megatron.core.transformer.moe.router"), "TopKRouter", None)
-    for router in (
-        x for module in trained if kind for x in module.modules() if isinstance(x, kind)
-    ):
+    routers = [x for module in trained if kind for x in module.modules() if isinstance(x, kind)]
+    for router in routers:
         if router.config.moe_z_loss_coeff:  # no hook, since Megatron's CUDA graphs refuse those
             vars(router)["apply_z_loss"] = functools.partial(_z_loss_without_padding, router)
 
