@@ -246,11 +246,15 @@ def test_an_evaluation_and_its_accuracy(ranks):
         step.batch["labels"] = step.batch["labels"] % 2  # of which a head of zeros predicts one
         with step.on_ranks(tp=2) as (model,), torch.no_grad():
             model.eval().module.output_layer.weight.zero_()
-            step.run(forward_step := ForwardStep(next_batch), forward_only=True)
+            step.run(forward_step := ForwardStep(next_batch, log_stats=True), forward_only=True)
             found = forward_step.losses()
-        labels, mask = (step.batch[name][:, 2:] for name in ("labels", "loss_mask"))
-        assert_near(found["mtp_2 lm accuracy"], ((labels == 0) * mask).sum().double() / mask.sum())
-        assert_near(found["lm loss"], torch.tensor(64.0).double().log())
+        for depth, prefix in ((0, "lm"), (2, "mtp_2 lm")):
+            labels, mask = (step.batch[name][:, depth:] for name in ("labels", "loss_mask"))
+            assert_near(
+                found[f"{prefix} accuracy"], ((labels == 0) * mask).sum().double() / mask.sum()
+            )
+            for name in ("loss", "entropy"):
+                assert_near(found[f"{prefix} {name}"], torch.tensor(64.0).double().log())
 
     ranks.run(run)
 

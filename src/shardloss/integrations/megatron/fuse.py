@@ -136,7 +136,7 @@ class FusedForward:
                 return _checked(model, self.head(parts[0], labels).losses)
             detached = getattr(model.config, "mtp_detach_heads", False)
             sums = [
-                each.sums(self.head(part, each.labels, argmax=i > 0, detached=detached and i > 0))
+                each.sums(self.head(part, each.labels, logs=each.logs, detached=detached and i > 0))
                 for i, (part, each) in enumerate(zip(parts, step_targets, strict=True))
             ]
             return torch.stack(sums)  # one tensor, on which every wrapper can hang its hooks

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 
 from shardloss import _private
+from shardloss._records import present
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.token_stats import token_stats
 from shardloss.sharding.vocab import Vocab
@@ -21,7 +22,8 @@ class Scores(NamedTuple):
     """Each is ``[batch, seq]``, like the labels."""
 
     losses: Tensor
-    argmax: Tensor | None
+    argmax: Tensor | None  # these two are constants, and there only on request
+    entropy: Tensor | None
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,38 +33,37 @@ class Head:
     workspace_bytes: int | None
 
     def __call__(
-        self, hidden: Tensor, labels: Tensor, *, argmax: bool = False, detached: bool = False
+        self, hidden: Tensor, labels: Tensor, *, logs: bool = False, detached: bool = False
     ) -> Scores:
         """`hidden` is ``[seq, batch, features]``. With `detached`, the weight gets no gradient."""
         model, layer = self.model, self.model.output_layer
         tied = model.share_embeddings_and_output_weights
         weight = model.shared_embedding_or_output_weight() if tied else None
         # A real call of the layer, since the hooks of FSDP gather its weight around that.
-        layer.forward = functools.partial(self._in_layer, labels, argmax, detached)
+        layer.forward = functools.partial(self._in_layer, labels, logs, detached)
         try:
             return Scores(*layer(hidden, weight=weight))
         finally:
             del layer.forward
 
     def score(
-        self, logits: Tensor | LinearLogits, labels: Tensor, vocab: Vocab, argmax: bool
+        self, logits: Tensor | LinearLogits, labels: Tensor, vocab: Vocab, logs: bool
     ) -> Scores:
         stats = token_stats(
             logits,
             labels.T.clamp(min=-1),
             ignore_index=-1,
-            argmax=argmax,
+            argmax=logs,
+            entropy=logs,
             temperature=1 / logit_scale(self.model),
             vocab=vocab,
         )
-        assert stats.logprob is not None
-        return Scores(
-            -stats.logprob.T.contiguous(), None if stats.argmax is None else stats.argmax.T
-        )
+        logged = [x if x is None else x.detach().T for x in (stats.argmax, stats.entropy)]
+        return Scores(-present(stats.logprob).T.contiguous(), *logged)
 
     def _in_layer(
-        self, labels: Tensor, argmax: bool, detached: bool, hidden: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+        self, labels: Tensor, logs: bool, detached: bool, hidden: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
         layer, group = self.model.output_layer, self.model.output_layer.tp_group
@@ -78,8 +79,7 @@ class Head:
             workspace_bytes=self.workspace_bytes,
         )
         vocab = Vocab(self.vocab_size, group, group.rank() * len(weight))
-        scores = self.score(logits, labels, vocab, argmax)
-        return scores.losses, scores.argmax
+        return tuple(self.score(logits, labels, vocab, logs))
 
 
 def logit_scale(model: "GPTModel") -> float:

@@ -9,11 +9,7 @@ from torch import Tensor, nn
 from shardloss import _frames
 from shardloss.integrations.megatron import counts
 from shardloss.integrations.megatron.counts import Batch
-from shardloss.integrations.megatron.fuse import (
-    FusedForward,
-    fuse_loss,
-    is_language_model,
-)
+from shardloss.integrations.megatron.fuse import FusedForward, fuse_loss, is_language_model
 from shardloss.integrations.megatron.routers import routers_of
 from shardloss.integrations.megatron.trial import MEGATRON
 from shardloss.means import graph, megatron
@@ -26,6 +22,7 @@ if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
 
 LossFunc = Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]
+_FIGURES = ("loss", "accuracy", "entropy")
 
 
 class ForwardStep:
@@ -39,10 +36,13 @@ class ForwardStep:
         get_batch: Takes the data iterator and the model, as a forward step does, and returns one
             micro-batch as a dict of the model's arguments, on the model's device. The last
             stage needs `labels`, and may have a `loss_mask`.
+        log_stats: Whether to report the next token's accuracy and entropy, as further depths do.
     """
 
-    def __init__(self, get_batch: Callable[[Iterator[object], nn.Module], Batch]) -> None:
-        self._get_batch = get_batch
+    def __init__(
+        self, get_batch: Callable[[Iterator[object], nn.Module], Batch], *, log_stats: bool = False
+    ) -> None:
+        self._get_batch, self._logs_stats = get_batch, log_stats
         self._stages: dict[nn.Module, _Stage] = {}  # a rank has several virtual ones
 
     def __call__(self, data: Iterator[object], model: nn.Module) -> tuple[Tensor, LossFunc]:
@@ -54,7 +54,7 @@ class ForwardStep:
             )
         if running.index == 0:
             if (stage := self._stages.get(model)) is None:
-                stage = _Stage(model)
+                stage = _Stage(model, self._logs_stats)
                 # A rank's first part comes first, so any others are those of another model.
                 self._stages = (self._stages if stage.model.vp_stage else {}) | {model: stage}
             batches = [self._get_batch(data, model) for _ in range(running.in_step)]
@@ -68,16 +68,15 @@ class ForwardStep:
         stage = next(iter(self._stages.values()))
         sums = torch.stack([each.sums for each in self._stages.values()]).sum(0)
         axes = (*stage.ranks.axes, *collectives.axes_of_group(stage.model.pg_collection.pp))
-        totals, counted = collectives.all_reduce(sums, axes).T
-        means = (totals * _inverse(counted)).float()
-        return dict(zip(_names(stage.model.config), means, strict=True))
+        pairs = stage.report(collectives.all_reduce(sums, axes))
+        return {name: (total * _inverse(count)).float() for name, (total, count) in pairs.items()}
 
 
 class _Stage:
     """One part of the model, and its current step."""
 
-    def __init__(self, wrapped: nn.Module) -> None:
-        self.wrapped, self.model = wrapped, _unwrapped(wrapped)
+    def __init__(self, wrapped: nn.Module, logs_stats: bool) -> None:
+        self.wrapped, self.model, self._logs_stats = wrapped, _unwrapped(wrapped), logs_stats
         _check_config(self.model)
         self.ranks = read_data_ranks(wrapped, None, None, None, local=False)
         if not isinstance(self.model.forward, FusedForward):
@@ -101,7 +100,7 @@ class _Stage:
         # Of one shape, though data ranks may differ in their numbers of micro-batches.
         message = torch.stack([own.sum(0), own[0], torch.full_like(own[0], loss_divisor)])
         totals, self._first_counts, loss_divisors = collectives.all_reduce(message, self.ranks.axes)
-        self.sums = own.new_zeros(len(_names(config)), 2)
+        self.sums = own.new_zeros(own.shape[-1], 1 + len(_FIGURES))  # as in `Targets.sums`
         divisor = self.ranks.divisor
         self._factors = _depth_weights(config, totals[counts.SCORED]) * (divisor * loss_divisor)
         if self.routers and torch.is_grad_enabled():
@@ -118,19 +117,25 @@ class _Stage:
         checks = index == 0 and not self._is_checked and torch.is_grad_enabled()
         for router in self.routers:
             router.routed = [] if checks else None
-        output = self.wrapped(**batch.arguments, step_targets=batch.targets)
+        targets = [x._replace(logs=self._logs_stats or i > 0) for i, x in enumerate(batch.targets)]
+        output = self.wrapped(**batch.arguments, step_targets=targets)
         if checks:
             self._check(output)
         return output, self._loss_func
 
     def _loss_func(self, sums: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """It gives no token count, so Megatron divides only by what the factors allow for."""
-        losses, right, counted = sums.detach().T
-        pairs = [torch.stack([x, counted], 1) for x in (losses, right)]
-        logged = torch.cat([pairs[0], pairs[1][1:]])
-        self.sums += logged
-        loss = (sums[:, 0] * self._factors.to(sums.dtype)).sum()
-        return loss, dict(zip(_names(self.model.config), logged, strict=True))
+        self.sums += sums.detach()
+        return (sums[:, 1] * self._factors.to(sums.dtype)).sum(), self.report(sums.detach())
+
+    def report(self, sums: Tensor) -> dict[str, Tensor]:
+        """Each figure's sum and count. Megatron's trainer has its own use for "mtp_1 loss"."""
+        return {
+            f"mtp_{depth} lm {name}" if depth else f"lm {name}": torch.stack([total, count])
+            for depth, (count, *totals) in enumerate(sums)
+            for name, total in zip(_FIGURES, totals, strict=True)
+            if name == "loss" or depth or self._logs_stats
+        }
 
     def _check(self, output: Tensor) -> None:
         """Once: that the model has done what was counted, and has attached no loss unweighed."""
@@ -181,12 +186,6 @@ def _check_config(model: "GPTModel") -> None:
             f"the model has {megatron.INDEXER}, which would stay a sum; turn off "
             "calculate_per_token_loss, since ForwardStep is exact without it"
         )
-
-
-def _names(config: "TransformerConfig") -> list[str]:
-    """Megatron's trainer has its own use for "mtp_1 loss"."""
-    depths = range(1, 1 + (config.mtp_num_layers or 0))
-    return ["lm loss", *(f"mtp_{i} lm {name}" for name in ("loss", "accuracy") for i in depths)]
 
 
 def _depth_weights(config: "TransformerConfig", scored: Tensor) -> Tensor:

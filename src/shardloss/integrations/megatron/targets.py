@@ -13,16 +13,20 @@ if TYPE_CHECKING:
 
 
 class Targets(NamedTuple):
-    """Each is ``[batch, seq]``."""
+    """The tensors are ``[batch, seq]``."""
 
     labels: Tensor
     weights: Tensor  # zero where nothing is scored
+    logs: bool = True  # whether its accuracy and entropy are wanted
 
     def sums(self, scores: Scores) -> Tensor:
-        """The weighted sums of the losses, of the right guesses if there are any, and of ones."""
-        total = (scores.losses.where(self.weights != 0, 0) * self.weights).sum()
-        right = 0 if scores.argmax is None else scores.argmax == self.labels
-        return torch.stack([total, (right * self.weights).sum(), self.weights.sum()])
+        """The weighted sums of ones, of the losses, of the right guesses and of the entropies."""
+        right = None if scores.argmax is None else scores.argmax == self.labels
+        weights, scored = self.weights, self.weights != 0
+        values = [scored, scores.losses, right, scores.entropy]
+        return torch.stack(
+            [(weights * (0 if x is None else x.where(scored, 0))).sum() for x in values]
+        )
 
 
 def targets_by_depth(

@@ -41,7 +41,7 @@ def check_end(head: Head, device: torch.device) -> None:
         except Exception as error:
             raise MEGATRON.changed(f"the model's end cannot be tried out ({error!r})") from error
         ours = [
-            head.score(part, each.labels, vocab, argmax=False).losses * each.weights
+            head.score(part, each.labels, vocab, logs=False).losses * each.weights
             for part, each in zip(
                 logits.chunk(depths), targets_by_depth(model, labels), strict=True
             )
