@@ -37,7 +37,7 @@ def read_layer(
         "pick_count": picks,
         "states": states,
     }
-    launcher: Callable[..., None] = launch
+    launcher: Callable[..., None] = launch  # mypy cannot tell which keywords a dict holds
     launch_on_tiles = functools.partial(
         launcher,
         **shared,

@@ -71,7 +71,7 @@ def new_states(out: RowStats, segments: int) -> States:
 def merge_into(out: RowStats) -> Callable[..., None]:
     """Launches `merge_stats`. In a tuple, each alignment of `out` would get a binary of its own."""
     fields = {f"out_{name}": field for name, field in out._asdict().items()}
-    launcher: Callable[..., None] = launch
+    launcher: Callable[..., None] = launch  # mypy cannot tell which keywords a dict holds
     return functools.partial(launcher, merge_stats, len(out.peak), **fields)
 
 
