@@ -69,7 +69,7 @@ def run_fused(
         _private.swap_compiler(compiler)
 
 
-def _finished(output: Any, scope: Scope) -> Any:
+def _finished(output: object, scope: Scope) -> Any:
     """Logits that no loss used are computed while their weights are there."""
     alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
     if not alive or (scope.fused and torch.is_grad_enabled()):
@@ -87,7 +87,7 @@ def _finished(output: Any, scope: Scope) -> Any:
     return _private.map_instances(LazyTensor, if_own, output)
 
 
-def _needs_gradient(output: Any) -> bool:
+def _needs_gradient(output: object) -> bool:
     """True also for an output in which no tensor can be found."""
     found: list[Tensor] = []
     _private.map_instances(Tensor, lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
@@ -109,11 +109,11 @@ def _inside(head: nn.Module, mode: TorchFunctionMode, compiled: bool) -> Iterato
             calls.enter_context(mode)
 
     @_private.starts_no_graph
-    def enter(*_: Any) -> None:
+    def enter(*_: object) -> None:
         if not torch.compiler.is_compiling() or (compiled and _private.can_break_graph()):
             start()
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         if not torch.compiler.is_compiling() and threading.get_ident() == thread:
             calls.close()
 
@@ -151,7 +151,7 @@ class _PutOffLinear(TorchFunctionMode):
         self._scope.called, self._computed = True, self._scope.computed
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._scope.computed = self._computed  # a head may have inner layers
         super().__exit__(*error)
 

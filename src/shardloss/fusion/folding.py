@@ -121,7 +121,7 @@ def after(
 
 
 def _multiply(
-    folded: FoldedLogits, name: str, factor: Any = None, **options: Any
+    folded: FoldedLogits, name: str, factor: Any = None, **options: object
 ) -> FoldedLogits | None:
     divides = "div" in name
     if options:
@@ -141,7 +141,9 @@ def _tanh(folded: FoldedLogits, name: str) -> FoldedLogits | None:
     return folded._replace(cap=1.0) if folded.cap is None else None
 
 
-def _add(folded: FoldedLogits, name: str, other: Any = None, **options: Any) -> FoldedLogits | None:
+def _add(
+    folded: FoldedLogits, name: str, other: object = None, **options: object
+) -> FoldedLogits | None:
     if options or folded.cap is not None or not folded.classes_last:
         return None
     if isinstance(other, FoldedLogits):
@@ -198,7 +200,9 @@ def _takes_tensors(folded: FoldedLogits, tensor: Tensor) -> bool:
     return plain and folded.cap is None and tensor.is_floating_point()
 
 
-def _convert(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> FoldedLogits | None:
+def _convert(
+    folded: FoldedLogits, name: str, *args: object, **kwargs: object
+) -> FoldedLogits | None:
     """A fused loss keeps its logits in float32, so a cast changes only what the model sees."""
     if any(isinstance(value, (FoldedLogits, DTensor)) for value in (*args, *kwargs.values())):
         return None
@@ -214,7 +218,7 @@ def _same_precision(folded: FoldedLogits, dtype: torch.dtype) -> bool:
     return dtype == folded.meta.dtype or (dtype in narrow and folded.meta.dtype in narrow)
 
 
-def _copy(folded: FoldedLogits, name: str, **options: Any) -> FoldedLogits:
+def _copy(folded: FoldedLogits, name: str, **options: object) -> FoldedLogits:
     return folded._replace(meta=getattr(folded.meta, name)(**options))
 
 
@@ -226,7 +230,9 @@ def detached(folded: FoldedLogits, name: str = "detach") -> FoldedLogits:
 # Views
 
 
-def _reshape(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> FoldedLogits | None:
+def _reshape(
+    folded: FoldedLogits, name: str, *args: object, **kwargs: object
+) -> FoldedLogits | None:
     if folded.splits_tokens or not folded.classes_last:
         return None
     meta = getattr(folded.meta, name)(*args, **kwargs)
@@ -235,7 +241,9 @@ def _reshape(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> Fold
     return _with_hidden(folded, meta, lambda x: x.reshape(*meta.shape[:-1], x.shape[-1]))
 
 
-def _permute(folded: FoldedLogits, name: str, *args: Any, **kwargs: Any) -> FoldedLogits | None:
+def _permute(
+    folded: FoldedLogits, name: str, *args: object, **kwargs: object
+) -> FoldedLogits | None:
     if folded.splits_tokens:
         return None
     # Dimensions of distinct sizes show where each one went.
@@ -278,7 +286,7 @@ def _index(folded: FoldedLogits, name: str, index: Any) -> FoldedLogits | None:
     return picked.then(lambda layer: layer.by_class(lambda x: x[classes]))
 
 
-def _dims_indexed(part: Any) -> int:
+def _dims_indexed(part: object) -> int:
     if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8):
         return part.dim()
     return part is not None
@@ -304,7 +312,7 @@ def _redistribute(
     placements: Sequence[Placement] | None = None,
     *,
     async_op: bool = False,
-    **options: Any,
+    **options: object,
 ) -> FoldedLogits | None:
     """Gathering the classes changes no value, so a loss can do without it."""
     if options or placements is None or device_mesh not in (None, folded.mesh):
@@ -318,13 +326,13 @@ def _redistribute(
 
 
 def _full_tensor(
-    folded: FoldedLogits, name: str, *, grad_placements: Any = None
+    folded: FoldedLogits, name: str, *, grad_placements: object = None
 ) -> FoldedLogits | None:
     return None if grad_placements or folded.splits_tokens else folded._replace(placements=None)
 
 
 def _to_local(
-    folded: FoldedLogits, name: str, *, grad_placements: Any = None
+    folded: FoldedLogits, name: str, *, grad_placements: object = None
 ) -> FoldedLogits | None:
     placements = folded.placements or ()
     if all(placement.is_replicate() for placement in placements):

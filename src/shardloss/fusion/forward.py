@@ -29,8 +29,8 @@ class Plan:
         self.strict = strict
         self.options = options
 
-    def find_head(self, model: Any) -> nn.Module:
-        return model.get_submodule(self.head)  # type: ignore[no-any-return]
+    def find_head(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule(self.head)
 
     def expects_loss(self, arguments: dict[str, Any]) -> bool:
         return True
@@ -39,7 +39,7 @@ class Plan:
         """Around each call. It may take keywords of its own out of `kwargs`."""
         return forward()
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: nn.Module) -> None:
         """Called when it becomes the plan of `model`."""
 
     def detach(self) -> None:
@@ -133,13 +133,13 @@ class FusedForward:
     def __func__(self) -> Callable[..., Any]:
         """accelerate wraps this for autocast. Copies share the wrapper, so it holds no model."""
 
-        def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def forward(model: nn.Module, *args: object, **kwargs: object) -> Any:
             return vars(model)[_ATTRIBUTE](*args, **kwargs)
 
         forward.__signature__ = inspect.signature(type(self.model).forward)  # type: ignore[attr-defined]
         return forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if self.plan is None:
             return self._call(args, kwargs)
         return self.plan.run(lambda: self._call(args, kwargs), kwargs)

@@ -46,7 +46,7 @@ class LazyTensor(LazyLogits):
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Reached only from C++, where autograd has already recorded the call against `_Link`."""
 
@@ -79,13 +79,13 @@ class LazyDTensor(LazyTensor, DTensor):
     def placements(self) -> Any:
         return self.recipe.folded.shown_placements()
 
-    def redistribute(self, *args: Any, **kwargs: Any) -> Any:
+    def redistribute(self, *args: object, **kwargs: object) -> Any:
         return _apply(DTensor.redistribute, (self, *args), kwargs)
 
-    def to_local(self, **kwargs: Any) -> Any:
+    def to_local(self, **kwargs: object) -> Any:
         return _apply(DTensor.to_local, (self,), kwargs)
 
-    def full_tensor(self, **kwargs: Any) -> Any:
+    def full_tensor(self, **kwargs: object) -> Any:
         return _apply(DTensor.full_tensor, (self,), kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -168,7 +168,7 @@ def computed(logits: LazyTensor) -> Tensor:
     return late
 
 
-def _replace(function: Callable[[LazyTensor], Any], tree: Any) -> Any:
+def _replace(function: Callable[[LazyTensor], Any], tree: object) -> Any:
     return _private.map_instances(LazyTensor, function, tree)
 
 
@@ -216,7 +216,7 @@ def _is_torchs(function: Any, name: str) -> bool:
     return any(getattr(owner, name, None) is function for owner in (Tensor, torch, DTensor))
 
 
-def is_pending(value: Any) -> bool:
+def is_pending(value: object) -> bool:
     return isinstance(value, LazyTensor) and value.recipe.tensor is None
 
 

@@ -60,7 +60,7 @@ _stock_code: dict[Any, CodeType] = {}  # by function, while patched
 _parameters: dict[str, tuple[str, ...]] = {}  # by the function's name
 
 
-def _is_overridden(*arguments: Any) -> bool:
+def _is_overridden(*arguments: object) -> bool:
     if _private.func_transforms() and not torch.compiler.is_compiling():
         # torch.func hides a DTensor in a plain wrapper, which would get torch's own loss.
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
