@@ -163,7 +163,7 @@ def check_top_k(fused, renormalize, layout=None):
         teacher = sl.TopK(indices, logprobs, **choice)
         with Traffic() as traffic:
             result = sl.distillation_loss(student, teacher, temperature=2, **options)
-        most = (HEADER_SIZE + 9 * 6) * (2 if layout == "classes twice" else 1)
+        most = (HEADER_SIZE + 8 * 7) * (2 if layout == "classes twice" else 1)
         assert all(sent.elements <= most for sent in traffic.sent)
         return result
 

@@ -82,7 +82,9 @@ def _exchange(job: Job, schedule: Schedule, faults: Faults) -> Exchange:
         hidden_sums = 1 if schedule.may_skip else schedule.sizes.chunks(plan.backward)
         hidden_sums *= -1 if plan.strategy == GRAD_IN_FORWARD else 1
     if request.classes.axes:
-        faults.compare(skipped=schedule.skips, chunks=schedule.count - 1, hidden_sums=hidden_sums)
+        faults.compare(
+            skipped=int(schedule.skips), chunks=schedule.count - 1, hidden_sums=hidden_sums
+        )
     sends_more = schedule.count > 1 or hidden_sums < 0 or job.teacher is not None
     chunks = Chunks(schedule.sizes.tokens, schedule.capacity, sends_more)
     return Exchange(request.classes, faults, request.backend, chunks)
