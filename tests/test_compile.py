@@ -244,7 +244,9 @@ def test_every_op_passes_opcheck(ranks):
             ctc._losses_and_gradient(
                 torch.randn(5, 2, 3).log_softmax(-1), torch.ones(2, 2).long(), *lengths, 0, False
             )
-            patch.setattr(_private, "is_traced", lambda tensor: True)  # so each pass runs as an op
+            patch.setattr(
+                _private.compiler, "is_traced", lambda tensor: True
+            )  # so each pass runs as an op
             # These logits fill the buffer that keeps them, whose padding would hold anything.
             sl.linear_cross_entropy(args[0], args[1].repeat(8, 1)[:64], args[3] % 9, z_loss=0.1)
             sl.linear_cross_entropy(*args[:2], args[3], reduction="none").sum().backward()

@@ -8,7 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from shardloss._private import watch_collectives
+from shardloss import _private
 
 sys.path.append(str(pathlib.Path(__file__).resolve().parents[2] / "examples"))
 from memory import with_peak_memory
@@ -77,6 +77,6 @@ def _bytes_sent(case):
     """What this rank puts into each collective of one more call."""
     sent = []
     if dist.is_initialized():
-        with watch_collectives(lambda _, tensor: sent.append(tensor.nbytes)):
+        with _private.collectives.watch_collectives(lambda _, tensor: sent.append(tensor.nbytes)):
             case()
     return sent

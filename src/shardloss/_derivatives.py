@@ -19,19 +19,19 @@ _FORWARD_MODE = (
 
 
 def under_transform() -> bool:
-    return bool(_private.func_transforms()) or _private.in_dual_level()
+    return bool(_private.functorch.transforms()) or _private.autograd.in_dual_level()
 
 
 def refuse_transforms(arguments: Iterable[object], can_map: bool = False) -> None:
     """For the start of a call. If it `can_map`, vmap may run it where no gradient is wanted."""
     if not under_transform():
         return
-    transforms = _private.func_transforms()
+    transforms = _private.functorch.transforms()
     blind = torch.compiler.is_compiling()  # to what a tensor wraps
     tensors = [torch.func.debug_unwrap(x) for x in arguments if not blind and isinstance(x, Tensor)]
     if "jvp" in transforms:
         raise NotImplementedError(_FORWARD_MODE)
-    if _private.in_dual_level():
+    if _private.autograd.in_dual_level():
         _refuse_duals(tensors)
     if "grad" in transforms:
         raise NotImplementedError(
@@ -54,7 +54,7 @@ def refuse_double_backward(*grads: Tensor | None) -> None:
         raise RuntimeError(
             "shardloss does not support double backward; call backward without create_graph=True"
         )
-    if _private.in_dual_level():
+    if _private.autograd.in_dual_level():
         _refuse_duals(grads)
 
 

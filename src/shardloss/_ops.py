@@ -133,10 +133,10 @@ def _register_batching(name: str, op: _Op) -> None:
         return results, [0] * len(results)
 
     def under_batched_gradients(tensors: list[Tensor], *rest: object) -> list[Tensor]:
-        dims = [0 if _private.is_legacy_batched(x) else None for x in tensors]
-        plain = [_private.without_legacy_batch(x) for x in tensors]
+        dims = [0 if _private.functorch.is_legacy_batched(x) else None for x in tensors]
+        plain = [_private.functorch.without_legacy_batch(x) for x in tensors]
         results = each(len(plain[dims.index(0)]), plain, dims, *rest)
-        return [_private.with_legacy_batch(x) for x in results]
+        return [_private.functorch.with_legacy_batch(x) for x in results]
 
     torch.library.register_vmap(f"shardloss::{name}", under_vmap, lib=_library)
-    _library.impl(name, under_batched_gradients, _private.LEGACY_BATCHING)
+    _library.impl(name, under_batched_gradients, _private.functorch.LEGACY_BATCHING)

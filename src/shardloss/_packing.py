@@ -129,7 +129,9 @@ def _record_from(places: list[int], kind: type[_Tuple]) -> Callable[[list[object
 def _float_from(place: int) -> Callable[[list[object]], float]:
     def read(line: list[object]) -> float:
         number = cast(Tensor, line[place])
-        return 0.5 if _private.is_traced(number) else number.item()  # no shape depends on it
+        return (
+            0.5 if _private.compiler.is_traced(number) else number.item()
+        )  # no shape depends on it
 
     return read
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardloss import _private
 from shardloss._checks import as_integer, as_number, is_dtensor
-from shardloss._private import WRAPPER_ATTRIBUTES
 from shardloss.sharding.layout import whole
 
 __all__ = ["assert_gradients_match"]
@@ -128,7 +128,9 @@ def _read(argument: str, source: Gradients) -> dict[str, _Entry]:
 
 def _without_wrappers(name: str) -> str:
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in WRAPPER_ATTRIBUTES), last])
+    return ".".join(
+        [*(part for part in path if part not in _private.wrappers.WRAPPER_ATTRIBUTES), last]
+    )
 
 
 def _rank_counts(entry: _Entry, ranks: int) -> dict[int, str]:

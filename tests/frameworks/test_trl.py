@@ -14,7 +14,7 @@ import transformers
 import trl
 from trl.trainer import utils
 
-from shardloss._private import TRL_KERNEL
+from shardloss import _private
 from shardloss.integrations import trl as adapter
 from shardloss.integrations.transformers import Trainer, fuse_loss
 from tests.frameworks.common import (
@@ -40,7 +40,7 @@ from tests.support.steps import manual_block
 
 TOKENS = 11
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-STOCK = getattr(utils, TRL_KERNEL)
+STOCK = getattr(utils, _private.trl.KERNEL)
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def problem(support=False, score=False, bias=True, dtype=torch.float32):
 
 
 def call(layer, targets, support, score, temperature=0.7, cap=None, scale=1.0, outputs=OUTPUTS):
-    kernel = getattr(utils, TRL_KERNEL)
+    kernel = getattr(utils, _private.trl.KERNEL)
     return kernel.apply(*layer, targets, temperature, 128, cap, scale, outputs, support, score)
 
 
@@ -373,17 +373,17 @@ def test_two_steps_under_zero_3(own_ranks, model, support):
 
 def test_patching_twice_and_unpatching():
     exec(manual_block("trl"), {})
-    ours = getattr(utils, TRL_KERNEL)
+    ours = getattr(utils, _private.trl.KERNEL)
     adapter.patch()
-    assert getattr(utils, TRL_KERNEL) is ours is not STOCK
+    assert getattr(utils, _private.trl.KERNEL) is ours is not STOCK
     adapter.unpatch()
     adapter.unpatch()
-    assert getattr(utils, TRL_KERNEL) is STOCK
+    assert getattr(utils, _private.trl.KERNEL) is STOCK
 
 
 def test_a_patch_that_was_overwritten_raises():
     adapter.patch()
-    setattr(utils, TRL_KERNEL, STOCK)
+    setattr(utils, _private.trl.KERNEL, STOCK)
     with pytest.raises(RuntimeError, match="something else has replaced"):
         adapter.patch()
 
@@ -391,7 +391,7 @@ def test_a_patch_that_was_overwritten_raises():
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
     [
-        (utils, TRL_KERNEL, None),
+        (utils, _private.trl.KERNEL, None),
         (STOCK, "forward", lambda ctx, hidden, weight, targets: None),
         (STOCK, "backward", lambda ctx, grad_logprobs, grad_entropy: None),
         (utils, "add_fused_lm_head", lambda model: None),
@@ -404,7 +404,7 @@ def test_a_changed_hook_raises_and_nothing_is_replaced(monkeypatch, owner, name,
         monkeypatch.setattr(owner, name, value)
     with pytest.raises(RuntimeError, match=r"hook has changed.*supports trl 1\.\d+"):
         adapter.patch()
-    assert getattr(utils, TRL_KERNEL, STOCK) is STOCK
+    assert getattr(utils, _private.trl.KERNEL, STOCK) is STOCK
 
 
 def test_a_hook_with_the_same_parameters_and_another_meaning_raises(monkeypatch):
@@ -428,12 +428,12 @@ def test_a_new_parameter_raises_only_once_it_has_a_value(monkeypatch):
         backward = staticmethod(lambda *args: (*STOCK.backward(*args), None))
 
     Newer.forward.__signature__ = inspect.Signature([*known, newer])
-    monkeypatch.setattr(utils, TRL_KERNEL, Newer)
+    monkeypatch.setattr(utils, _private.trl.KERNEL, Newer)
     layer, targets, *_ = problem()
     with patched(adapter):
         call(layer, targets, None, None)
         with pytest.raises(RuntimeError, match="was given sharpness"):
-            getattr(utils, TRL_KERNEL).apply(*layer, targets, 1.0, 128, sharpness=2)
+            getattr(utils, _private.trl.KERNEL).apply(*layer, targets, 1.0, 128, sharpness=2)
 
 
 def test_an_unknown_output_raises():

@@ -107,7 +107,7 @@ def test_a_use_is_exact_through_the_groups_own_backend(grid, device, use):
     with Traffic() as traffic:
         use(grid)
     assert (set(traffic.kinds), set(traffic.devices)) == (USES[use], {device})
-    backend = _private.backend_of(grid.get_group().group_name, device)
+    backend = _private.collectives.backend_of(grid.get_group().group_name, device)
     assert backend == ("nccl" if device == "cuda" else "gloo")
 
 

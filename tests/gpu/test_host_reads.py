@@ -91,7 +91,9 @@ def test_counts_move_to_where_the_group_can_send_them(monkeypatch):
     cpu, gpu, axes = torch.device("cpu"), torch.device("cuda"), [collectives.Axis("data", 2)]
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: gpu)
     for backends, expected in (({"cuda": "nccl"}, gpu), ({"cpu": "gloo", "cuda": "nccl"}, cpu)):
-        monkeypatch.setattr(_private, "backend_of", lambda _, kind, b=backends: b.get(kind))
+        monkeypatch.setattr(
+            _private.collectives, "backend_of", lambda _, kind, b=backends: b.get(kind)
+        )
         assert collectives.usable_device(axes, cpu) == expected
 
 

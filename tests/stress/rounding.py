@@ -61,7 +61,7 @@ class Rounding(TorchDispatchMode):
         if terms or name.rstrip("_") in _ROUNDS_ITS_RESULT:
             first = result[0] if isinstance(result, tuple) else result
             if _is_double(first):
-                drifts = name == "exp" and _private.in_backward()
+                drifts = name == "exp" and _private.autograd.in_backward()
                 first.mul_(self._errors(first, self._drift * drifts))
         return result
 

@@ -64,7 +64,7 @@ class Ranks:
         """Start the workers, and return their device type."""
         # Forked workers need no imports, so they start again in a moment.
         importlib.import_module("shardloss.patching.torch_losses")
-        _private.import_compiler()
+        _private.compiler.load()
         gc.freeze()  # or each worker's collector would scan, and so copy, all that was imported
         context = multiprocessing.get_context("fork")
         # Held back, so that no worker can be interrupted before it is known and ignores Ctrl-C.

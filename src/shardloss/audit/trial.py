@@ -47,10 +47,10 @@ def run_trial(case: Case, patched: bool, device_type: str) -> Outcome:
 
     try:
         with patch() if patched else contextlib.nullcontext():
-            with _private.watch_collectives(note_gathers):
+            with _private.collectives.watch_collectives(note_gathers):
                 loss = function(**sharded)
             whole_loss = loss.full_tensor()
-            with _private.watch_collectives(note_gathers):
+            with _private.collectives.watch_collectives(note_gathers):
                 loss.backward(_placed_like(loss, upstream))
         actual = {"loss": whole_loss}
         for name in _learned(call):

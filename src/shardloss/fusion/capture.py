@@ -22,7 +22,7 @@ from shardloss.fusion.tensor import LazyTensor, alias, computed, hand_out
 from shardloss.linear.layer import Layer
 
 
-@_private.breaks_graph
+@_private.compiler.breaks_graph
 def run_fused(
     model: nn.Module,
     plans: Sequence[Any],
@@ -32,7 +32,7 @@ def run_fused(
     kwargs: Any,
 ) -> Any:
     """What `loss_fn` makes of the output of `forward`. A compiler runs that as far as a head."""
-    compiler = _private.swap_compiler(None)
+    compiler = _private.compiler.swap_compiler(None)
     try:
         scopes: list[Scope] = []
         try:
@@ -47,11 +47,11 @@ def run_fused(
                     mode = _PutOffLinear(scopes[-1], _resharded_early(model, head))
                     stack.enter_context(_inside(head, mode, bool(compiler)))
                 stack.enter_context(zero.passing_lazy_logits(model))
-                _private.swap_compiler(compiler)
+                _private.compiler.swap_compiler(compiler)
                 try:
                     output = forward(*args, **kwargs)
                 finally:
-                    _private.swap_compiler(None)
+                    _private.compiler.swap_compiler(None)
                 output = output if loss_fn is None else loss_fn(output)
             for scope in scopes:
                 output = _finished(output, scope)
@@ -66,7 +66,7 @@ def run_fused(
                 report_unfused(type(model).__name__, scope.obstacle, plan.strict)
         return output
     finally:
-        _private.swap_compiler(compiler)
+        _private.compiler.swap_compiler(compiler)
 
 
 def _finished(output: object, scope: Scope) -> Any:
@@ -84,13 +84,13 @@ def _finished(output: object, scope: Scope) -> Any:
     def if_own(logits: LazyTensor) -> Tensor:
         return computed(logits) if logits.recipe.tensor is not None else logits
 
-    return _private.map_instances(LazyTensor, if_own, output)
+    return _private.tensors.map_instances(LazyTensor, if_own, output)
 
 
 def _needs_gradient(output: object) -> bool:
     """True also for an output in which no tensor can be found."""
     found: list[Tensor] = []
-    _private.map_instances(Tensor, lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
+    _private.tensors.map_instances(Tensor, lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
     return not found or any(tensor.requires_grad for tensor in found)
 
 
@@ -100,17 +100,17 @@ def _inside(head: nn.Module, mode: TorchFunctionMode, compiled: bool) -> Iterato
     thread = threading.get_ident()
     calls = contextlib.ExitStack()
 
-    @_private.breaks_graph
+    @_private.compiler.breaks_graph
     def start() -> None:
         if threading.get_ident() == thread:
             if compiled:  # lazy logits could not enter a graph, so the rest runs without one
-                _private.swap_compiler(None)
+                _private.compiler.swap_compiler(None)
             calls.enter_context(zero.plain_linear())
             calls.enter_context(mode)
 
-    @_private.starts_no_graph
+    @_private.compiler.starts_no_graph
     def enter(*_: object) -> None:
-        if not torch.compiler.is_compiling() or (compiled and _private.can_break_graph()):
+        if not torch.compiler.is_compiling() or (compiled and _private.compiler.can_break_graph()):
             start()
 
     def leave(*_: object) -> None:
@@ -135,7 +135,7 @@ def _resharded_early(model: nn.Module, head: nn.Module) -> bool:
     above = [model.get_submodule(".".join(parts[:i])) for i in range(1, len(parts))]
     return any(
         isinstance(module, (FSDPModule, FullyShardedDataParallel))
-        or _private.ZERO_OUTPUTS in vars(module)
+        or _private.deepspeed.ZERO_OUTPUTS in vars(module)
         for module in (*above, *head.modules())
     )
 

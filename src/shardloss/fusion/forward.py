@@ -161,7 +161,7 @@ class FusedForward:
                 "skip_logits" in self.parameters
             ):  # Liger-Kernel's forward then leaves the loss to us
                 kwargs = {"skip_logits": False} | kwargs
-            if not _private.is_transforming() or _private.can_break_graph():
+            if not _private.compiler.is_transforming() or _private.compiler.can_break_graph():
                 from shardloss.fusion.capture import run_fused
 
                 return run_fused(self.model, plans, loss_fn, forward, (*first, *args), kwargs)

@@ -34,13 +34,13 @@ def call_loss(
         fits = teacher and (teacher.folded.mesh is None or isinstance(student, DTensor))
         if teacher and fits and _claim(teacher, call, call.options.teacher_softcap, -1):
             call = _with_teacher(call, teacher)
-        result = run(_private.map_instances(LazyLogits, computed, call))
+        result = run(_private.tensors.map_instances(LazyLogits, computed, call))
     if recipe and folded is not None and folded.mesh is None:  # it may have taken local parts
         versions.guard(tensors_in([result]), recipe.operands)
     if folded is None or folded.placements is not None:
         return result
     # The model saw whole, plain logits, so it gets plain results. They are replicated.
-    plain: Result = _private.map_instances(DTensor, DTensor.to_local, result)
+    plain: Result = _private.tensors.map_instances(DTensor, DTensor.to_local, result)
     return plain
 
 

@@ -26,7 +26,9 @@ class Scope:
     computed: bool = False  # whether the head's output was needed after all
     obstacle: str = "the head was not called, or is compiled"
     closed: bool = False
-    saved_tensor_hooks: Any = dataclasses.field(default_factory=_private.saved_tensor_hooks)
+    saved_tensor_hooks: Any = dataclasses.field(
+        default_factory=_private.autograd.saved_tensor_hooks
+    )
     in_inference: bool = dataclasses.field(default_factory=torch.is_inference_mode_enabled)
     handed_out: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
     # Some values of each operand, as they were when the forward returned.
@@ -35,22 +37,25 @@ class Scope:
     @property
     def over(self) -> bool:
         """Checkpointing may run a part of the forward again, during backward."""
-        return self.closed and not _private.in_backward()
+        return self.closed and not _private.autograd.in_backward()
 
     @property
     def can_put_off(self) -> bool:
         """A loss would skip a custom function's backward, and a checkpoint must repeat itself."""
-        hooked = _private.saved_tensor_hooks() != self.saved_tensor_hooks
+        hooked = _private.autograd.saved_tensor_hooks() != self.saved_tensor_hooks
         other_mode = torch.is_inference_mode_enabled() != self.in_inference
         return not (
-            hooked or other_mode or _private.in_function_forward() or _private.is_transforming()
+            hooked
+            or other_mode
+            or _private.autograd.in_function_forward()
+            or _private.compiler.is_transforming()
         )
 
     @contextlib.contextmanager
     def as_at_the_head(self, device: torch.device) -> Iterator[None]:
         """For the work that was put off."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_private.outside_transforms())
+            stack.enter_context(_private.functorch.outside_transforms())
             if torch.is_inference_mode_enabled() != self.in_inference:
                 grad = torch.is_grad_enabled()
                 stack.enter_context(torch.inference_mode(self.in_inference))
@@ -58,7 +63,7 @@ class Scope:
             if torch.is_autocast_enabled(device.type):  # the operands have been cast
                 stack.enter_context(torch.autocast(device.type, enabled=False))
             # A checkpointed region must save the same tensors twice, but a result is kept.
-            if _private.saved_tensor_hooks() != self.saved_tensor_hooks:
+            if _private.autograd.saved_tensor_hooks() != self.saved_tensor_hooks:
                 hooks = None if self.closed else self.saved_tensor_hooks
                 hooks = hooks or (Tensor.detach, Tensor.detach)
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
@@ -90,7 +95,7 @@ class Recipe:
                 argument._derived.add(self)
                 self._versions |= argument._versions
             elif isinstance(argument, Tensor):
-                self._versions[argument] = _private.version_of(argument)
+                self._versions[argument] = _private.autograd.version_of(argument)
 
     @property
     def operands(self) -> list[Tensor]:
@@ -123,7 +128,7 @@ class Recipe:
     def lend(self) -> None:
         """Note the version of values whose gradient will come back by way of the lazy tensor."""
         if self.lent_at is None and self.tensor is not None:
-            self.lent_at = _private.version_of(self.tensor)
+            self.lent_at = _private.autograd.version_of(self.tensor)
 
     def sample_operands(self) -> None:
         """Fused optimizers and FSDP write to weights without changing their version."""
@@ -141,7 +146,7 @@ class Recipe:
                 )
             before = self.scope.samples.get(operand)
             alike = before is None or before.allclose(_sample(operand), 0, 0, equal_nan=True)
-            if not alike or _private.version_of(operand) != version:
+            if not alike or _private.autograd.version_of(operand) != version:
                 raise RuntimeError(
                     "the logits of a fused head were never computed, and its input or weights have "
                     "since been changed in place; use the logits before that"

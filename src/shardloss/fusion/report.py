@@ -5,7 +5,7 @@ import warnings
 from shardloss import _private
 
 
-@_private.runs_while_tracing
+@_private.compiler.runs_while_tracing
 def report_unfused(name: str, obstacle: str, strict: bool) -> None:
     message = f"shardloss cannot fuse the head of {name}: {obstacle}"
     if strict:

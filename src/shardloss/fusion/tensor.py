@@ -89,14 +89,14 @@ class LazyDTensor(LazyTensor, DTensor):
         return _apply(DTensor.full_tensor, (self,), kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if not _private.is_dtensor_slot(name):
+        if not _private.dtensor.is_slot(name):
             raise AttributeError(name)
         return getattr(self.recipe.compute(), name)
 
 
 def hand_out(recipe: Recipe) -> LazyTensor:
     tensor: LazyTensor = _Link.apply(recipe, *recipe.operands)
-    with _private.without_subclass_overrides():
+    with _private.tensors.without_subclass_overrides():
         tensor.link, recipe.needs_gradient = tensor.grad_fn, tensor.requires_grad
     recipe.scope.handed_out.append(weakref.ref(tensor))
     return tensor
@@ -117,7 +117,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _check_history(logits: LazyTensor) -> LazyTensor:
-    with _private.without_subclass_overrides():
+    with _private.tensors.without_subclass_overrides():
         rewritten = logits.grad_fn is not logits.link
     # After the forward, wrappers give it a history of their own, and a gradient raises anyway.
     if rewritten and (logits.recipe.has_graph or not logits.recipe.scope.closed):
@@ -154,7 +154,7 @@ def _needed(name: str, logits: LazyTensor) -> Tensor:
     if is_pending(logits):
         logits.recipe.scope.obstacle = f"{name} needs the values of its logits"
     tensor = computed(logits)
-    if _private.in_function_forward():
+    if _private.autograd.in_function_forward():
         logits.recipe.lend()
     return tensor
 
@@ -169,7 +169,7 @@ def computed(logits: LazyTensor) -> Tensor:
 
 
 def _replace(function: Callable[[LazyTensor], Any], tree: object) -> Any:
-    return _private.map_instances(LazyTensor, function, tree)
+    return _private.tensors.map_instances(LazyTensor, function, tree)
 
 
 def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -188,10 +188,16 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recipe = args[0].recipe
         if function is F.cross_entropy:
             return exact_loss("cross_entropy", {"input": args[0], "target": args[1], **kwargs})
-        if name == "register_hook" and _private.is_fsdp_hook(args[1]):
+        if name == "register_hook" and _private.wrappers.is_fsdp_hook(args[1]):
             return _add_fsdp_hook(recipe, args[1])
-        if name == "register_hook" and _private.is_deepspeed_hook(args[1]) and recipe.scope.fused:
-            with _private.without_subclass_overrides():  # the loss has one too, which will run
+        if (
+            name == "register_hook"
+            and _private.deepspeed.is_output_hook(args[1])
+            and recipe.scope.fused
+        ):
+            with (
+                _private.tensors.without_subclass_overrides()
+            ):  # the loss has one too, which will run
                 return function(*args, **kwargs)
         if name in ("register_hook", "retain_grad"):
             _refuse_after_a_fused_loss(name, recipe)
@@ -202,7 +208,7 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         ):
             return _GradFn(args[0])
         if name in _METADATA and not recipe.has_graph:
-            with _private.without_subclass_overrides():
+            with _private.tensors.without_subclass_overrides():
                 return function(*args, **kwargs)
         if folding.has_rule(name) and (result := _record(name, function, args, kwargs)) is not None:
             return result
@@ -268,7 +274,9 @@ class _Link(torch.autograd.Function):
         ctx.recipe = recipe
         ctx.set_materialize_grads(False)
         cls = LazyTensor if recipe.folded.placements is None else LazyDTensor
-        tensor = _private.tensor_without_values(cls, recipe.folded.meta, recipe.folded.device)
+        tensor = _private.tensors.tensor_without_values(
+            cls, recipe.folded.meta, recipe.folded.device
+        )
         tensor.recipe = recipe
         return tensor
 
@@ -280,7 +288,7 @@ class _Link(torch.autograd.Function):
         if not recipe.has_graph:
             raise RuntimeError(_ESCAPED)
         operands = [x for x, want in zip(recipe.operands, wanted, strict=True) if want]
-        if recipe.lent_at not in (None, _private.version_of(recipe.tensor)):
+        if recipe.lent_at not in (None, _private.autograd.version_of(recipe.tensor)):
             raise RuntimeError(_TWO_WAYS)
         options: Any = {"retain_graph": True, "allow_unused": True}
         try:

@@ -15,7 +15,7 @@ from shardloss.fusion.tensor import is_pending
 @contextlib.contextmanager
 def plain_linear() -> Iterator[None]:
     """ZeRO-3 replaces `F.linear` in the whole process, by a custom function that does the same."""
-    linear, found = _private.linear_before_zero(), F.linear
+    linear, found = _private.deepspeed.linear_before_zero(), F.linear
     if linear is None:
         yield
         return
@@ -29,11 +29,13 @@ def plain_linear() -> Iterator[None]:
 @contextlib.contextmanager
 def passing_lazy_logits(model: nn.Module) -> Iterator[None]:
     """ZeRO-3 puts a custom function on each module's outputs and inputs, to hear of backward."""
-    owners = [vars(x) for x in model.modules()] if _private.ZERO_OUTPUTS in vars(model) else []
-    names = (_private.ZERO_OUTPUTS, _private.ZERO_INPUTS)
+    owners = (
+        [vars(x) for x in model.modules()] if _private.deepspeed.ZERO_OUTPUTS in vars(model) else []
+    )
+    names = (_private.deepspeed.ZERO_OUTPUTS, _private.deepspeed.ZERO_INPUTS)
     found = [(owner, name, owner[name]) for owner in owners for name in names if name in owner]
     for owner, name, function in found:
-        owner[name] = _Bypass(function, gathers=name == _private.ZERO_OUTPUTS)
+        owner[name] = _Bypass(function, gathers=name == _private.deepspeed.ZERO_OUTPUTS)
     try:
         yield
     finally:
@@ -56,7 +58,7 @@ class _Bypass:
 
             def tell(_: Tensor) -> None:
                 if waiting:
-                    _private.run_backward_of(waiting.pop())
+                    _private.autograd.run_backward_of(waiting.pop())
 
             for operand in tensor.recipe.operands:
                 if operand.requires_grad:

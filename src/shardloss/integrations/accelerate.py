@@ -46,7 +46,7 @@ def with_global_mean(
     state = GradientState()
     if not (
         isinstance(loader, data_loader.DataLoaderStateMixin)
-        and _private.is_prepared_by_accelerate(model)
+        and _private.accelerate.is_prepared(model)
     ):
         raise ValueError("loader and model must both be as accelerator.prepare() returned them")
     if not state.sync_with_dataloader:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardloss._private import TRL_DIVERGENCE, TRL_KERNEL
+from shardloss import _private
 from shardloss.integrations.hooks import Hooks, StandIn
 from shardloss.linear.logits import LinearLogits
 from shardloss.losses.distillation import distillation_loss
@@ -224,15 +224,18 @@ def _kernel(ours: Callable[..., object], stock: type[torch.autograd.Function]) -
     return types.SimpleNamespace(apply=StandIn(_HOOKS, stock, ours).check(_trial()))
 
 
-_KERNEL, _DISTILLATION = f"trl.trainer.utils:{TRL_KERNEL}", "trl.trainer.distillation_trainer"
+_KERNEL, _DISTILLATION = (
+    f"trl.trainer.utils:{_private.trl.KERNEL}",
+    "trl.trainer.distillation_trainer",
+)
 _DIVERGENCE = "ChunkedDivergenceFunction"
 _GKD = "trl.experimental.gkd:GKDTrainer.generalized_jsd_loss"
 _HOOKS: Hooks = Hooks(
     "trl",
     "1.17 to 1.21",
     callers={
-        "trl.trainer.utils:add_fused_lm_head": TRL_KERNEL,
-        f"{_DISTILLATION}:{TRL_DIVERGENCE}": _DIVERGENCE,
+        "trl.trainer.utils:add_fused_lm_head": _private.trl.KERNEL,
+        f"{_DISTILLATION}:{_private.trl.DIVERGENCE}": _DIVERGENCE,
         "trl.experimental.gkd:GKDTrainer.compute_loss": "generalized_jsd_loss",
     },
     replacements={

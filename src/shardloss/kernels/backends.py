@@ -65,7 +65,7 @@ def requested_backend() -> str:
         return _choice.name
     # On a GPU, a checkpoint's second forward runs on a thread of autograd's, which has no block.
     names = list(_open_blocks.values())
-    return names[-1] if names and _private.in_backward() else "auto"
+    return names[-1] if names and _private.autograd.in_backward() else "auto"
 
 
 def for_any_rows(name: str, device: torch.device, classes: int) -> str:

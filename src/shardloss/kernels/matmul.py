@@ -12,7 +12,7 @@ from shardloss.kernels.contract import compute_dtype
 ALIGNMENT = 8  # half-precision elements; the GPU libraries' fast kernels want such sizes
 
 
-@_private.runs_while_tracing
+@_private.compiler.runs_while_tracing
 def operand_dtype(device: torch.device, precision: torch.dtype) -> torch.dtype:
     """The dtype in which to multiply values that are rounded to `precision`.
 

@@ -27,7 +27,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     """
     size = math.prod(shape) * dtype.itemsize
     small = not isinstance(size, int) or size < _FRESH_PAGES_BYTES  # or one for each simulated rank
-    if small or device.type != "cpu" or _private.is_simulated():
+    if small or device.type != "cpu" or _private.simulation.is_simulated():
         return torch.empty(shape, dtype=dtype, device=device)
     import numpy as np
 

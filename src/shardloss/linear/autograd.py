@@ -41,7 +41,9 @@ def read(
     needs_grad = NeedsGrad(*[wants_gradient(x) for x in inputs_of(student, request)])
     # A function cannot cross into an op. And a compiler gives every statistic a gradient, so
     # slopes would go unused.
-    can_finish = isinstance(sum_grads, StatGrads) or not _private.is_traced(rows_of(student))
+    can_finish = isinstance(sum_grads, StatGrads) or not _private.compiler.is_traced(
+        rows_of(student)
+    )
     sizes = Sizes(student, teacher, request)
     chosen = plan.choose(sizes, needs_grad, summed=sum_grads is not None, can_finish=can_finish)
     job = Job(student, teacher, request, needs_grad, chosen)
@@ -95,7 +97,7 @@ class _LinearStats(torch.autograd.Function):
             return None, *Grads()
         grads, (job, state, slopes) = StatGrads(*arrived), restore(ctx)
         only_logprob = grads.logprob is not None and len(tensors_in(grads)) == 1
-        if slopes is not None and only_logprob and not _private.is_batched(grads.logprob):
+        if slopes is not None and only_logprob and not _private.functorch.is_batched(grads.logprob):
             return None, *Grads(hidden=_from_slopes(job, state, slopes, present(grads.logprob)))
         return None, *ops.backward(job, state, grads)
 
@@ -134,9 +136,9 @@ class _ZeroWithGradients(torch.autograd.Function):
 
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Only now is the loss scale known, so only now may a gradient be rounded to fp16."""
-    if _private.is_traced(gradient) or _private.is_batched(scale):
+    if _private.compiler.is_traced(gradient) or _private.functorch.is_batched(scale):
         return (gradient * scale).to(dtype)
     out = gradient.detach()
-    if dtype != gradient.dtype or _private.backward_keeps_graph():
+    if dtype != gradient.dtype or _private.autograd.backward_keeps_graph():
         out = memory.empty(gradient.shape, dtype, gradient.device)
     return torch.mul(gradient, scale, out=out)

@@ -46,7 +46,7 @@ def _token_shard(placement: Placement, ndim: int) -> Placement:
     dim = sharded_dim(placement, ndim)
     if dim is None or dim == ndim - 1:
         return Replicate()
-    return _private.moved_shard(placement, dim)
+    return _private.dtensor.moved_shard(placement, dim)
 
 
 def _logit_placements(hidden: DTensor, weight: Tensor) -> Placements:

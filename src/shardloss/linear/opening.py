@@ -78,7 +78,7 @@ def _source(layer: Layer, reduce_axes: Axes, logits: LinearLogits, layout: Layou
         precision = layer.hidden.dtype
     hidden, weight, bias, adapter = layer
     # Neither a layer for each position nor simulated ranks of unequal sizes can share one schedule.
-    if weight.dim() > 2 or _private.is_simulated():
+    if weight.dim() > 2 or _private.simulation.is_simulated():
         hidden = collectives.sum_gradient(hidden, reduce_axes)
         weight = weight if adapter is None else torch.cat([weight, adapter.to(weight.dtype)], 1)
         flat = F.linear(hidden, weight.flatten(0, -2), None if bias is None else bias.flatten())

@@ -28,7 +28,7 @@ from shardloss.softmax import statistics
 @torch.no_grad()
 def forward(job: Job, faults: Faults) -> ForwardState:
     rows = rows_of(job.student)
-    if not _private.is_traced(rows):
+    if not _private.compiler.is_traced(rows):
         return passes.forward(job, faults)
     record = faults.to_send(rows.device)
     faults.record, state = _forward_op(job, record, faults.take_consistency())
@@ -38,7 +38,7 @@ def forward(job: Job, faults: Faults) -> ForwardState:
 @torch.no_grad()
 def forward_and_grad(job: Job, faults: Faults, grads: SumGrads) -> tuple[ForwardState, Grads]:
     rows = rows_of(job.student)
-    if not (_private.is_traced(rows) and isinstance(grads, StatGrads)):
+    if not (_private.compiler.is_traced(rows) and isinstance(grads, StatGrads)):
         return passes.forward_and_grad(job, faults, grads)
     record, consistency = faults.to_send(rows.device), faults.take_consistency()
     faults.record, state, gradients = _forward_and_grad_op(job, record, consistency, grads)
@@ -48,9 +48,13 @@ def forward_and_grad(job: Job, faults: Faults, grads: SumGrads) -> tuple[Forward
 @torch.no_grad()
 def backward(job: Job, state: ForwardState, grads: StatGrads) -> Grads:
     """A batch of gradients takes the op too, which then runs once for each."""
-    if _private.is_traced(rows_of(job.student)) or any(map(_private.is_batched, grads)):
+    if _private.compiler.is_traced(rows_of(job.student)) or any(
+        map(_private.functorch.is_batched, grads)
+    ):
         return _backward_op(job, state, grads)
-    return passes.backward(job, state, grads, overwrite=not _private.backward_keeps_graph())
+    return passes.backward(
+        job, state, grads, overwrite=not _private.autograd.backward_keeps_graph()
+    )
 
 
 def _forward(

@@ -29,6 +29,6 @@ def enter(steps: Callable[[Call], Result], call: Call) -> Result:
 
 
 def _run(steps: Callable[[Call], Result], call: Call) -> Result:
-    if _private.spmd_checker() is not None:
+    if _private.spmd_types.checker() is not None:
         steps = functools.partial(typechecked, steps)
-    return _private.outside_selective_checkpoint(steps, call)
+    return _private.autograd.outside_selective_checkpoint(steps, call)

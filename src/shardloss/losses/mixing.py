@@ -39,10 +39,12 @@ def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, once: 
             "get only this rank's part of its gradient; pass it to token_loss as an extra"
         )
     # Chunks call the function again, and watching one call cannot show that the next is the same.
-    traced = _private.is_transforming() or _private.is_traced(present(stats.logsumexp))
+    traced = _private.compiler.is_transforming() or _private.compiler.is_traced(
+        present(stats.logsumexp)
+    )
     watch = _PointwiseWatch(function.compute) if once and not traced else None
     losses = function.losses(stats, compute=watch)
-    if (watch is not None and watch.proven) or _private.is_simulated():
+    if (watch is not None and watch.proven) or _private.simulation.is_simulated():
         return losses
     # Two unequal runs of tokens must give the same losses and gradients as all at once.
     dims, count = len(layout.local_tokens), math.prod(layout.local_tokens)
@@ -67,7 +69,7 @@ def _run_and_decoy(dims: int, count: int, start: int, stop: int, tensor: Tensor)
 
 def _probe(function: TokenFunction, stats: Stats, take: Take) -> list[Tensor]:
     stats = map_tensors(stats, take)
-    if _private.is_traced(present(stats.logsumexp)) or not torch.is_grad_enabled():
+    if _private.compiler.is_traced(present(stats.logsumexp)) or not torch.is_grad_enabled():
         return [function.losses(stats, take).detach()]
     losses, grads = function.losses_and_grads(stats, take)
     return [losses, *tensors_in(grads)]
@@ -113,7 +115,7 @@ class _PointwiseWatch(TorchFunctionMode):
                 and isinstance(result, Tensor)
                 and getattr(function, "__name__", "").replace("__", "") in _POINTWISE
                 and all(id(x) in self._known for x in tensors)
-                and not _private.in_function_forward()  # whose backward could do anything
+                and not _private.autograd.in_function_forward()  # whose backward could do anything
             )
             if self.proven and isinstance(result, Tensor):
                 self._known[id(result)] = result

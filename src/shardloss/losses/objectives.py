@@ -52,10 +52,12 @@ class FunctionObjective:
         self._inputs, self._share, self._is_users = inputs, weights.share, function.is_users
         self._ran_on_chunks = False
         layout = inputs.layout
-        plain = not (_private.is_traced(weights.share) or _private.is_simulated())
+        plain = not (
+            _private.compiler.is_traced(weights.share) or _private.simulation.is_simulated()
+        )
         # A checkpoint's second forward ends itself by an exception.
         self._defers = function.is_users and layout.has_peers and plain
-        self._defers = self._defers and not _private.in_backward()
+        self._defers = self._defers and not _private.autograd.in_backward()
         if self._defers and layout.classes.axes:  # its first real call follows their message
             layout.faults.compare(function=self._function.raises_on_no_tokens())
 

@@ -43,7 +43,9 @@ def reduce(
     scored = None if terms[0].weights is None else tokens.scored
     if reduction == "none":
         return layout.token_result(only_scored(_token_losses(terms), scored))
-    if weights.token.requires_grad or _private.is_transforming():  # a compiler fuses this itself
+    if (
+        weights.token.requires_grad or _private.compiler.is_transforming()
+    ):  # a compiler fuses this itself
         total, divided = _token_losses(terms).sum(), False
     else:
         alone = normalizer is None and not layout.token_axes and zero is None

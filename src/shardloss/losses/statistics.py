@@ -102,9 +102,9 @@ def _claim(input: object, student: Stored) -> bool:
     local = student.logits
     if not (isinstance(input, Tensor) and wants_gradient(local)):
         return False
-    if _private.is_traced(local) or _private.is_simulated():
+    if _private.compiler.is_traced(local) or _private.simulation.is_simulated():
         return False
-    if _private.saved_tensors_are_hooked() or memory.may_overlap(local):
+    if _private.autograd.saved_tensors_are_hooked() or memory.may_overlap(local):
         return False
     if is_dtensor(input):
         pending: list[Tensor] = [input]  # emptied, or a kept loss would keep the logits alive

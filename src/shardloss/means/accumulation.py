@@ -20,7 +20,7 @@ class Window:
     def __init__(self, state: Any, micro_batches: int) -> None:
         self._state, self._left = state, micro_batches
         self.remainder, self.begun = state.remainder, False
-        _private.add_accelerate_loader(state, self)
+        _private.accelerate.add_loader(state, self)
 
     @property
     def end_of_dataloader(self) -> bool:
@@ -35,12 +35,12 @@ class Window:
     def close(self) -> None:
         if self._left:
             self._left = 0
-            _private.remove_accelerate_loader(self._state, self)
+            _private.accelerate.remove_loader(self._state, self)
 
 
 def window_for(modules: Sequence[nn.Module], micro_batches: int) -> Window | None:
     """None where accelerate will end the step rightly by itself. It lasts while it is kept."""
-    if not (torch.is_grad_enabled() and any(map(_private.is_prepared_by_accelerate, modules))):
+    if not (torch.is_grad_enabled() and any(map(_private.accelerate.is_prepared, modules))):
         return None
     state = sys.modules["accelerate.state"].GradientState()
     if not (state.sync_gradients and state.num_steps > 1 and micro_batches <= state.num_steps):

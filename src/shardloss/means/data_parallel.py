@@ -29,7 +29,7 @@ Group = dist.ProcessGroup | DeviceMesh | None
 
 def modules_of(model: Model, schedule: object) -> list[nn.Module]:
     """This rank's parts of the model: those given, or else the schedule's."""
-    stages = [] if schedule is None else _private.pipeline_stages(schedule)
+    stages = [] if schedule is None else _private.pipelining.stages(schedule)
     if stages is None:
         raise TypeError(
             "schedule must be a schedule of torch.distributed.pipelining, "
@@ -44,7 +44,7 @@ def modules_of(model: Model, schedule: object) -> list[nn.Module]:
 
 def _as_trained(module: nn.Module) -> nn.Module:
     """Lightning keeps a module's wrapper to itself."""
-    trainer = _private.lightning_trainer(module)
+    trainer = _private.lightning.trainer_of(module)
     return module if trainer is None or trainer.strategy.model is None else trainer.strategy.model
 
 
@@ -78,7 +78,7 @@ def read_data_ranks(
         found = found._replace(axes=(), divisor=found.divisor / _size_of_widest(reductions))
     if schedule is None:
         return found
-    stages = _private.pipeline_stages(schedule)[0].group or dist.group.WORLD
+    stages = _private.pipelining.stages(schedule)[0].group or dist.group.WORLD
     return found._replace(stages=stages, settled=False)
 
 
@@ -111,7 +111,7 @@ def _of_wrappers(
     if not all(math.isclose(each.divisor, least) for each in reductions):
         divisors = sorted({float(each.divisor) for each in reductions})
         for module in (each for root in modules for each in root.modules()):
-            _private.undo_double_division(module, least)
+            _private.wrappers.undo_double_division(module, least)
         if not all(math.isclose(each.divisor, least) for each in reductions_in(modules)):
             raise ValueError(
                 f"model has mixed gradient divisors, {divisors}, so no one scale of the loss is "
@@ -152,4 +152,4 @@ def _process_groups(groups: Sequence[Any]) -> list[Any]:
         return [process_group("group", first)]
     if _size(groups) == dist.get_world_size():
         return [dist.group.WORLD]
-    return list(groups) if len(groups) > 1 else [_private.flattened_group(first)]
+    return list(groups) if len(groups) > 1 else [_private.dtensor.flattened_group(first)]

@@ -35,7 +35,7 @@ def gradients_of(
     if parameters is None:
         parameters = [parameter for module in modules for parameter in module.parameters()]
     distinct = dict.fromkeys(parameters)  # a tied weight is scaled once
-    if any(hasattr(x, name) for x in distinct for name in _private.ZERO_MARKS):
+    if any(hasattr(x, name) for x in distinct for name in _private.deepspeed.ZERO_MARKS):
         raise ValueError(_OUT_OF_REACH)
     names = ("grad", "main_grad", "decoupled_grad")  # Megatron's wrappers move them to the last two
     found = [getattr(each, name, None) for each in distinct for name in names]

@@ -17,7 +17,7 @@ def inputs_of(node: Node) -> list[Node]:
 
 
 def gives_a_scalar(node: Node) -> bool:
-    return any(math.prod(shape) == 1 for shape in _private.output_shapes(node))
+    return any(math.prod(shape) == 1 for shape in _private.autograd.output_shapes(node))
 
 
 class Use(NamedTuple):

@@ -49,12 +49,12 @@ def _record(
 ) -> None:
     """With `unseen_stages`, other stages of a pipeline pass for copies, so this stands for them."""
     # A checkpoint runs the loss again in backward, and a pipeline once before its first step.
-    if _private.in_backward() or _frames.pipeline_is_inferring_shapes():
+    if _private.autograd.in_backward() or _frames.pipeline_is_inferring_shapes():
         return
     schedule = _frames.running_schedule() if unseen_stages else None
-    stages = 1 if schedule is None else _private.pipeline_stages(schedule)[0].group_size
+    stages = 1 if schedule is None else _private.pipelining.stages(schedule)[0].group_size
     # A reentrant checkpoint's first run has no graph.
-    row = ledger[TRAINED if _private.in_function_forward() else index]
+    row = ledger[TRAINED if _private.autograd.in_function_forward() else index]
     row[TOTAL].add_(total, alpha=stages)
     row[COUNTS][kind].add_(count, alpha=stages)
     if checksum is not None:

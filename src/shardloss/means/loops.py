@@ -42,7 +42,7 @@ def running_loops() -> list[Loop]:
         ends = None if engine.pipeline_parallelism else engine.is_gradient_accumulation_boundary()
         loops.append(Loop(engine, steps, ends, divides))
     if (schedule := _frames.schedule_in_backward()) is not None:
-        steps = _private.pipeline_micro_batches(schedule) if schedule.scale_grads else 1
+        steps = _private.pipelining.micro_batches(schedule) if schedule.scale_grads else 1
         loops.append(Loop(schedule, steps))
     return loops
 

@@ -112,7 +112,7 @@ def follow(loss: Tensor) -> bool:
 
     def check(gradient: Tensor) -> None:
         global _backward_of_a_mean
-        _backward_of_a_mean = _private.backward_id()
+        _backward_of_a_mean = _private.autograd.backward_id()
         # Popped, since the micro-batch holds the graph that holds this hook.
         if waiting and waiting.pop().has_a_token_count():
             raise RuntimeError(
@@ -127,4 +127,4 @@ def follow(loss: Tensor) -> bool:
 
 def is_backward_of_a_mean() -> bool:
     """Whether the running backward pass has come through a loss that `follow` has seen."""
-    return _backward_of_a_mean == _private.backward_id()
+    return _backward_of_a_mean == _private.autograd.backward_id()

@@ -175,7 +175,7 @@ def _terms_in(loss: Node) -> Iterator[Term]:
             if (steps := node.metadata.get(_STEPS)) is not None:  # type: ignore[attr-defined]
                 term = dataclasses.replace(term, steps=term.steps * steps)
             elif name.startswith("DivBackward") and _has_a_constant(node):
-                divisors = (*term.divisors, _private.saved_operand(node))
+                divisors = (*term.divisors, _private.autograd.saved_operand(node))
                 term = dataclasses.replace(term, divisors=divisors, averaged=term.averaged or node)
             elif name.startswith("MulBackward") and (factor := _factor_of(node)) is not None:
                 term = dataclasses.replace(term, factors=(*term.factors, factor))
@@ -188,10 +188,13 @@ def _terms_in(loss: Node) -> Iterator[Term]:
 
 def _at_reduction(term: Term) -> Term:
     node, rank, sizes = term.node, _rank_of(term.node), []
-    if _private.has_reduction(node) and (count := _private.count_of_mean(node)) is not None:
+    if (
+        _private.autograd.has_reduction(node)
+        and (count := _private.autograd.count_of_mean(node)) is not None
+    ):
         return dataclasses.replace(term, rank=rank, note=Note(count))
     while node.name().startswith(("MeanBackward", "SumBackward")):
-        if (each := _private.count_of_mean(node)) is not None:
+        if (each := _private.autograd.count_of_mean(node)) is not None:
             sizes.append(each)
         (node,) = inputs_of(node)
     return dataclasses.replace(term, rank=rank, sizes=tuple(sizes))
@@ -209,16 +212,16 @@ def _rank_of(node: Node) -> int:
 
 
 def _reduces(node: Node) -> bool:
-    return node.name().startswith(_REDUCERS) or _private.has_reduction(node)
+    return node.name().startswith(_REDUCERS) or _private.autograd.has_reduction(node)
 
 
 def _takes_scalars(node: Node) -> bool:
     """As the mean of a loss does, or that of a stack of terms."""
     source, index = node.next_functions[0]
-    if source is None or _private.has_reduction(node):
+    if source is None or _private.autograd.has_reduction(node):
         return False
     stacks = source.name().startswith(_STACKS) and all(map(gives_a_scalar, inputs_of(source)))
-    return stacks or not _private.output_shapes(source)[index]
+    return stacks or not _private.autograd.output_shapes(source)[index]
 
 
 def _has_a_constant(node: Node) -> bool:
@@ -228,7 +231,7 @@ def _has_a_constant(node: Node) -> bool:
 def _factor_of(node: Node) -> Count | None:
     if len(inputs_of(node)) != 1:
         return None
-    return _private.saved_operand(node, first=not _has_a_constant(node))
+    return _private.autograd.saved_operand(node, first=not _has_a_constant(node))
 
 
 def _is_zeroed(node: Node) -> bool:

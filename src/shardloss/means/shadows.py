@@ -53,7 +53,7 @@ class Shadows:
         follows = any(x in self._twins for x in tensors)
         if follows and all(x in self._twins or x.numel() == 1 for x in tensors):
             with _recording():  # on copies, since the function may work in place
-                copies = _private.map_instances(Tensor, self._copy, (args, kwargs))
+                copies = _private.tensors.map_instances(Tensor, self._copy, (args, kwargs))
                 if (
                     "div" in name
                     and "__r" not in name
@@ -93,7 +93,7 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 def _usable(tree: _Tree) -> _Tree:
     """Autograd saves no tensor from inference mode."""
-    usable: _Tree = _private.map_instances(
+    usable: _Tree = _private.tensors.map_instances(
         Tensor, lambda x: x.clone() if x.is_inference() else x, tree
     )
     return usable

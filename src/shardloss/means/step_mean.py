@@ -85,7 +85,7 @@ class StepMean(abc.ABC):
             self._is_last_stage = (
                 stages.rank() == stages.size() - 1
                 if schedule is None
-                else any(stage.is_last for stage in _private.pipeline_stages(schedule))
+                else any(stage.is_last for stage in _private.pipelining.stages(schedule))
             )
         self._world = () if local else collectives.world_beyond(self._all_axes)
         self._sums = ledger.empty(usable_device((*self._all_axes, *self._world), device))
@@ -110,7 +110,7 @@ class StepMean(abc.ABC):
     def _finish(self, layout: Layout, scored: Scored) -> Tensor:
         """The loss to return, for a call's sum of losses and its own denominator."""
         eager = not torch.compiler.is_compiling()
-        again = eager and _private.in_backward()  # as a checkpoint runs it
+        again = eager and _private.autograd.in_backward()  # as a checkpoint runs it
         if not again and (self._watch.over or (eager and self._starts_anew(scored))):
             raise RuntimeError(
                 f"this {type(self).__name__} has finished its step; make a new one for each "
@@ -154,7 +154,7 @@ class StepMean(abc.ABC):
         for loop in running:
             self._check_whole_step(loop)
         factor = loops.correction(running, expected)
-        if not _private.is_batched(gradient):
+        if not _private.functorch.is_batched(gradient):
             # Distillation is often multiplied by its temperature's square, which may well be 4.
             correction = 1 if kind == "distillation" else factor
             self._check_use(running, gradient, correction, in_megatron)
@@ -165,8 +165,13 @@ class StepMean(abc.ABC):
         self, running: list[loops.Loop], gradient: Tensor, correction: float, in_megatron: bool
     ) -> None:
         """A caller who allows for the micro-batches too would have them count twice."""
-        if self._use is None or self._use[0] != _private.backward_id():  # once for all its losses
-            self._use = _private.backward_id(), graph.use_of(_frames.backward_roots(), self._is_own)
+        if (
+            self._use is None or self._use[0] != _private.autograd.backward_id()
+        ):  # once for all its losses
+            self._use = (
+                _private.autograd.backward_id(),
+                graph.use_of(_frames.backward_roots(), self._is_own),
+            )
         use, scalers = self._use[1], sum(loop.scaler is not None for loop in running)
         if correction > 1 and use.multiplications > scalers and not use.other_terms:
             faults, share = step_faults(), loops.callers_share(running, gradient)
@@ -199,17 +204,17 @@ class StepMean(abc.ABC):
         # A checkpoint's second run is outside the framework's call, and must get the same.
         # Megatron's schedules also run models that have none of its wrappers.
         read = self._read_loss_divisor or (megatron.loss_divisor if eager else None)
-        if read is not None and not _private.in_backward():
+        if read is not None and not _private.autograd.in_backward():
             self._loss_divisor = read()
-        if eager and torch.is_grad_enabled() and not _private.in_backward():
+        if eager and torch.is_grad_enabled() and not _private.autograd.in_backward():
             self._check_one_run(_frames.running_schedule())
         if self._schedule is None or not self._schedule.scale_grads:
             return self._loss_divisor
-        return self._loss_divisor * _private.pipeline_micro_batches(self._schedule)
+        return self._loss_divisor * _private.pipelining.micro_batches(self._schedule)
 
     def _check_one_run(self, schedule: Any) -> None:
         if schedule is not None and schedule.scale_grads:
-            scored = _private.pipeline_progress(schedule)
+            scored = _private.pipelining.progress(schedule)
             if scored < self._scored_before:
                 raise RuntimeError(
                     "with scale_grads=True, each schedule.step() divides the earlier steps' "

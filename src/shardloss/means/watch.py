@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardloss import _private
 from shardloss._checks import is_dtensor
+from shardloss._records import present
 
 _WITNESSES = 4
 _watches: list["Watch"] = []
@@ -68,7 +69,7 @@ class Watch:
 
     def note_backward(self) -> None:
         """Call it from a hook. Several losses may share one pass."""
-        if self._task == (task := _private.backward_id()):
+        if self._task == (task := _private.autograd.backward_id()):
             return
         self._task, self.passes = task, self.passes + 1
         if self._scales:
@@ -82,7 +83,7 @@ class Watch:
             elif self._scales and other._scales and not other._given_up:
                 self.shared = other.shared = True
         if self._settled:
-            _private.after_backward(self._look)
+            _private.autograd.after_backward(self._look)
 
     def cleared(self) -> bool:
         """Whether gradients that backward left have been dropped, as by `zero_grad`."""
@@ -102,7 +103,8 @@ class Watch:
     def written(self) -> bool:
         """Like `changed`, but also for a write that has changed no value."""
         return not self._added_to and any(
-            _private.version_of(x) > seen.version + _private.versions_of_unscaling(x.device)
+            _private.autograd.version_of(x)
+            > seen.version + _private.autograd.versions_of_unscaling(x.device)
             for seen in self._seen
             if (x := getattr(seen.parameter(), "grad", None)) is not None
         )
@@ -113,7 +115,7 @@ class Watch:
         self._seen = [
             _Seen(
                 weakref.ref(x),
-                _private.version_of(x.grad),  # type: ignore[arg-type]
+                _private.autograd.version_of(x.grad),  # type: ignore[arg-type]
                 _size(x.grad) if self._scales else None,
             )
             for x in witnesses
@@ -139,7 +141,8 @@ class Watch:
             return False
         if not self._seen:  # there is no way to tell, but for the mean's being kept
             return self._mean() is not None
-        return all(_private.version_of(x.parameter().grad) == x.version for x in self._seen)  # type: ignore[arg-type, union-attr]
+        now = [present(present(x.parameter()).grad) for x in self._seen]  # none was cleared
+        return list(map(_private.autograd.version_of, now)) == [x.version for x in self._seen]
 
     def _matters(self) -> bool:
         unscaled = self._scales and self._has_gradients() and not self.shared
@@ -154,7 +157,7 @@ def _remove(hooks: list[RemovableHandle]) -> None:
 def _size(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or gradient.is_sparse:
         return None
-    local = _private.local_tensor(gradient) if is_dtensor(gradient) else gradient
+    local = _private.dtensor.local_tensor(gradient) if is_dtensor(gradient) else gradient
     return torch.linalg.vector_norm(local.detach(), torch.inf).double() if local.numel() else None
 
 
@@ -168,7 +171,7 @@ def _at_step(
     before: bool, stepping: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> None:
     """Before the step; or after it, if it has a closure, since backward then runs inside it."""
-    if torch.compiler.is_compiling() or not _watches or _private.in_backward():
+    if torch.compiler.is_compiling() or not _watches or _private.autograd.in_backward():
         return
     if before == any(map(callable, (*args[1:], kwargs.get("closure")))):
         return

@@ -42,7 +42,7 @@ def _ddp(module: Any) -> list[Reduction]:
 
 
 def _unread_hook(wrapper: nn.Module) -> str | None:
-    for hook in _private.communication_hooks(wrapper):
+    for hook in _private.wrappers.communication_hooks(wrapper):
         # torch's wrappers for half precision leave the reduction to the hook that they hold.
         while _is_averaging(hook) and (inner := inspect.getclosurevars(hook).nonlocals.get("hook")):
             hook = inner
@@ -59,14 +59,14 @@ def _is_averaging(hook: object) -> bool:
 
 
 def _fsdp1(module: Any) -> list[Reduction]:
-    groups = [module.process_group, *_private.fsdp1_replicas(module)]
+    groups = [module.process_group, *_private.wrappers.fsdp1_replicas(module)]
     divisor = groups[0].size() * (groups[1].size() if groups[1:] else 1)
     # It needs a forward before each backward, and schedules run their forwards ahead.
     return [Reduction(groups, divisor, broken_by="FORWARD", unread_hook=_unread_hook(module))]
 
 
 def _fsdp2(module: Any) -> list[Reduction]:
-    found = _private.fsdp_reductions(module)
+    found = _private.wrappers.fsdp_reductions(module)
     return [Reduction([mesh], x, reshard=module.reshard, settled=True) for mesh, x in found]
 
 
@@ -79,7 +79,7 @@ def _deepspeed(engine: Any) -> list[Reduction]:
         )
     group = engine.seq_data_parallel_group
     divisor = group.size() / engine.sequence_parallel_size if engine.gradient_average else 1
-    kept = _private.zero_gradients(engine)
+    kept = _private.deepspeed.zero_gradients(engine)
     # These have used the gradients, or their norm, by the end of backward.
     offload = engine.zero_offload_optimizer()
     early = (offload and offload.device != "none") or engine.optimizer_name() == "muon"
@@ -180,10 +180,10 @@ def reductions_in(modules: Sequence[nn.Module]) -> list[Reduction]:
 def uses_fp16(modules: Sequence[nn.Module]) -> bool:
     """Whether a framework trains these in fp16, and so under a loss scale."""
     for module in modules:
-        if _private.is_prepared_by_accelerate(module):
+        if _private.accelerate.is_prepared(module):
             if sys.modules["accelerate.state"].AcceleratorState().mixed_precision == "fp16":
                 return True
         elif _loaded().get(type(module)) is _deepspeed and module.fp16_enabled():  # type: ignore[operator]
             return True
-    trainers = [_private.lightning_trainer(x) for module in modules for x in module.modules()]
+    trainers = [_private.lightning.trainer_of(x) for module in modules for x in module.modules()]
     return any(getattr(x.precision_plugin, "scaler", None) is not None for x in trainers if x)

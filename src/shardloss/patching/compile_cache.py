@@ -22,14 +22,14 @@ def separate_from_other_graphs(dtensor: Any) -> None:
     their keys, and a tag of the user's own stays.
     """
     # Where Dynamo steps through the loss itself, the graph already shows all of this.
-    if torch.compiler.is_dynamo_compiling() or not _private.dynamo_is_capturing():
+    if torch.compiler.is_dynamo_compiling() or not _private.compiler.dynamo_is_capturing():
         return
     mesh, config = dtensor.device_mesh, torch.compiler.config
     groups = dtensors.axes_of(mesh, [True] * mesh.ndim)
     tag = f"{_MARK}{__version__} at {mesh.get_coordinate()} in {groups}"
     if tag not in config.cache_key_tag:
         config.cache_key_tag += tag
-    _private.after_each_compilation(_remove_tags)
+    _private.compiler.after_each_compilation(_remove_tags)
 
 
 def _remove_tags(_: object) -> None:

@@ -33,7 +33,7 @@ def one_row_a_sequence(call: dict[str, Any]) -> dict[str, Any]:
 def ctc_losses(log_probs: Tensor, **others: Any) -> Tensor:
     if log_probs.dim() == 3 and log_probs.shape[1] == 0:  # torch refuses an empty batch
         return log_probs.sum((0, 2))
-    if log_probs.dim() != 3 or not _private.is_traced(log_probs):
+    if log_probs.dim() != 3 or not _private.compiler.is_traced(log_probs):
         return F.ctc_loss(log_probs, **others, reduction="none")
     if torch.is_autocast_enabled(log_probs.device.type):
         log_probs = log_probs.to(torch.promote_types(log_probs.dtype, torch.float32))
@@ -76,7 +76,7 @@ def _compute(
     zero_infinity: bool,
 ) -> tuple[Tensor, Tensor]:
     call = (log_probs, targets.to(log_probs.device).long(), frames.tolist(), labels.tolist())
-    losses, gradient = _private.ctc_losses_and_gradient(*call, blank, zero_infinity)
+    losses, gradient = _private.tensors.ctc_losses_and_gradient(*call, blank, zero_infinity)
     return losses, gradient.contiguous()
 
 

@@ -61,7 +61,7 @@ _parameters: dict[str, tuple[str, ...]] = {}  # by the function's name
 
 
 def _is_overridden(*arguments: object) -> bool:
-    if _private.func_transforms() and not torch.compiler.is_compiling():
+    if _private.functorch.transforms() and not torch.compiler.is_compiling():
         # torch.func hides a DTensor in a plain wrapper, which would get torch's own loss.
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         if any(is_dtensor(torch.func.debug_unwrap(x)) for x in tensors):
@@ -89,7 +89,7 @@ def _hand_over(function: Callable[..., Any], tensors: Any, *args: Any, **kwargs:
 
 
 _HOOKS = {"shardloss_is_overridden": _is_overridden, "shardloss_hand_over": _hand_over}
-_RENAMED = dict(zip(_private.OVERRIDE_STEPS, _HOOKS, strict=True))
+_RENAMED = dict(zip(_private.tensors.OVERRIDE_STEPS, _HOOKS, strict=True))
 
 
 @functools.cache  # torch.compile keeps a graph for each code object, so reuse them

@@ -33,8 +33,8 @@ def gaussian_losses(
     """torch's own reads the variance's sign on the host, which torch.compile cannot trace."""
     var = var if isinstance(var, Tensor) else input.new_full((), var)
     message = "var has a negative entry; a variance must be at least 0"
-    if _private.is_traced(var):
-        _private.assert_on_device(~(var < 0).any(), message)
+    if _private.compiler.is_traced(var):
+        _private.tensors.assert_on_device(~(var < 0).any(), message)
     elif (var < 0).any():
         raise ValueError(message)
     # As in torch, the floor changes the value but lets the gradient through.

@@ -23,7 +23,7 @@ def exact_loss(name: str, call: dict[str, Any]) -> Tensor:
     by_batch = name == "kl_div" and reduction == "batchmean"
     size_average, reduce = call.pop("size_average", None), call.pop("reduce", None)
     if size_average is not None or reduce is not None:
-        reduction = _private.legacy_reduction(size_average, reduce)
+        reduction = _private.tensors.legacy_reduction(size_average, reduce)
     elif by_batch:
         reduction = "sum"
     elif reduction == "elementwise_mean":

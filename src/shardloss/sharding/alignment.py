@@ -188,7 +188,7 @@ def _choose_placements(
             for dim in range(len(frame)):
                 free = placements[axis].is_replicate() and owners.get(dim, argument) is argument
                 if free and own is not None and argument.own_dim(dim, frame) == own:
-                    moved = _private.moved_shard(placement, dim)
+                    moved = _private.dtensor.moved_shard(placement, dim)
                     placements[axis] = usable(moved, len(frame), class_dim)
                     owners[dim] = argument
     return tuple(placements), owners
@@ -201,7 +201,7 @@ def _cut(
     for placement in placements:
         dim = sharded_dim(placement, len(frame))
         own = argument.own_dim(dim, frame)
-        placed = Replicate() if own is None else _private.moved_shard(placement, own)
+        placed = Replicate() if own is None else _private.dtensor.moved_shard(placement, own)
         own_placements.append(placed)
         # Where it is broadcast over shards, each rank finds only a part of its gradient.
         summed = own is None and dim is not None and argument.requires_grad

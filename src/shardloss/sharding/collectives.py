@@ -58,11 +58,14 @@ def all_gather(message: Tensor, axes: Sequence[Axis]) -> Tensor:
     rows = message.unsqueeze(0)
     for axis in axes:
         # gloo's functional all-gather would read a GPU's memory from the host, and crash.
-        if not rows.is_cpu and _private.backend_of(axis.group_name, rows.device.type) == "gloo":
-            rows = _private.all_gather(rows.cpu(), axis.ranks, axis.group_name)
+        if (
+            not rows.is_cpu
+            and _private.collectives.backend_of(axis.group_name, rows.device.type) == "gloo"
+        ):
+            rows = _private.collectives.all_gather(rows.cpu(), axis.ranks, axis.group_name)
             rows = rows.to(message.device)
         else:
-            rows = _private.all_gather(rows, axis.ranks, axis.group_name)
+            rows = _private.collectives.all_gather(rows, axis.ranks, axis.group_name)
     return rows
 
 
@@ -70,16 +73,18 @@ def usable_device(axes: Sequence[Axis], device: torch.device | str) -> torch.dev
     """`device`, or the accelerator if that is the CPU and a group, like NCCL's, refuses it."""
     device = torch.device(device)
     for axis in axes if device.type == "cpu" else ():
-        if _private.backend_of(axis.group_name, "cpu") is None:
+        if _private.collectives.backend_of(axis.group_name, "cpu") is None:
             accelerator = torch.accelerator.current_accelerator()
-            if accelerator is not None and _private.backend_of(axis.group_name, accelerator.type):
+            if accelerator is not None and _private.collectives.backend_of(
+                axis.group_name, accelerator.type
+            ):
                 return accelerator
     return device
 
 
 def all_reduce(tensor: Tensor, axes: Sequence[Axis], op: str = "sum") -> Tensor:
     for axis in axes:
-        tensor = _private.all_reduce(tensor, op, axis.group_name)
+        tensor = _private.collectives.all_reduce(tensor, op, axis.group_name)
     return tensor
 
 
@@ -87,13 +92,13 @@ def start_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
     """Begin to sum `tensor` in place. Other work may run until `finish_sum_`."""
     for i, axis in enumerate(axes):
         if i:
-            _private.wait(tensor)
-        _private.start_all_reduce_(tensor, "sum", axis.group_name)
+            _private.collectives.wait(tensor)
+        _private.collectives.start_all_reduce_(tensor, "sum", axis.group_name)
 
 
 def finish_sum_(tensor: Tensor, axes: Sequence[Axis]) -> None:
     if axes:
-        _private.wait(tensor)
+        _private.collectives.wait(tensor)
 
 
 class _Substitute(torch.autograd.Function):

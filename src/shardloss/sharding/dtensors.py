@@ -34,7 +34,7 @@ def remembered(
     )
 
     def call(mesh: DeviceMesh, /, *args: _Constants.args, **kwargs: _Constants.kwargs) -> _Result:
-        if _private.is_eager():
+        if _private.compiler.is_eager():
             return cached(id(mesh), mesh, *args, **kwargs)
         return function(mesh, *args, **kwargs)
 
@@ -42,7 +42,7 @@ def remembered(
 
 
 def sharded_dim(placement: Placement, ndim: int) -> int | None:
-    if isinstance(placement, Shard) or _private.is_strided_shard(placement):
+    if isinstance(placement, Shard) or _private.dtensor.is_strided_shard(placement):
         return cast(Shard, placement).dim % ndim
     return None
 
@@ -82,7 +82,7 @@ def check_mesh(name: str, tensor: DTensor, mesh: DeviceMesh) -> None:
             f"{name} is on the mesh {tensor.device_mesh}, but input is on {mesh}; "
             f"put both on one mesh, or pass {name} whole, as a plain tensor"
         )
-    if not _private.shards_in_mesh_order(tensor):
+    if not _private.dtensor.shards_in_mesh_order(tensor):
         raise ValueError(
             f"{name} splits a dimension over mesh axes in a custom shard order; "
             "redistribute it to ordinary placements first"
@@ -126,10 +126,10 @@ def local_part(
     """
     if isinstance(tensor, DTensor):
         check_mesh(name, tensor, mesh)
-    elif tensor.requires_grad or any(map(_private.is_strided_shard, placements)):
+    elif tensor.requires_grad or any(map(_private.dtensor.is_strided_shard, placements)):
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     else:
-        tensor = _private.one_for_each_rank(tensor)
+        tensor = _private.simulation.one_for_each_rank(tensor)
         for dim in range(tensor.dim()):
             if any(placement.is_shard(dim) for placement in placements):
                 tensor = tensor.narrow(dim, *span(mesh, placements, dim, tensor.shape[dim]))
@@ -139,7 +139,7 @@ def local_part(
         tensor = redistributed(tensor, placements)  # its backward restores the placements
         allow_first_order_only(tensor)  # torch 2.11 gets the second derivative of that wrong
     old = _OLD_TORCH and not torch.compiler.is_dynamo_compiling()
-    if _private.is_simulated() or (old and tensor.is_contiguous()):
+    if _private.simulation.is_simulated() or (old and tensor.is_contiguous()):
         local: Tensor = _ToLocal.apply(tensor, grad_placements)
         return local
     return tensor.to_local(grad_placements=grad_placements)
@@ -171,7 +171,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context[_Placed], tensor: DTensor, grad_placements: Placements) -> Tensor:
         ctx.state = (tensor.device_mesh, grad_placements, tensor.shape)
-        return _private.local_tensor(tensor).detach()
+        return _private.dtensor.local_tensor(tensor).detach()
 
     @staticmethod
     def backward(ctx: Context[_Placed], grad: Tensor) -> tuple[DTensor, None]:

@@ -115,7 +115,7 @@ KINDS = (*SHARD_FAULTS, *(kind for kind in _MESSAGES if kind not in SHARD_FAULTS
 
 def _raise_any(record: Tensor, gives_zero: bool, assertion: str) -> Tensor:
     if not record.is_cpu:
-        _private.assert_on_device(record[0] == 0, assertion)
+        _private.tensors.assert_on_device(record[0] == 0, assertion)
     elif (fields := record.tolist())[0]:
         count, kind, *values = fields
         if count > 1:  # summed, so the details are lost
@@ -192,7 +192,9 @@ class Faults:
         heard = self._heard
         if heard is None or not heard.is_cpu:
             return self._stopped
-        return not (_private.is_traced(heard) or _private.is_simulated()) and bool(heard[0] > 0)
+        return not (
+            _private.compiler.is_traced(heard) or _private.simulation.is_simulated()
+        ) and bool(heard[0] > 0)
 
     def stop_on_device(self) -> None:
         """The host cannot see what a device has heard, so that must assert before it sends more."""
@@ -209,7 +211,7 @@ class Faults:
             raise self._own_error
         if self.record is None:
             return result
-        traced = _private.is_traced(result)
+        traced = _private.compiler.is_traced(result)
         zero = _raise(self.record, traced, self.assertion)
         # A compiler would drop the check if nothing used its output.
         return result + zero.to(result.dtype) if traced else result

@@ -83,7 +83,7 @@ def _split(
     token_placements = tuple(
         Replicate()
         if dim is None or dim == class_dim
-        else _private.moved_shard(placement, dim - (dim > class_dim))
+        else _private.dtensor.moved_shard(placement, dim - (dim > class_dim))
         for placement, dim in zip(placements, dims, strict=True)
     )
     return start, class_axes, token_axes, token_placements, (Replicate(),) * mesh.ndim
@@ -106,4 +106,4 @@ def usable(placement: Placement, ndim: int, class_dim: int) -> Placement:
         return placement
     if dim is None:
         return Replicate()
-    return Shard(dim) if dim == class_dim else _private.moved_shard(placement, dim)
+    return Shard(dim) if dim == class_dim else _private.dtensor.moved_shard(placement, dim)

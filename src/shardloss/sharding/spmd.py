@@ -24,7 +24,7 @@ def checked(
     def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         @functools.wraps(function)
         def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-            checker = _private.spmd_checker()
+            checker = _private.spmd_types.checker()
             if checker is None:
                 return function(*args, **kwargs)
             bound = inspect.signature(function).bind(*args, **kwargs)

@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
         spmd.assert_type(result, self.types)
 
     def refuse_local_mean(self) -> None:
-        if _private.spmd_checks_globally() and spmd.V in self.types.values():
+        if _private.spmd_types.checks_globally() and spmd.V in self.types.values():
             raise spmd.SpmdTypeError(
                 "the tokens are sharded, so reduction='mean' would be each rank's own mean; "
                 "pass normalizer=GlobalMean(...), or use reduction='sum'"
@@ -68,7 +68,7 @@ def judge(arguments: Sequence[Argument], vocab_group: dist.ProcessGroup | None) 
                 _refuse(argument, axis, "is partial; reduce it first")
             if (
                 type_ is None
-                and _private.spmd_is_strict()
+                and _private.spmd_types.is_strict()
                 and (argument.per_token or CLASSES in argument.dims)
             ):
                 _refuse(argument, axis, "has no type; give it one with assert_type")

@@ -14,13 +14,13 @@ from shardloss._checks import is_dtensor
 
 def guard(results: Iterable[object], arguments: Iterable[object]) -> None:
     """Makes the backward of `results` raise if a DTensor among `arguments` has changed since."""
-    if _private.is_transforming() or not torch.is_grad_enabled():
+    if _private.compiler.is_transforming() or not torch.is_grad_enabled():
         return
-    if _private.saved_tensors_are_hooked():  # where autograd checks no version either
+    if _private.autograd.saved_tensors_are_hooked():  # where autograd checks no version either
         return
     outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
     floats = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
-    counters = [_private.version_counter(x) for x in floats if outputs and is_dtensor(x)]
+    counters = [_private.dtensor.version_counter(x) for x in floats if outputs and is_dtensor(x)]
     versions = [read() for read in counters]
 
     def check(gradient: Tensor) -> None:

@@ -55,4 +55,4 @@ def place(vocab: Vocab) -> tuple[int, tuple[Axis, ...]]:
     axes = axes_of_group(group)
     if vocab.start is not None:
         return vocab.start, axes
-    return _private.rank_in(group) * -(-vocab.size // group.size()), axes
+    return _private.simulation.rank_in(group) * -(-vocab.size // group.size()), axes

@@ -81,7 +81,9 @@ class _StoredStats(torch.autograd.Function):
         if wants_probs:  # first, since the other may overwrite the logits
             for_probs = gradient.of_probs(logits, request, softmax, grads)
         if wants_logits:
-            out = logits if in_place and not any(map(_private.is_batched, grads)) else None
+            out = (
+                logits if in_place and not any(map(_private.functorch.is_batched, grads)) else None
+            )
             source = request.logits(logits)
             for_logits = gradient.of_logits(source, teacher, request, softmax, grads, out)
         return None, for_logits, for_probs

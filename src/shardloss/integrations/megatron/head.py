@@ -92,7 +92,7 @@ def why_not_a_matmul(layer: nn.Module) -> str | None:
 
     if type(layer).forward is not ColumnParallelLinear.forward or "forward" in vars(layer):
         return f"its output layer is a {type(layer).__name__} with a forward of its own"
-    hooks = [getattr(hook, "func", hook) for hook in _private.output_hooks(layer)]
+    hooks = [getattr(hook, "func", hook) for hook in _private.tensors.output_hooks(layer)]
     if not all(getattr(hook, "__module__", "").startswith(_WRAPPERS) for hook in hooks):
         return "its output layer has a hook on its output"
     return None

@@ -76,7 +76,7 @@ def matmul_method(head: nn.Module | None) -> str | None:
     if kind.forward is nn.Linear.forward:
         return None if "forward" in vars(head) else "forward"
     # Here torchtitan wraps the instance's `forward` to redistribute its input, so that must run.
-    return _private.torchtitan_matmul_method(head)
+    return _private.torchtitan.matmul_method(head)
 
 
 @contextlib.contextmanager

@@ -121,7 +121,7 @@ class FusedCrossEntropyLoss(stock.ChunkedLossWrapper):  # type: ignore[misc]
             if method:
                 options = config.workspace_bytes, config.skip_ignored
                 stack.enter_context(handing_over(head, method, *options))
-            if isinstance(head, FSDPModule) or _private.is_inside_fsdp(head):
+            if isinstance(head, FSDPModule) or _private.wrappers.is_inside_fsdp(head):
                 stack.enter_context(_reduction_checked(head))
             if not isinstance(getattr(self.loss_fn, "fn", None), StandIn):
                 # The loss's own code stays, and finds our function under the name that it imported.
@@ -163,7 +163,7 @@ def _check_policy_loss(loss: object, name: str) -> None:
 
 def _check_unscaled(upstream: Tensor) -> None:
     """The head's gradient is already summed with other ranks' and micro-batches'."""
-    _private.assert_on_device(
+    _private.tensors.assert_on_device(
         upstream == 1,
         "FusedCrossEntropyLoss was scaled before backward, but it has finished its gradients; "
         "divide global_loss_token_counts by the factor instead, or use CrossEntropyLoss",

@@ -80,7 +80,7 @@ def check_followed(terms: Sequence[Term], rules: Conventions) -> None:
             f"loss; divide by it directly, or leave it alone, or {SCALE_IT}"
         )
     for term in terms if rules.steps > 1 else ():
-        numbers = _numbers([x for x in term.divisors if _private.was_a_number(x)])
+        numbers = _numbers([x for x in term.divisors if _private.autograd.was_a_number(x)])
         if rules.steps not in numbers or (term.is_a_sum and rules.steps in _sizes_of(rules.batch)):
             continue
         if sum(x.averaged is term.averaged for x in terms) != rules.steps:  # as in (a + b) / 2
@@ -93,7 +93,7 @@ def check_followed(terms: Sequence[Term], rules: Conventions) -> None:
 
 def _is_over_numbers(term: Term) -> bool:
     plain = term.is_a_sum and not term.scaled
-    return plain and bool(term.divisors) and all(map(_private.was_a_number, term.divisors))
+    return plain and bool(term.divisors) and all(map(_private.autograd.was_a_number, term.divisors))
 
 
 def _sizes_of(batch: object) -> list[float]:

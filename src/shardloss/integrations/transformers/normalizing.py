@@ -12,7 +12,7 @@ from shardloss.means import observed
 from shardloss.means.weighing import as_doubles
 
 
-@_private.breaks_graph
+@_private.compiler.breaks_graph
 def with_normalizer(forward: Callable[[], object], normalizer: object) -> object:
     with Watching().observing(without_gradients=not torch.is_grad_enabled()):
         outputs = forward()

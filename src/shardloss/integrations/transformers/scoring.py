@@ -98,7 +98,7 @@ class Scoring:
     ) -> Iterator[None]:
         """One micro-batch, from its forward until its loss has been read."""
         accelerator, inner = self.trainer.accelerator, self.task.model
-        compiled = any(map(_private.is_compiled, model.modules()))
+        compiled = any(map(_private.compiler.is_compiled, model.modules()))
         with contextlib.ExitStack() as stack:
             if part.is_ragged:
                 stack.enter_context(

@@ -31,7 +31,7 @@ class Watch:
         if torch.is_grad_enabled():
             self._report()
 
-    @_private.runs_while_tracing
+    @_private.compiler.runs_while_tracing
     def _report(self) -> None:
         if not self.said and (obstacle := _takeover(self.model)):
             report_unfused(type(self.model).__name__, obstacle, self.strict)

@@ -45,7 +45,7 @@ class _Followed(Tensor):
             sources.append(tensor.source)
             return tensor.as_subclass(Tensor)
 
-        given, named = _private.map_instances(_Followed, plain, (args, kwargs or {}))
+        given, named = _private.tensors.map_instances(_Followed, plain, (args, kwargs or {}))
         result, source, name = function(*given, **named), sources[0], function.__name__
         source.touched = True
         source.escaped |= name in _EXITS or "gather" in name
@@ -108,7 +108,7 @@ class Steps(int):
             if isinstance(quotient, Tensor) and quotient.grad_fn is not None:
                 observed.note_steps(quotient, divisor.real)
             return quotient
-        given, named = _private.map_instances(Steps, int, (args, kwargs or {}))
+        given, named = _private.tensors.map_instances(Steps, int, (args, kwargs or {}))
         return function(*given, **named)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:

@@ -12,8 +12,8 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
+from shardloss import _private
 from shardloss._checks import check_choice, check_floats
-from shardloss._private import let_accelerate_prepare_again
 from shardloss.fusion.forward import is_fused, last_installed, set_plan
 from shardloss.fusion.report import report_unfused
 from shardloss.integrations.transformers import takeover
@@ -86,7 +86,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # After an evaluation, accelerate takes the model for prepared and leaves out DDP, so that
         # each rank would silently train alone.
         if self.accelerator.distributed_type.name.startswith("MULTI_"):
-            let_accelerate_prepare_again(self.model)
+            _private.accelerate.let_prepare_again(self.model)
         with swapped(self, **self._exact_steps.methods):  # others may have been assigned since
             return super().train(*args, **kwargs)
 

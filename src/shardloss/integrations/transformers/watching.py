@@ -59,7 +59,7 @@ class Watching(TorchFunctionMode):
 
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:
-            if _private.innermost_function_mode() is not self:
+            if _private.tensors.innermost_function_mode() is not self:
                 return function(*args, **kwargs)
             self.__exit__(None, None, None)
             try:
@@ -78,7 +78,7 @@ class Watching(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            if function not in _LOSSES or not _private.can_break_graph():
+            if function not in _LOSSES or not _private.compiler.can_break_graph():
                 return function(*args, **kwargs)
             _stop_compiling()
         if function is F.cross_entropy:
@@ -93,7 +93,7 @@ class Watching(TorchFunctionMode):
         call = bound.arguments
         logits, target, reduction = call["input"], call["target"], call["reduction"]
         if call["size_average"] is not None or call["reduce"] is not None:
-            reduction = _private.legacy_reduction(call["size_average"], call["reduce"])
+            reduction = _private.tensors.legacy_reduction(call["size_average"], call["reduce"])
         classes = logits.shape[min(1, logits.dim() - 1)]
         fits = self.has_options and self._classes in (None, classes)
         if fits:
@@ -122,10 +122,10 @@ class Watching(TorchFunctionMode):
         return observed.noted(loss, observed.Note()) if reduction == "sum" else loss
 
 
-@_private.breaks_graph
+@_private.compiler.breaks_graph
 def _stop_compiling() -> None:
     """A compiled loss has no graph to read. The compiler comes back when its own call returns."""
-    _private.swap_compiler(None)
+    _private.compiler.swap_compiler(None)
 
 
 def count_of(target: Tensor, class_weight: Tensor | None, ignore_index: int = -100) -> Tensor:

@@ -61,7 +61,7 @@ def _comes_from_a_copy(hidden: Tensor) -> bool:
 def _problem_with(model: Any) -> str | None:
     from megatron.core.models.gpt import GPTModel
 
-    end = _private.GPT_POSTPROCESS
+    end = _private.megatron.GPT_POSTPROCESS
     if getattr(type(model), end, None) is not getattr(GPTModel, end, None):
         return f"{type(model).__name__} makes its logits in a {end} of its own"
     for name, neutral in _CHANGES.items():

@@ -24,5 +24,5 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
     """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):
-        _private.set_numba_cache(compiled, DiskCache(function))
+        _private.numba.set_cache(compiled, DiskCache(function))
     return compiled

@@ -1,0 +1,59 @@
+"""torch's tensors, modules and functions, and their overrides."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# What a loss in `torch.nn.functional` calls first: the test for an override, then the hand-over.
+OVERRIDE_STEPS = ("has_torch_function_variadic", "handle_torch_function")
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def ctc_losses_and_gradient(
+    log_probs: Tensor, targets: Tensor, frames: list[int], labels: list[int], *options: Any
+) -> tuple[Tensor, Tensor]:
+    """`ctc_loss` and its gradient, for use inside an op, where autograd is off."""
+    blank, zero_infinity = options
+    call = (log_probs, targets, frames, labels)
+    losses, alpha = torch._ctc_loss(*call, blank, zero_infinity)
+    backward = torch.ops.aten._ctc_loss_backward
+    gradient = backward(torch.ones_like(losses), *call, losses, alpha, blank, zero_infinity)
+    return losses.masked_fill(losses == torch.inf, 0) if zero_infinity else losses, gradient
+
+
+def output_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """Those that see the module's output, or its gradient."""
+    kinds = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """The reduction that the deprecated arguments stand for, with torch's warning."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+def tensor_without_values(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
+
+
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
+
+
+def without_subclass_overrides() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def map_instances(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, with `function` applied to each `cls` in its tuples, dicts and model outputs."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(cls, function, tree)
