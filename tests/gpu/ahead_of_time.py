@@ -75,19 +75,23 @@ def every_option():
         yield f"{i}-{j}", Case(*pair, (i + j) % 3 / 2, options)
 
 
-def call_all_kernels(case, tokens=ROWS, picks=1):
+def call_stored_kernels(case, tokens, picks, columns, images=False):
+    """Returns their arguments. In `images`, of one row each, the classes are not adjacent."""
+
     def given(name, value):
         return value if name in case.options else None
 
     def matrix(dtype, skip=0):
+        if images:
+            return torch.empty(tokens, columns, 2, dtype=dtype).mT[:, :1]
         skip *= "misaligned" in case.options
-        return torch.empty(tokens, COLUMNS + skip, dtype=dtype)[:, skip:]
+        return torch.empty(tokens, columns + skip, dtype=dtype)[:, skip:]
 
     softcap, scale = given("softcap", 30.0), given("scale", torch.empty(tokens))
-    logits = Logits(matrix(case.dtype), 0, COLUMNS, softcap, scale)
+    logits = Logits(matrix(case.dtype), 0, columns, softcap, scale)
     teacher = logits._replace(values=matrix(case.dtype, 2))
     soft = SoftTargets(
-        given("class_weight", torch.empty(COLUMNS)),
+        given("class_weight", torch.empty(columns)),
         given("probs", matrix(case.dtype, 2)),
         0.9,
         0.1 if {"uniform", "class_weight"} & {*case.options} else 0.0,
@@ -104,7 +108,14 @@ def call_all_kernels(case, tokens=ROWS, picks=1):
     triton_backend.logit_grad(logits, soft, targets, rows, out)
     triton_backend.divergence_terms(logits, teacher, numbers, scored, case.beta, numbers)
     triton_backend.divergence_grad(logits, teacher, numbers, case.beta, out)
-    call_token_kernels(case, stats, targets, scored, scale)
+    return logits, soft, targets, scored, stats, rows
+
+
+def call_all_kernels(case, tokens=ROWS, picks=1):
+    images = "misaligned" not in case.options
+    call_stored_kernels(case, tokens, picks, 21 if images else 1000, images)
+    logits, soft, targets, scored, stats, rows = call_stored_kernels(case, tokens, picks, COLUMNS)
+    call_token_kernels(case, stats, targets, scored, logits.scale)
     hidden, weight = (
         torch.empty(tokens, 1024, dtype=case.out_dtype),
         torch.empty(9, 1024, dtype=case.dtype),

@@ -7,8 +7,10 @@ For one row ``x`` of a class shard::
 
 A backend sees matrices ``[rows, columns]`` with unit column stride and any row stride. All its
 other tensors are contiguous and in `compute_dtype`. `shardloss.kernels.memory` cuts any other
-layout into such matrices. Only the first `Logits.width` columns are classes; the rest is padding,
-which may hold anything and gets a zero gradient.
+layout into such matrices. But Triton takes up to `NARROW` columns with any strides, and also as a
+*stack* ``[matrices, rows, columns]``, whose rows are numbered through. Only the first
+`Logits.width` columns are classes; the rest is padding, which may hold anything and gets a zero
+gradient.
 """
 
 from typing import NamedTuple, Protocol
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from shardloss.kernels.statistics import RowStats
 
+NARROW = 1024
 TILE = 128  # columns that share a peak in packed logits
 # For packed logits under a softcap. The least height stays above 0, which stands for the peak.
 HEIGHT_UNIT, LEAST_HEIGHT, LOWEST_GAP = 2.0**15, 2.0**-24, -65504.0

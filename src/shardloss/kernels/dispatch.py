@@ -40,7 +40,7 @@ def row_stats(
     if targets.dim() < logits.values.dim():
         targets, out = targets.unsqueeze(-1), sums._replace(picked=sums.picked.unsqueeze(-1))
     whole = (logits.values, soft.probs), (logits.scale, targets, scored, out)
-    for (values, probs), (scale, picks, rows, part) in blocks(*whole, bounded=name == "torch"):
+    for (values, probs), (scale, picks, rows, part) in blocks(*whole, bounded=name == "torch", stacks=name == "triton"):
         backends.load(name).row_stats(
             logits=logits._replace(values=values, scale=scale),
             soft=soft._replace(probs=probs),
@@ -76,7 +76,7 @@ def logit_grad(
         targets, coefficients = ascending(targets, coefficients)
     whole = (out, logits.values, soft.probs), (logits.scale, logits.peaks, targets, coefficients)
     for (part, values, probs), (scale, peaks, picks, rows) in blocks(
-        *whole, bounded=name == "torch", writes=True
+        *whole, bounded=name == "torch", stacks=name == "triton", writes=True
     ):
         backends.load(name).logit_grad(
             logits=logits._replace(values=values, scale=scale, peaks=peaks),
@@ -94,7 +94,7 @@ def divergence_terms(
     terms = empty_terms(student.values)
     name = backends.resolve(backend, student.values, student.scale, teacher.values)
     whole = (student.values, teacher.values), (student.scale, norms, scored, terms)
-    for (values, others), (scale, numbers, rows, part) in blocks(*whole, bounded=name == "torch"):
+    for (values, others), (scale, numbers, rows, part) in blocks(*whole, bounded=name == "torch", stacks=name == "triton"):
         backends.load(name).divergence_terms(
             student=student._replace(values=values, scale=scale),
             teacher=student._replace(values=others, scale=scale, softcap=teacher.softcap),
@@ -113,7 +113,7 @@ def divergence_grad(
     name = backends.resolve(backend, student.values, student.scale, teacher.values, out)
     whole = (out, student.values, teacher.values), (student.scale, coefficients)
     for (part, values, others), (scale, rows) in blocks(
-        *whole, bounded=name == "torch", writes=True
+        *whole, bounded=name == "torch", stacks=name == "triton", writes=True
     ):
         backends.load(name).divergence_grad(
             student=student._replace(values=values, scale=scale),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss._records import map_tensors, tensors_in
+from shardloss.kernels.contract import NARROW
 
 _Matrices = TypeVar("_Matrices", bound=tuple[Tensor | None, ...])
 _PerToken = TypeVar("_PerToken", bound=tuple[object, ...])
@@ -54,7 +55,12 @@ def check_not_freed(weight: Tensor) -> None:
 
 
 def blocks(
-    matrices: _Matrices, per_token: _PerToken, *, bounded: bool, writes: bool = False
+    matrices: _Matrices,
+    per_token: _PerToken,
+    *,
+    bounded: bool,
+    stacks: bool = False,
+    writes: bool = False,
 ) -> Iterator[tuple[_Matrices, _PerToken]]:
     """For each run of tokens, its rows of the tensors in `matrices` and in `per_token`.
 
@@ -62,19 +68,26 @@ def blocks(
     has that they are copied, and if the caller `writes` to the first, it is copied back. A block
     that needs a copy has a bounded size. All have if `bounded`, for a kernel with temporaries as
     large as its block. The latter become contiguous, so one that is written to must be so already.
+
+    For a kernel that takes `stacks`, narrow rows are not copied if they can be viewed as one.
     """
     given = tensors_in(matrices)
     *tokens, columns = given[0].shape
     rows, plain = math.prod(tokens), all(map(_is_matrix, given))
     # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
     most_rows = max(1, (2**20 if given[0].is_cpu else 2**25) // max(1, columns))
-    if rows > most_rows and (bounded or not plain):
+    if not plain and stacks and rows and columns <= NARROW and (shape := _stack_shape(given)):
+        yield (
+            map_tensors(matrices, lambda x: x.view(*shape, columns)),
+            map_tensors(per_token, lambda x: x.contiguous().view(rows, *x.shape[len(tokens) :])),
+        )
+    elif rows > most_rows and (bounded or not plain):
         # Runs along the first dimension; or if one index of it is too much, each to be cut further.
         step = most_rows // (rows // tokens[0])
         for i in range(0, tokens[0], step or 1):
             take = operator.itemgetter(slice(i, i + step) if step else i)
             parts = map_tensors((matrices, per_token), take)
-            yield from blocks(*parts, bounded=bounded, writes=writes)
+            yield from blocks(*parts, bounded=bounded, stacks=stacks, writes=writes)
     elif rows:
         if not plain:
             matrices = map_tensors(matrices, lambda x: x if _is_matrix(x) else x.contiguous())
@@ -91,8 +104,23 @@ def _is_matrix(tensor: Tensor) -> bool:
         return True
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         return False
-    dims = [(n, s) for n, s in zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True) if n > 1]
+    return _is_one_run(tensor, slice(0, -1))
+
+
+def _is_one_run(tensor: Tensor, among: slice) -> bool:
+    """Whether these dimensions can be viewed as one."""
+    dims = [(n, s) for n, s in zip(tensor.shape[among], tensor.stride()[among], strict=True) if n > 1]
     return all(dims[i][1] == math.prod(dims[i + 1]) for i in range(len(dims) - 1))
+
+
+def _stack_shape(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
+    """One or two sizes as which all their tokens can be viewed, if there are such."""
+    tokens = tensors[0].shape[:-1]
+    for cut in range(max(1, len(tokens))):
+        if all(_is_one_run(x, slice(0, cut)) and _is_one_run(x, slice(cut, -1)) for x in tensors):
+            rows = math.prod(tokens[cut:])
+            return (math.prod(tokens[:cut]), rows) if cut else (rows,)
+    return None
 
 
 def may_overlap(tensor: Tensor) -> bool:

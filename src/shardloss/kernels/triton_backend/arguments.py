@@ -27,7 +27,7 @@ class Soft(TypedDict):
 def source_of(logits: Logits) -> Source:
     return Source(
         logits=logits.values,
-        stride=logits.values.stride(0),
+        stride=logits.values.stride(-2),
         width=logits.width,
         softcap=logits.softcap,
         scales=logits.scale,
@@ -40,7 +40,7 @@ def soft_of(soft: SoftTargets, logits: Logits) -> Soft:
     return Soft(
         class_weight=None if soft.class_weight is None else soft.class_weight[logits.start :],
         probs=soft.probs,
-        probs_stride=0 if soft.probs is None else soft.probs.stride(0),
+        probs_stride=0 if soft.probs is None else soft.probs.stride(-2),
         confidence=float(soft.confidence),
         uniform=float(soft.uniform),
     )

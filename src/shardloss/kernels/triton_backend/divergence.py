@@ -68,14 +68,14 @@ def segment_terms(
     sums = (tl.full([LANES], 0, tl.float32), tl.full([LANES], 0, tl.float32))
     if head > 0:
         columns, mask = lanes_from(head - LANES, count)
-        sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_ALIGNED, FORWARD, REVERSE)
+        sums = add_columns(sums, p, q, mixture, columns, mask, True, TEACHER_ALIGNED, FORWARD, REVERSE)
     for step in tl.range(body // STEP, num_stages=STAGES):
         for offset in tl.static_range(0, STEP, LANES):
             tile = head + step * STEP + offset + tl.arange(0, LANES)
-            sums = _add_terms(sums, p, q, mixture, tile, None, TEACHER_ALIGNED, FORWARD, REVERSE)
+            sums = add_columns(sums, p, q, mixture, tile, None, True, TEACHER_ALIGNED, FORWARD, REVERSE)
     for tail in range(head + body, count, LANES):
         columns, mask = lanes_from(tail, count)
-        sums = _add_terms(sums, p, q, mixture, columns, mask, TEACHER_ALIGNED, FORWARD, REVERSE)
+        sums = add_columns(sums, p, q, mixture, columns, mask, True, TEACHER_ALIGNED, FORWARD, REVERSE)
 
     parts += tl.program_id(0).to(tl.int64) * 2
     tl.store(parts, sum_lanes(sums[0]) if FORWARD else 0.0)
@@ -133,13 +133,13 @@ def student_grad(
     for step in range((body + (WRITE_TILE - 1)) // WRITE_TILE):
         offsets = step * WRITE_TILE + tl.arange(0, WRITE_TILE)
         tile, inside = head + offsets, offsets < body
-        dx = _gradient(
+        dx = student_gradient(
             p, q, numbers, tile, inside, STUDENT_ALIGNED, TEACHER_ALIGNED, FORWARD, REVERSE
         )
         store(out, tile, inside, dx, True)
     if body < count:
         columns, mask = edges(head, body, count)
-        dx = _gradient(p, q, numbers, columns, mask, False, False, FORWARD, REVERSE)
+        dx = student_gradient(p, q, numbers, columns, mask, False, False, FORWARD, REVERSE)
         store(out, columns, mask, dx, False)
     store_zeros(out + count, tl.minimum(out_width - first, WRITE_SEGMENT) - count)
 
@@ -173,19 +173,20 @@ def _log_mixture(
 
 
 @triton.jit
-def _add_terms(
+def add_columns(
     sums: tl.tuple,
     p: tl.tuple,
     q: tl.tuple,
     mixture: tl.tuple,
     columns: tl.tensor,
     mask: tl.tensor,
+    STUDENT_ALIGNED: tl.constexpr,
     TEACHER_ALIGNED: tl.constexpr,
     FORWARD: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tl.tuple:
     forward, reverse = sums
-    logp = _log_probability(p, columns, mask, True)[0]
+    logp = _log_probability(p, columns, mask, STUDENT_ALIGNED)[0]
     logq = _log_probability(q, columns, mask, TEACHER_ALIGNED)[0]
     logm = _log_mixture(logp, logq, mixture, FORWARD, REVERSE)
     if FORWARD:
@@ -196,7 +197,7 @@ def _add_terms(
 
 
 @triton.jit
-def _gradient(
+def student_gradient(
     p: tl.tuple,
     q: tl.tuple,
     numbers: tl.tuple,

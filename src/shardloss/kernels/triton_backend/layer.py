@@ -74,7 +74,9 @@ def read_layer(
                 tiles=some,
                 threads=256 if soft.used else None,
             )
-    stats.merge_into(out)(
+    stats.launch_into(out)(
+        stats.merge_stats,
+        rows,
         **shared,
         logits=None,
         stride=0,

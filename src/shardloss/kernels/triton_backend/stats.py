@@ -68,11 +68,11 @@ def new_states(out: RowStats, segments: int) -> States:
     return States._make(None if x is None else out.peak.new_empty(shape) for x in wanted)
 
 
-def merge_into(out: RowStats) -> Callable[..., None]:
-    """Launches `merge_stats`. In a tuple, each alignment of `out` would get a binary of its own."""
+def launch_into(out: RowStats) -> Callable[..., None]:
+    """`launch`, with the fields of `out`. In a tuple, each alignment would get its own binary."""
     fields = {f"out_{name}": field for name, field in out._asdict().items()}
     launcher: Callable[..., None] = launch  # mypy cannot tell which keywords a dict holds
-    return functools.partial(launcher, merge_stats, len(out.peak), **fields)
+    return functools.partial(launcher, **fields)
 
 
 @kernel
@@ -108,19 +108,18 @@ def segment_stats(
     rate = load_or(scales, row, 1) * LOG2_E
     head, body = split(logits, count, STEP)
 
-    zero = tl.full([LANES], 0, tl.float32)
-    state = (zero + LOWEST, zero - 1, zero, zero, zero, zero - 1, zero.to(tl.int32))
+    state = empty_state(tl.full([LANES], 0, tl.float32))
     source = (logits, softcap, rate, (class_weight, probs, confidence, uniform))
     if head > 0:
         columns, mask = lanes_from(head - LANES, count)
-        state = _absorb(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
+        state = _read(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
     for step in tl.range(body // STEP, num_stages=STAGES):
         for offset in tl.static_range(0, STEP, LANES):
             tile = head + step * STEP + offset + tl.arange(0, LANES)
-            state = _absorb(state, source, tile, None, PROBS_ALIGNED, ENTROPY, SQUARES, ARGMAX)
+            state = _read(state, source, tile, None, PROBS_ALIGNED, ENTROPY, SQUARES, ARGMAX)
     for tail in range(head + body, count, LANES):
         columns, mask = lanes_from(tail, count)
-        state = _absorb(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
+        state = _read(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
 
     merged = _merge(state, rate, uniform is not None, ENTROPY, SQUARES, ARGMAX)
     for field in tl.static_range(_STATE_FIELDS):
@@ -170,28 +169,8 @@ def merge_stats(
         _load_field(states.argmax, places, mask, 0.0).to(tl.int32) + segments * SEGMENT,
     )
     scale = tl.where(live, load_or(scales, row, 1), 1.0)
-    SOFT: tl.constexpr = out_soft_sum is not None
-    peak, rest, moment, soft, mass, squares, top = _merge(
-        state,
-        scale * LOG2_E,
-        SOFT,
-        out_moment is not None,
-        out_squares is not None,
-        out_argmax is not None,
-    )
-    empty = rest == -1
-    tl.store(out_peak + row, tl.where(empty, tl.where(live, MINUS_INFINITY, 0.0), peak))
-    tl.store(out_rest + row, tl.where(empty, 0.0, rest))
-    if out_moment is not None:
-        tl.store(out_moment + row, moment * LN_2)
-    if out_soft_sum is not None:
-        tl.store(out_soft_sum + row, soft * scale)
-        tl.store(out_soft_mass + row, mass)
-    if out_squares is not None:
-        tl.store(out_squares + row, tl.where(empty, 0.0, squares))
-    if out_argmax is not None:
-        top = tl.where(empty, 0, top).to(tl.int64) + start
-        tl.store(out_argmax + row, tl.where(read > 0, top, 0))
+    out = (out_peak, out_rest, out_moment, out_soft_sum, out_soft_mass, out_squares, out_argmax)
+    store_merged(out, row, None, state, scale, live, read, start)
 
     for step in range((pick_count + (PICKS - 1)) // PICKS):
         picks = step * PICKS + tl.arange(0, PICKS)
@@ -205,6 +184,47 @@ def merge_stats(
 
 
 @triton.jit
+def empty_state(zero: tl.tensor) -> tl.tuple:
+    return zero + LOWEST, zero - 1, zero, zero, zero, zero - 1, zero.to(tl.int32)
+
+
+@triton.jit
+def store_merged(
+    out: tl.tuple,
+    rows: tl.tensor,
+    exist: tl.tensor,
+    state: tl.tuple,
+    scale: tl.tensor,
+    live: tl.tensor,
+    read: tl.tensor,
+    start: tl.tensor,
+) -> None:
+    """Merge the states of one row or of many, of which `read` columns were, into their sums."""
+    out_peak, out_rest, out_moment, out_soft_sum, out_soft_mass, out_squares, out_argmax = out
+    peak, rest, moment, soft, mass, squares, top = _merge(
+        state,
+        scale * LOG2_E,
+        out_soft_sum is not None,
+        out_moment is not None,
+        out_squares is not None,
+        out_argmax is not None,
+    )
+    empty = rest == -1
+    tl.store(out_peak + rows, tl.where(empty, tl.where(live, MINUS_INFINITY, 0.0), peak), exist)
+    tl.store(out_rest + rows, tl.where(empty, 0.0, rest), exist)
+    if out_moment is not None:
+        tl.store(out_moment + rows, moment * LN_2, exist)
+    if out_soft_sum is not None:
+        tl.store(out_soft_sum + rows, soft * scale, exist)
+        tl.store(out_soft_mass + rows, mass, exist)
+    if out_squares is not None:
+        tl.store(out_squares + rows, tl.where(empty, 0.0, squares), exist)
+    if out_argmax is not None:
+        top = tl.where(empty, 0, top).to(tl.int64) + start
+        tl.store(out_argmax + rows, tl.where(read > 0, top, 0), exist)
+
+
+@triton.jit
 def _load_field(
     field: tl.tensor, places: tl.tensor, mask: tl.tensor, other: tl.constexpr
 ) -> tl.tensor:
@@ -215,7 +235,7 @@ def _load_field(
 
 
 @triton.jit
-def _absorb(
+def _read(
     state: tl.tuple,
     source: tl.tuple,
     columns: tl.tensor,
@@ -225,13 +245,31 @@ def _absorb(
     SQUARES: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
+    logits, softcap, rate, soft = source
+    x = load(logits, columns, mask, 0.0, True)
+    _class_weight, _probs, _confidence, uniform = soft
+    weights = None if uniform is None else load_soft_targets(soft, columns, mask, PROBS_ALIGNED)
+    return absorb(state, x, weights, columns, mask, softcap, rate, ENTROPY, SQUARES, ARGMAX)
+
+
+@triton.jit
+def absorb(
+    state: tl.tuple,
+    x: tl.tensor,
+    weights: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    softcap: tl.tensor,
+    rate: tl.tensor,
+    ENTROPY: tl.constexpr,
+    SQUARES: tl.constexpr,
+    ARGMAX: tl.constexpr,
+) -> tl.tuple:
     """Give each lane one more logit. A lane outside `mask` keeps its state, bit for bit.
 
     One exponential serves both cases: it is the new term, or it rescales the old ones.
     """
     peak, rest, moment, soft, mass, squares, top = state
-    logits, softcap, rate, soft_targets = source
-    x = load(logits, columns, mask, 0.0, True)
     y = masked(capped(x, softcap)[0], mask, MINUS_INFINITY)
     rises = y > peak
     gap = tl.abs(y - peak)
@@ -246,9 +284,7 @@ def _absorb(
     if ENTROPY:
         earlier = tl.where(rises, moment * power, moment)
         moment = tl.fma(tl.where(rises, rest, power), tl.maximum(exponent, UNDERFLOW), earlier)
-    _class_weight, _probs, _confidence, uniform = soft_targets
-    if uniform is not None:
-        weights = load_soft_targets(soft_targets, columns, mask, PROBS_ALIGNED)
+    if weights is not None:
         soft -= product(tl.where(rises, mass, weights), gap)
         mass += weights
     return tl.where(rises, y, peak), rest, moment, soft, mass, squares, top
@@ -263,14 +299,14 @@ def _merge(
     SQUARES: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
-    """The state of the union of a vector of states."""
+    """The state of the union of the states along the first axis."""
     peaks, rests, moments, soft_sums, masses, square_sums, tops = state
-    peak = tl.max(peaks)
+    peak = tl.max(peaks, 0)
     at_peak = (peaks == peak) & (rests != -1)
     exponents = tl.maximum((peaks - peak) * rate, UNDERFLOW)
     powers = tl.exp2(exponents)
     sums = tl.fma(rests, powers, powers)
-    ties = tl.sum(at_peak.to(tl.int32)) - 1
+    ties = tl.sum(at_peak.to(tl.int32), 0) - 1
     rest = sum_lanes(tl.where(at_peak, rests, sums)) + ties.to(tl.float32)
     moment, soft, mass, squares, top = 0.0, 0.0, 0.0, 0.0, 0
     if ENTROPY:
@@ -282,5 +318,5 @@ def _merge(
         moved = (square_sums + 1) * (powers * powers)
         squares = sum_lanes(tl.where(at_peak, square_sums, moved)) + ties.to(tl.float32)
     if ARGMAX:
-        top = tl.min(tl.where(at_peak, tops, _NO_COLUMN))
+        top = tl.min(tl.where(at_peak, tops, _NO_COLUMN), 0)
     return peak, rest, moment, soft, mass, squares, top

@@ -4,11 +4,13 @@ import functools
 import math
 from collections.abc import Callable
 
+import torch
+import triton
 from torch import Tensor
 
-from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
+from shardloss.kernels.contract import NARROW, Coefficients, Logits, SoftTargets
 from shardloss.kernels.statistics import RowStats
-from shardloss.kernels.triton_backend import divergence, gradient, stats
+from shardloss.kernels.triton_backend import divergence, gradient, narrow, stats
 from shardloss.kernels.triton_backend.arguments import merge_lanes, soft_of, source_of
 from shardloss.kernels.triton_backend.launch import aligned_with, launch
 from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT, programs_for
@@ -17,6 +19,19 @@ from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT, p
 def row_stats(
     logits: Logits, soft: SoftTargets, targets: Tensor, scored: Tensor | None, out: RowStats
 ) -> None:
+    if logits.values.shape[-1] <= NARROW:
+        stats.launch_into(out)(
+            narrow.narrow_stats,
+            **_narrow_tiles(logits.values),
+            **source_of(logits),
+            **soft_of(soft, logits),
+            **_other_strides(logits=logits.values, probs=soft.probs),
+            start=logits.start,
+            targets=targets,
+            pick_count=targets.shape[1],
+            scored=scored,
+        )
+        return
     rows, segments = len(logits.values), programs_for(logits.width, SUM_SEGMENT)
     states, source = stats.new_states(out, segments), source_of(logits)
     launch(
@@ -28,7 +43,9 @@ def row_stats(
         states=states,
         PROBS_ALIGNED=aligned_with(soft.probs, logits.values),
     )
-    stats.merge_into(out)(
+    stats.launch_into(out)(
+        stats.merge_stats,
+        rows,
         **source,
         start=logits.start,
         targets=targets,
@@ -45,7 +62,7 @@ def logit_grad(
     logits: Logits, soft: SoftTargets, targets: Tensor, rows: Coefficients, out: Tensor
 ) -> None:
     count, picks = targets.shape
-    launch_on_rows = functools.partial(
+    launch_on_rows: Callable[..., None] = functools.partial(
         launch,
         **source_of(logits),
         **soft_of(soft, logits),
@@ -57,12 +74,25 @@ def logit_grad(
         a=rows.a,
         b=rows.b,
         c=rows.c,
-        notes=rows.peak.new_empty((count, gradient.ROW_NOTES.value + picks)),
     )
-    launch_on_rows(gradient.target_grad, count, sparse=rows.sparse, one_warp=True)
+    if out.shape[-1] <= NARROW:
+        launch_on_rows(
+            narrow.narrow_grad,
+            **_narrow_tiles(out),
+            **_other_strides(logits=logits.values, probs=soft.probs, out=out),
+            notes=torch.empty_like(rows.sparse),
+            sparse=rows.sparse,
+            out=out,
+            out_stride=out.stride(-2),
+            out_width=out.shape[-1],
+        )
+        return
+    notes = rows.peak.new_empty((count, gradient.ROW_NOTES.value + picks))
+    launch_on_rows(gradient.target_grad, count, notes=notes, sparse=rows.sparse, one_warp=True)
     launch_on_rows(
         gradient.segment_grad,
         count * programs_for(out.shape[1], WRITE_SEGMENT),
+        notes=notes,
         out=out,
         out_stride=out.stride(0),
         out_width=out.shape[1],
@@ -80,6 +110,16 @@ def divergence_terms(
     beta: float,
     out: Tensor,
 ) -> None:
+    if student.values.shape[-1] <= NARROW:
+        _on_pair(student, teacher, beta)(
+            narrow.narrow_terms,
+            **_narrow_tiles(student.values),
+            **_other_strides(student=student.values, teacher=teacher.values),
+            norms=norms,
+            scored=scored,
+            out=out,
+        )
+        return
     rows, segments = len(out), programs_for(student.width, SUM_SEGMENT)
     parts = out.new_empty((rows, segments, 2))
     _on_pair(student, teacher, beta)(
@@ -105,13 +145,20 @@ def divergence_terms(
 def divergence_grad(
     student: Logits, teacher: Logits, coefficients: Tensor, beta: float, out: Tensor
 ) -> None:
-    _on_pair(student, teacher, beta)(
-        divergence.student_grad,
-        len(out) * programs_for(out.shape[1], WRITE_SEGMENT),
+    launch_on_rows = functools.partial(
+        _on_pair(student, teacher, beta),
         coefficients=coefficients,
         out=out,
-        out_stride=out.stride(0),
-        out_width=out.shape[1],
+        out_stride=out.stride(-2),
+        out_width=out.shape[-1],
+    )
+    if out.shape[-1] <= NARROW:
+        strides = _other_strides(student=student.values, teacher=teacher.values, out=out)
+        launch_on_rows(narrow.narrow_student_grad, **_narrow_tiles(out), **strides)
+        return
+    launch_on_rows(
+        divergence.student_grad,
+        len(out) * programs_for(out.shape[1], WRITE_SEGMENT),
         STUDENT_ALIGNED=aligned_with(student.values, out),
         TEACHER_ALIGNED=aligned_with(teacher.values, out),
         heavy=0 < beta < 1,
@@ -124,15 +171,37 @@ def _on_pair(student: Logits, teacher: Logits, beta: float) -> Callable[..., Non
     return functools.partial(
         launch,
         student=student.values,
-        stride=student.values.stride(0),
+        stride=student.values.stride(-2),
         width=student.width,
         softcap=student.softcap,
         scales=student.scale,
         teacher=teacher.values,
-        teacher_stride=teacher.values.stride(0),
+        teacher_stride=teacher.values.stride(-2),
         teacher_softcap=teacher.softcap,
         log_beta=math.log(beta) if mixed else 0.0,
         log_rest=math.log1p(-beta) if mixed else 0.0,
         FORWARD=beta < 1,
         REVERSE=beta > 0,
     )
+
+
+def _narrow_tiles(values: Tensor) -> dict[str, object]:
+    """The lanes follow the columns alone, since they decide the order of a row's sums."""
+    count = values.shape[:-1].numel()
+    lanes = min(max(2, triton.next_power_of_2(values.shape[-1]) // narrow.STEPS), narrow.MOST_LANES)
+    return {
+        "programs": -(-count * lanes // narrow.AREA.value),
+        "count": count,
+        "height": values.shape[1] if values.dim() == 3 else None,
+        "LANES": lanes,
+        "heavy": True,
+    }
+
+
+def _other_strides(**stacks: Tensor | None) -> dict[str, int | None]:
+    """Those between matrices and between columns. None stands for adjacent columns."""
+    strides: dict[str, int | None] = {}
+    for name, x in stacks.items():
+        strides[f"{name}_matrices"] = 0 if x is None else x.stride(0)
+        strides[f"{name}_columns"] = None if x is None or x.stride(-1) == 1 else x.stride(-1)
+    return strides

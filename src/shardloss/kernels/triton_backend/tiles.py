@@ -76,15 +76,18 @@ def lanes_from(first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def sum_lanes(values: tl.tensor) -> tl.tensor:
-    """The sum, by adding the upper half to the lower until one is left.
+    """The sum over the first axis, by adding the upper half to the lower until one is left.
 
     A rotation of the lanes keeps every pair together, and so every bit of the result. The order
     of a plain `tl.sum` also changes with the dtype that was loaded and with Triton's version.
     """
     if values.shape[0] == 2:
-        return tl.sum(values)
-    else:
+        return tl.sum(values, 0)
+    elif len(values.shape) == 1:
         return sum_lanes(tl.sum(tl.reshape(values, [2, values.shape[0] // 2]), 0))
+    else:
+        halves = tl.reshape(values, [2, values.shape[0] // 2, values.shape[1]])
+        return sum_lanes(tl.sum(halves, 0))
 
 
 @triton.jit
