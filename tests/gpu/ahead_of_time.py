@@ -115,6 +115,8 @@ def call_all_kernels(case, tokens=ROWS, picks=1):
     images = "misaligned" not in case.options
     call_stored_kernels(case, tokens, picks, 21 if images else 1000, images)
     logits, soft, targets, scored, stats, rows = call_stored_kernels(case, tokens, picks, COLUMNS)
+    sums = dispatch.empty_sums(logits, SoftTargets(), targets[:, :0], ())
+    triton_backend.row_top(logits, sums, stats.picked, targets)
     call_token_kernels(case, stats, targets, scored, logits.scale)
     hidden, weight = (
         torch.empty(tokens, 1024, dtype=case.out_dtype),
@@ -150,6 +152,12 @@ def call_token_kernels(case, stats, targets, scored, scale):
     softmax = Softmax(Stats(logsumexp=vector, entropy=vector), SoftmaxState(ones, soft_mass=other))
     triton_backend.softmax_factors(softmax, StatGrads(None, vector, vector, vector, other))
     triton_backend.weighted_sum(ones, other, -1.0, other)
+    pixels = torch.empty(2**20)  # too many for one program
+    other = None if many else pixels
+    triton_backend.weighted_sum(pixels, other, -1.0, other)
+    triton_backend.validate_targets(
+        pixels.long(), pixels.bool() if many else None, None if many else -100, 21, 5, torch.float32
+    )
 
 
 def call_layer_kernels(case, logits, soft, targets, scored, stats, rows):

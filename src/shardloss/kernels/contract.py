@@ -7,10 +7,10 @@ For one row ``x`` of a class shard::
 
 A backend sees matrices ``[rows, columns]`` with unit column stride and any row stride. All its
 other tensors are contiguous and in `compute_dtype`. `shardloss.kernels.memory` cuts any other
-layout into such matrices. But Triton takes up to `NARROW` columns with any strides, and also as a
-*stack* ``[matrices, rows, columns]``, whose rows are numbered through. Only the first
-`Logits.width` columns are classes; the rest is padding, which may hold anything and gets a zero
-gradient.
+layout into such matrices. But for sums and gradients Triton takes up to `NARROW` columns with any
+strides, and also as a *stack* ``[matrices, rows, columns]``, whose rows are numbered through. Only
+the first `Logits.width` columns are classes; the rest is padding, which may hold anything and gets
+a zero gradient.
 """
 
 from typing import NamedTuple, Protocol
@@ -162,10 +162,11 @@ class Backend(Protocol):
         ``g * p * (logp - logm - KL(p || m))``. A row with ``g = 0`` gets zeros.
         """
 
-    def largest_columns(self, logits: Tensor, values: Tensor, columns: Tensor) -> None:
-        """Fill ``[rows, k]``, of any row stride, with each row's largest, in any order.
+    def row_top(self, logits: Logits, sums: RowStats, values: Tensor, columns: Tensor) -> None:
+        """Fill ``[rows, k]``, of any row stride, with each row's largest ``x``, in any order.
 
-        Among equals, the lowest columns are taken. A row with a NaN gets any distinct columns.
+        The same read gives the `sums`, for no targets and nothing optional. k is from 1 to the
+        width. Among equals, the lowest columns are taken. A row with a NaN gets any distinct ones.
         """
 
     def row_dots(self, hidden: Tensor, weight: Tensor, columns: Tensor, out: Tensor) -> None:

@@ -40,7 +40,9 @@ def row_stats(
     if targets.dim() < logits.values.dim():
         targets, out = targets.unsqueeze(-1), sums._replace(picked=sums.picked.unsqueeze(-1))
     whole = (logits.values, soft.probs), (logits.scale, targets, scored, out)
-    for (values, probs), (scale, picks, rows, part) in blocks(*whole, bounded=name == "torch", stacks=name == "triton"):
+    for (values, probs), (scale, picks, rows, part) in blocks(
+        *whole, bounded=name == "torch", stacks=name == "triton"
+    ):
         backends.load(name).row_stats(
             logits=logits._replace(values=values, scale=scale),
             soft=soft._replace(probs=probs),
@@ -94,7 +96,9 @@ def divergence_terms(
     terms = empty_terms(student.values)
     name = backends.resolve(backend, student.values, student.scale, teacher.values)
     whole = (student.values, teacher.values), (student.scale, norms, scored, terms)
-    for (values, others), (scale, numbers, rows, part) in blocks(*whole, bounded=name == "torch", stacks=name == "triton"):
+    for (values, others), (scale, numbers, rows, part) in blocks(
+        *whole, bounded=name == "torch", stacks=name == "triton"
+    ):
         backends.load(name).divergence_terms(
             student=student._replace(values=values, scale=scale),
             teacher=student._replace(values=others, scale=scale, softcap=teacher.softcap),

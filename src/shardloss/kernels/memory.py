@@ -109,7 +109,9 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 def _is_one_run(tensor: Tensor, among: slice) -> bool:
     """Whether these dimensions can be viewed as one."""
-    dims = [(n, s) for n, s in zip(tensor.shape[among], tensor.stride()[among], strict=True) if n > 1]
+    dims = [
+        (n, s) for n, s in zip(tensor.shape[among], tensor.stride()[among], strict=True) if n > 1
+    ]
     return all(dims[i][1] == math.prod(dims[i + 1]) for i in range(len(dims) - 1))
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from shardloss._ops import define
-from shardloss.kernels import backends
-from shardloss.kernels.contract import Logits, compute_dtype
+from shardloss.kernels import backends, dispatch
+from shardloss.kernels.contract import Logits, SoftTargets, compute_dtype
 from shardloss.kernels.memory import blocks
+from shardloss.kernels.statistics import RowStats
 
 
 class Top(NamedTuple):
@@ -19,28 +20,38 @@ class Top(NamedTuple):
     classes: Tensor
 
 
-def _empty(logits: Logits, k: int, backend: str) -> Top:
+def _empty(logits: Logits, k: int, backend: str) -> tuple[RowStats, Top]:
     values, shape = logits.values, (*logits.values.shape[:-1], k)
-    return Top(
+    return dispatch.empty_sums(logits, SoftTargets(), _no_targets(values), ()), Top(
         values=values.new_empty(shape, dtype=compute_dtype(values.dtype)),
         classes=values.new_empty(shape, dtype=torch.long),
     )
 
 
-def _of_shard(logits: Logits, k: int, backend: str) -> Top:
-    top, count = _empty(logits, k, backend), min(k, logits.width)
-    kernels = backends.load(backends.resolve(backend, logits.values))
+def _no_targets(values: Tensor) -> Tensor:
+    return values.new_empty((*values.shape[:-1], 0), dtype=torch.long)
+
+
+def _of_shard(logits: Logits, k: int, backend: str) -> tuple[RowStats, Top]:
+    """With the shard's sums, from the same read."""
+    (sums, top), count = _empty(logits, k, backend), min(k, logits.width)
     if count:
-        for (values,), out in blocks((logits.values,), top, bounded=False):
-            kernels.largest_columns(
-                logits=values[:, : logits.width],
+        name = backends.resolve(backend, logits.values, logits.scale)
+        whole = (logits.values,), (logits.scale, sums, top)
+        for (values,), (scale, part, out) in blocks(*whole, bounded=name == "torch"):
+            backends.load(name).row_top(
+                logits=logits._replace(values=values, scale=scale),
+                sums=part,
                 values=out.values[:, :count],
                 columns=out.classes[:, :count],
             )
         top.classes.add_(logits.start)
+    else:
+        sums.peak.fill_(-math.inf)
+        sums.rest.zero_()
     if count < k:
         top.values[..., count:], top.classes[..., count:] = -math.inf, logits.size
-    return top
+    return sums, top
 
 
 of_shard = define("top_of_shard", _of_shard, _empty)

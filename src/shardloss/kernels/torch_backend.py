@@ -117,7 +117,12 @@ def divergence_grad(
     _write_gradient(student, y, dz.mul_(factor), factor == 0, out)
 
 
-def largest_columns(logits: Tensor, values: Tensor, columns: Tensor) -> None:
+def row_top(logits: Logits, sums: RowStats, values: Tensor, columns: Tensor) -> None:
+    row_stats(logits, SoftTargets(), columns[:, :0], None, sums)
+    _largest_columns(logits.values[:, : logits.width], values, columns)
+
+
+def _largest_columns(logits: Tensor, values: Tensor, columns: Tensor) -> None:
     """The k largest lie in the k runs with the largest peaks, so only those are sorted."""
     width, k = logits.shape[1], values.shape[1]
     length = math.isqrt(width // k)

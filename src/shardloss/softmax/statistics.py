@@ -50,11 +50,11 @@ class Request(NamedTuple):
 def read(logits: Tensor, teacher: Tensor | None, request: Request, exchange: Exchange) -> Softmax:
     """One pass over this rank's ``[..., columns]``, and one message; with a teacher, two."""
     student = request.logits(logits)
+    if request.top:
+        return _top(student, request, exchange)
     sums = row_sums(student, request)
     if teacher is not None:
         return _divergence(student, sums, request.teacher(teacher, logits), request, exchange)
-    if request.top:
-        return _top(student, sums, request, exchange)
     return from_sums(sums, request, exchange)
 
 
@@ -89,9 +89,9 @@ def _divergence(
     return Softmax(Stats(divergence=divergence), SoftmaxState(comparison=comparison))
 
 
-def _top(logits: Logits, sums: RowStats, request: Request, exchange: Exchange) -> Softmax:
+def _top(logits: Logits, request: Request, exchange: Exchange) -> Softmax:
+    sums, best = top.of_shard(logits, request.top, request.backend)
     backend, stacked, dtype = request.backend, exchange.stacks, sums.peak.dtype
-    best = top.of_shard(logits, request.top, backend)
     sums, best = exchange.gather((sums, best), room=len(best) * max(0, _ROOM_FOR_K - request.top))
     state = ops.normalize(backend, sums, stacked, request.scale, (), dtype).state
     classes, logprobs = top.ranked(best, stacked, logits, present(state.log_sum))

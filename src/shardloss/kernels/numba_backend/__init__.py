@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels.contract import Bags, Coefficients, Logits, SoftTargets
-from shardloss.kernels.numba_backend import divergence, lanes, softmax, sparse, threads
+from shardloss.kernels.numba_backend import divergence, lanes, softmax, sparse, threads, top
 from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
 from shardloss.kernels.statistics import RowStats
 
@@ -57,9 +57,10 @@ def divergence_grad(
     threads.run(divergence.divergence_grad, student.values, *inputs, float(beta), _matrix(out))
 
 
-def largest_columns(logits: Tensor, values: Tensor, columns: Tensor) -> None:
+def row_top(logits: Logits, sums: RowStats, values: Tensor, columns: Tensor) -> None:
     found = [x.contiguous() for x in (values, columns)]  # a kernel takes one set of types
-    threads.run(sparse.largest_columns, logits, _matrix(logits), *map(_array, found))
+    outputs = map(_array, (sums.peak, sums.rest, *found))
+    threads.run(top.row_top, logits.values, _shard(logits), *outputs)
     values.copy_(found[0])
     columns.copy_(found[1])
 

@@ -136,6 +136,23 @@ def _scan(
 
 
 @inlined
+def scan(
+    row: Row, width: int, ahead: int, scale: Number, softcap: float, entropy: bool
+) -> tuple[Number, Number, int, Number, Number]:
+    """``peak, centre, top, rest, moment``. The usual cases get loops with no branch inside."""
+    plain = softcap == 0 and not entropy
+    if plain and row[1] == FLOAT32:
+        return _scan((row[0], FLOAT32), width, ahead, scale, 0.0, False)
+    if plain and row[1] == BFLOAT16:
+        return _scan((row[0], BFLOAT16), width, ahead, scale, 0.0, False)
+    if plain:
+        return _scan((row[0], FLOAT16), width, ahead, scale, 0.0, False)
+    if softcap == 0 and row[1] == FLOAT32:
+        return _scan((row[0], FLOAT32), width, ahead, scale, 0.0, True)
+    return _scan(row, width, ahead, scale, softcap, entropy)
+
+
+@inlined
 def _sum_squares(
     row: Row, width: int, top: int, centre: Number, scale: Number, softcap: float
 ) -> float:
@@ -187,19 +204,7 @@ def row_stats(
             continue
         row, scale = row_of(shard.values, i), scale_of(shard, i)
         ahead = row[0] + shard.values.row_bytes
-        # The usual cases get loops of their own, with no branch inside.
-        plain = softcap == 0 and not entropy
-        if plain and row[1] == FLOAT32:
-            found = _scan((row[0], FLOAT32), width, ahead, scale, 0.0, False)
-        elif plain and row[1] == BFLOAT16:
-            found = _scan((row[0], BFLOAT16), width, ahead, scale, 0.0, False)
-        elif plain:
-            found = _scan((row[0], FLOAT16), width, ahead, scale, 0.0, False)
-        elif softcap == 0 and row[1] == FLOAT32:
-            found = _scan((row[0], FLOAT32), width, ahead, scale, 0.0, True)
-        else:
-            found = _scan(row, width, ahead, scale, softcap, entropy)
-        peaks[i], centre, top, rests[i], moment = found
+        peaks[i], centre, top, rests[i], moment = scan(row, width, ahead, scale, softcap, entropy)
         if entropy:
             moments[i] = moment
         if weights.used:

@@ -1,4 +1,4 @@
-"""The kernels that choose classes, or read chosen ones, for rows ``begin`` to ``end``."""
+"""The kernels that read chosen rows of a matrix, for rows ``begin`` to ``end``."""
 
 import numpy as np
 
@@ -7,17 +7,13 @@ from shardloss.kernels.numba_backend.lanes import (
     FLOAT32,
     LANES,
     fma,
-    larger,
-    largest,
     load,
     splat,
     store,
     total,
 )
 from shardloss.kernels.numba_backend.rows import Matrix, fill_zero, item_bytes_of, prefetch, row_of
-from shardloss.kernels.numba_backend.values import Floats, Ints, Lanes, Number, Row
-
-_RUN = 4 * LANES  # columns that are looked at one by one if any of them is large
+from shardloss.kernels.numba_backend.values import Floats, Ints, Lanes, Row
 
 
 @inlined
@@ -84,57 +80,3 @@ def row_sums(
         for at in range(0, features, LANES):
             store(result, at, features - at, load(sums, at, LANES))
     scratch[0] = 0  # as above
-
-
-@inlined
-def _ranks_below(
-    value: Number, column: int, other_value: Number, other_column: int
-) -> bool | np.bool_:
-    return value < other_value or (value == other_value and column > other_column)
-
-
-@inlined
-def _sift(values: Floats, columns: Ints, place: int, value: Number, column: int) -> None:
-    """Put an entry at or below `place`, in a heap whose root ranks lowest."""
-    while 2 * place + 1 < len(values):
-        child = 2 * place + 1
-        right = min(child + 1, len(values) - 1)
-        child += _ranks_below(values[right], columns[right], values[child], columns[child])
-        if _ranks_below(value, column, values[child], columns[child]):
-            break
-        values[place], columns[place], place = values[child], columns[child], child
-    values[place], columns[place] = value, column
-
-
-@kernel
-def largest_columns(
-    begin: int, end: int, logits: Matrix, all_values: Floats, all_columns: Ints
-) -> None:
-    """A NaN counts as ``-inf``."""
-    width, k = logits.columns, all_values.shape[1]
-    run, values, columns = (
-        np.empty(_RUN, np.float32),
-        np.empty(k, np.float32),
-        np.empty(k, np.int64),
-    )
-    copy, lowest = (np.int64(run.ctypes.data), FLOAT32), np.float32(-np.inf)
-    for i in range(begin, end):
-        row = row_of(logits, i)
-        for first in range(0, k, LANES):
-            x = larger(load(row, first, k - first), lowest)
-            store((np.int64(values.ctypes.data), FLOAT32), first, k - first, x)
-        for place in range(k - 1, -1, -1):
-            _sift(values, columns, place, values[place], place)
-        for first in range(k, width, _RUN):
-            prefetch(row[0] + first * item_bytes_of(row) + 4096, 4 * _RUN)
-            best = splat(lowest)
-            for at in range(0, _RUN, LANES):
-                x = load(row, first + at, max(0, width - first - at))
-                best = larger(x, best)
-                store(copy, at, LANES, x)
-            if largest(best) > values[0]:
-                for at in range(min(_RUN, width - first)):
-                    if run[at] > values[0]:
-                        _sift(values, columns, 0, run[at], first + at)
-        for place in range(k):
-            all_values[i, place], all_columns[i, place] = values[place], columns[place]

@@ -1,6 +1,5 @@
 """The `Backend` and the `TokenBackend` in Triton, for CUDA and ROCm."""
 
-from shardloss.kernels.torch_backend import largest_columns  # its one long pass is an `amax`
 from shardloss.kernels.triton_backend.merge import compare, normalize, pair_norms
 from shardloss.kernels.triton_backend.messages import read_headers, write_message
 from shardloss.kernels.triton_backend.rows import row_dots, row_sums
@@ -9,6 +8,7 @@ from shardloss.kernels.triton_backend.stored import (
     divergence_terms,
     logit_grad,
     row_stats,
+    row_top,
 )
 from shardloss.kernels.triton_backend.tokens import softmax_factors, validate_targets, weighted_sum
 
@@ -16,7 +16,6 @@ __all__ = [
     "compare",
     "divergence_grad",
     "divergence_terms",
-    "largest_columns",
     "logit_grad",
     "normalize",
     "pair_norms",
@@ -24,6 +23,7 @@ __all__ = [
     "row_dots",
     "row_stats",
     "row_sums",
+    "row_top",
     "softmax_factors",
     "validate_targets",
     "weighted_sum",

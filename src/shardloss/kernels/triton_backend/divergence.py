@@ -68,14 +68,20 @@ def segment_terms(
     sums = (tl.full([LANES], 0, tl.float32), tl.full([LANES], 0, tl.float32))
     if head > 0:
         columns, mask = lanes_from(head - LANES, count)
-        sums = add_columns(sums, p, q, mixture, columns, mask, True, TEACHER_ALIGNED, FORWARD, REVERSE)
+        sums = add_columns(
+            sums, p, q, mixture, columns, mask, True, TEACHER_ALIGNED, FORWARD, REVERSE
+        )
     for step in tl.range(body // STEP, num_stages=STAGES):
         for offset in tl.static_range(0, STEP, LANES):
             tile = head + step * STEP + offset + tl.arange(0, LANES)
-            sums = add_columns(sums, p, q, mixture, tile, None, True, TEACHER_ALIGNED, FORWARD, REVERSE)
+            sums = add_columns(
+                sums, p, q, mixture, tile, None, True, TEACHER_ALIGNED, FORWARD, REVERSE
+            )
     for tail in range(head + body, count, LANES):
         columns, mask = lanes_from(tail, count)
-        sums = add_columns(sums, p, q, mixture, columns, mask, True, TEACHER_ALIGNED, FORWARD, REVERSE)
+        sums = add_columns(
+            sums, p, q, mixture, columns, mask, True, TEACHER_ALIGNED, FORWARD, REVERSE
+        )
 
     parts += tl.program_id(0).to(tl.int64) * 2
     tl.store(parts, sum_lanes(sums[0]) if FORWARD else 0.0)

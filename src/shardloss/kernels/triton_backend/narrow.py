@@ -212,7 +212,10 @@ def narrow_terms(
     sums, mixture = (zero, zero), (log_beta, log_rest)
     for first in range(0, width, LANES):
         columns = first + tl.arange(0, LANES)[:, None]
-        ours, theirs = _at(student, columns, student_columns), _at(teacher, columns, teacher_columns)
+        ours, theirs = (
+            _at(student, columns, student_columns),
+            _at(teacher, columns, teacher_columns),
+        )
         p = (ours, softcap, scale, peak, log_sum)
         q = (theirs, teacher_softcap, scale, teacher_peak, teacher_log_sum)
         sums = add_columns(sums, p, q, mixture, 0, columns < read, False, False, FORWARD, REVERSE)
@@ -261,7 +264,10 @@ def narrow_student_grad(
     for first in range(0, out_width, LANES):
         columns = first + tl.arange(0, LANES)[:, None]
         mask = columns < read
-        ours, theirs = _at(student, columns, student_columns), _at(teacher, columns, teacher_columns)
+        ours, theirs = (
+            _at(student, columns, student_columns),
+            _at(teacher, columns, teacher_columns),
+        )
         p = (ours, softcap, scale, peak, log_sum)
         q = (theirs, teacher_softcap, scale, teacher_peak, teacher_log_sum)
         dx = student_gradient(p, q, numbers, 0, mask, False, False, FORWARD, REVERSE)

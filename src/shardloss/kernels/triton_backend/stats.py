@@ -29,18 +29,23 @@ from shardloss.kernels.triton_backend.launch import kernel, launch
 from shardloss.kernels.triton_backend.tiles import (
     LANES,
     PICKS,
+    RUN,
     STAGES,
     STEP,
     SUM_SEGMENT,
     if_scored,
     lanes_from,
+    lead_of,
     load,
     load_or,
     load_soft_targets,
     load_targets,
     locate,
     masked,
+    run_at,
+    runs_a_row,
     split,
+    store,
     sum_lanes,
 )
 
@@ -89,6 +94,7 @@ def segment_stats(
     uniform: tl.tensor,
     scored: tl.tensor,
     states: States,
+    run_peaks: tl.tensor,
     PROBS_ALIGNED: tl.constexpr,
 ) -> None:
     """A program for each segment. `uniform` is None if there is no soft term."""
@@ -109,17 +115,17 @@ def segment_stats(
     head, body = split(logits, count, STEP)
 
     state = empty_state(tl.full([LANES], 0, tl.float32))
-    source = (logits, softcap, rate, (class_weight, probs, confidence, uniform))
+    if run_peaks is not None:
+        run_peaks += row * runs_a_row(width) + run_at(first, lead_of(logits))
+    source = (logits, softcap, rate, (class_weight, probs, confidence, uniform), run_peaks)
     if head > 0:
-        columns, mask = lanes_from(head - LANES, count)
-        state = _read(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
+        state = _read(state, source, head - LANES, count, False, ENTROPY, SQUARES, ARGMAX)
     for step in tl.range(body // STEP, num_stages=STAGES):
         for offset in tl.static_range(0, STEP, LANES):
-            tile = head + step * STEP + offset + tl.arange(0, LANES)
+            tile = head + step * STEP + offset
             state = _read(state, source, tile, None, PROBS_ALIGNED, ENTROPY, SQUARES, ARGMAX)
     for tail in range(head + body, count, LANES):
-        columns, mask = lanes_from(tail, count)
-        state = _read(state, source, columns, mask, False, ENTROPY, SQUARES, ARGMAX)
+        state = _read(state, source, tail, count, False, ENTROPY, SQUARES, ARGMAX)
 
     merged = _merge(state, rate, uniform is not None, ENTROPY, SQUARES, ARGMAX)
     for field in tl.static_range(_STATE_FIELDS):
@@ -238,18 +244,33 @@ def _load_field(
 def _read(
     state: tl.tuple,
     source: tl.tuple,
-    columns: tl.tensor,
-    mask: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
     PROBS_ALIGNED: tl.constexpr,
     ENTROPY: tl.constexpr,
     SQUARES: tl.constexpr,
     ARGMAX: tl.constexpr,
 ) -> tl.tuple:
-    logits, softcap, rate, soft = source
+    """Absorb a column for each lane from `first` on: those among `count`, or without it all."""
+    logits, softcap, rate, soft, run_peaks = source
+    columns = first + tl.arange(0, LANES)
+    mask = None if count is None else lanes_from(first, count)[1]
     x = load(logits, columns, mask, 0.0, True)
+    if run_peaks is not None:
+        _note_runs(run_peaks, masked(x, mask, MINUS_INFINITY), first, count, lead_of(logits))
     _class_weight, _probs, _confidence, uniform = soft
     weights = None if uniform is None else load_soft_targets(soft, columns, mask, PROBS_ALIGNED)
     return absorb(state, x, weights, columns, mask, softcap, rate, ENTROPY, SQUARES, ARGMAX)
+
+
+@triton.jit
+def _note_runs(
+    run_peaks: tl.tensor, x: tl.tensor, first: tl.tensor, count: tl.tensor, lead: tl.tensor
+) -> None:
+    peaks = tl.max(tl.reshape(x, [LANES // RUN, RUN]), 1)
+    runs = (first + lead) // RUN + tl.arange(0, LANES // RUN)  # it divides, even if negative
+    exist = None if count is None else (runs >= 0) & (runs * RUN - lead < count)
+    store(run_peaks, runs, exist, peaks, False)
 
 
 @triton.jit

@@ -10,10 +10,15 @@ from torch import Tensor
 
 from shardloss.kernels.contract import NARROW, Coefficients, Logits, SoftTargets
 from shardloss.kernels.statistics import RowStats
-from shardloss.kernels.triton_backend import divergence, gradient, narrow, stats
+from shardloss.kernels.triton_backend import divergence, gradient, narrow, stats, top
 from shardloss.kernels.triton_backend.arguments import merge_lanes, soft_of, source_of
 from shardloss.kernels.triton_backend.launch import aligned_with, launch
-from shardloss.kernels.triton_backend.tiles import SUM_SEGMENT, WRITE_SEGMENT, programs_for
+from shardloss.kernels.triton_backend.tiles import (
+    SUM_SEGMENT,
+    WRITE_SEGMENT,
+    programs_for,
+    runs_a_row,
+)
 
 
 def row_stats(
@@ -31,7 +36,37 @@ def row_stats(
             pick_count=targets.shape[1],
             scored=scored,
         )
-        return
+    else:
+        _sum_segments(logits, soft, targets, scored, out, None)
+
+
+def row_top(logits: Logits, sums: RowStats, values: Tensor, columns: Tensor) -> None:
+    (rows, k), x = values.shape, logits.values
+    run_peaks = x.new_empty((rows, int(runs_a_row.fn(logits.width))))
+    _sum_segments(logits, SoftTargets(), columns[:, :0], None, sums, run_peaks)
+    launch(
+        top.choose_largest,
+        rows,
+        logits=x,
+        stride=x.stride(0),
+        width=logits.width,
+        run_peaks=run_peaks,
+        spans=x.new_empty((rows, k, 2), dtype=torch.int32),
+        k=k,
+        values=values,
+        columns=columns,
+        out_stride=values.stride(0),
+    )
+
+
+def _sum_segments(
+    logits: Logits,
+    soft: SoftTargets,
+    targets: Tensor,
+    scored: Tensor | None,
+    out: RowStats,
+    run_peaks: Tensor | None,
+) -> None:
     rows, segments = len(logits.values), programs_for(logits.width, SUM_SEGMENT)
     states, source = stats.new_states(out, segments), source_of(logits)
     launch(
@@ -41,6 +76,7 @@ def row_stats(
         **soft_of(soft, logits),
         scored=scored,
         states=states,
+        run_peaks=run_peaks,
         PROBS_ALIGNED=aligned_with(soft.probs, logits.values),
     )
     stats.launch_into(out)(
@@ -194,7 +230,6 @@ def _narrow_tiles(values: Tensor) -> dict[str, object]:
         "count": count,
         "height": values.shape[1] if values.dim() == 3 else None,
         "LANES": lanes,
-        "heavy": True,
     }
 
 

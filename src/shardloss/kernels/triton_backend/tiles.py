@@ -23,6 +23,7 @@ STEP = tl.constexpr(2048)  # columns in one turn of a summing loop
 # the assembler moves each down to its first use.
 STAGES = tl.constexpr(3)
 SUM_SEGMENT = tl.constexpr(32768)
+RUN = tl.constexpr(32)  # columns that share a peak for `top`; a part of a line
 WRITE_TILE = tl.constexpr(2048)  # 16 a thread
 WRITE_SEGMENT = tl.constexpr(16384)
 TILE = tl.constexpr(contract.TILE)
@@ -57,6 +58,24 @@ def split(segment: tl.tensor, count: tl.tensor, UNIT: tl.constexpr) -> tuple[tl.
     element = segment.to(tl.int64) // (segment.dtype.element_ty.primitive_bitwidth // 8)
     head = (-element & (LINE - 1)).to(tl.int32)
     return head, tl.maximum(count - head, 0) // UNIT * UNIT
+
+
+@triton.jit
+def lead_of(row: tl.tensor) -> tl.tensor:
+    """Runs follow the address, so a row's first lacks this many columns."""
+    return -split(row, 0, LINE)[0] & (RUN - 1)
+
+
+@triton.jit
+def run_at(columns: tl.tensor, lead: tl.tensor) -> tl.tensor:
+    """The number of each one's run. With a `lead`, a segment's end cuts a run in two."""
+    return (columns + lead) // RUN + tl.where(lead > 0, columns // SUM_SEGMENT, 0)
+
+
+@triton.jit
+def runs_a_row(width: tl.tensor) -> tl.tensor:
+    """At most."""
+    return width // RUN + width // SUM_SEGMENT + 2
 
 
 @triton.jit

@@ -1,8 +1,10 @@
 """Targets, their coefficients and the loss's sum: functions of the `TokenBackend`, and kernels.
 
-What concerns all tokens is left to one program. That needs no zeroed memory and no atomics, and
-takes far less time than the programs that read the same tokens' logits.
+What concerns all tokens is left to one program, which needs no zeroed memory and no atomics. But a
+batch of images has millions, so there `_PARTS` programs first sum them up, in one more launch.
 """
+
+import functools
 
 import torch
 import triton
@@ -17,6 +19,8 @@ from shardloss.kernels.triton_backend.launch import contiguous, kernel, launch
 from shardloss.kernels.triton_backend.tiles import TOKENS, programs_for, run_of_tokens
 
 _NO_TARGET = tl.constexpr(token_contract.NO_TARGET)
+_MOST_FOR_ONE_PROGRAM = 2**17  # tokens
+_PARTS = tl.constexpr(1024)
 
 
 def validate_targets(
@@ -28,14 +32,22 @@ def validate_targets(
     dtype: torch.dtype,
 ) -> ValidTargets:
     out = empty.validate_targets(indices, allowed, ignore_index, size, kind, dtype)
-    launch(
-        check_targets,
-        max(1, programs_for(indices.numel(), TOKENS)),
+    count, firsts = indices.numel(), None
+    launch_on_indices = functools.partial(
+        launch,
         indices=indices.contiguous(),
         allowed=contiguous(allowed),
         ignore_index=ignore_index,
-        count=indices.numel(),
+        count=count,
         size=size,
+    )
+    if count > _MOST_FOR_ONE_PROGRAM:
+        firsts = out.targets.new_empty(_PARTS.value)
+        launch_on_indices(find_faults, _PARTS.value, firsts=firsts)
+    launch_on_indices(
+        check_targets,
+        max(1, programs_for(count, TOKENS)),
+        firsts=firsts,
         kind=kind,
         targets=out.targets,
         used=out.used,
@@ -68,18 +80,39 @@ def weighted_sum(
     values: Tensor, weights: Tensor | None, factor: float, shares: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     result, slopes = empty.weighted_sum(values, weights, factor, shares)
-    launch(
-        add_losses,
-        1,
+    count, parts = values.numel(), None
+    launch_on_losses = functools.partial(
+        launch,
         values=values.contiguous(),
         weights=contiguous(weights),
         shares=contiguous(shares),
+        count=count,
+    )
+    if count > _MOST_FOR_ONE_PROGRAM:
+        parts = values.new_empty(2 * _PARTS.value, dtype=torch.float64)
+        launch_on_losses(add_parts, _PARTS.value, parts=parts)
+    launch_on_losses(
+        add_losses,
+        1 if parts is None else _PARTS.value,
+        parts=parts,
         factor=float(factor),
-        count=values.numel(),
         result=result,
         slopes=slopes,
     )
     return result, slopes
+
+
+@kernel
+def find_faults(
+    indices: tl.tensor,
+    allowed: tl.tensor,
+    ignore_index: tl.tensor,
+    count: tl.int64,
+    size: tl.int64,
+    firsts: tl.tensor,
+) -> None:
+    part = tl.program_id(0)
+    tl.store(firsts + part, _first_fault(indices, allowed, ignore_index, count, size, part, _PARTS))
 
 
 @kernel
@@ -89,6 +122,7 @@ def check_targets(
     ignore_index: tl.tensor,
     count: tl.int64,
     size: tl.int64,
+    firsts: tl.tensor,
     kind: tl.int32,
     targets: tl.tensor,
     used: tl.tensor,
@@ -103,14 +137,32 @@ def check_targets(
     tl.store(used + places, use, exist)
     tl.store(ones + places, tl.where(use, 1.0, 0.0), exist)
     if tl.program_id(0) == 0:
-        first = tl.full([], 0, tl.int64) + count
-        for step in range((count + (TOKENS - 1)) // TOKENS):
-            others, among = run_of_tokens(step, count, TOKENS)
-            other, counts = _load_indices(indices, allowed, ignore_index, others, among)
-            bad = counts & ((other < 0) | (other >= size))
-            first = tl.minimum(first, tl.min(tl.where(bad, others, count)))
+        if firsts is None:
+            first = _first_fault(indices, allowed, ignore_index, count, size, 0, 1)
+        else:
+            first = tl.min(tl.load(firsts + tl.arange(0, _PARTS)))
         found = first < count
         store_record(record, found, kind, tl.load(indices + first, found, 0), size)
+
+
+@triton.jit
+def _first_fault(
+    indices: tl.tensor,
+    allowed: tl.tensor,
+    ignore_index: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """The first place in this part with an index out of range, or else `count`."""
+    firsts = tl.full([TOKENS], 0, tl.int64) + count
+    for step in range(part, (count + (TOKENS - 1)) // TOKENS, PARTS):
+        places, exist = run_of_tokens(step, count, TOKENS)
+        index, use = _load_indices(indices, allowed, ignore_index, places, exist)
+        bad = use & ((index < 0) | (index >= size))
+        firsts = tl.where(bad, tl.minimum(firsts, places), firsts)
+    return tl.min(firsts)
 
 
 @triton.jit
@@ -172,32 +224,61 @@ def _term(grad: tl.tensor, value: tl.tensor, places: tl.tensor, exist: tl.tensor
 
 
 @kernel
+def add_parts(
+    values: tl.tensor, weights: tl.tensor, shares: tl.tensor, count: tl.int64, parts: tl.tensor
+) -> None:
+    part = tl.program_id(0)
+    totals, counts = _sums(values, weights, shares, count, part, _PARTS)
+    tl.store(parts + part, tl.sum(totals))
+    tl.store(parts + _PARTS + part, tl.sum(counts))
+
+
+@kernel
 def add_losses(
     values: tl.tensor,
     weights: tl.tensor,
     shares: tl.tensor,
-    factor: tl.float32,
     count: tl.int64,
+    parts: tl.tensor,
+    factor: tl.float32,
     result: tl.tensor,
     slopes: tl.tensor,
 ) -> None:
-    """One program. It adds in float64, since a lane may take thousands of tokens in a row."""
-    steps = (count + (TOKENS - 1)) // TOKENS
+    """Every program finds the same sums, and then writes its part of the slopes."""
+    if parts is None:
+        totals, counts = _sums(values, weights, shares, count, 0, 1)
+    else:
+        parts += tl.arange(0, _PARTS)
+        totals, counts = tl.load(parts), tl.load(parts + _PARTS)
+    total, slope = tl.sum(totals) * factor, factor
+    if shares is not None:
+        divisor = tl.sum(counts)
+        total, slope = total / divisor, tl.where(divisor == 0, 0.0, factor / divisor).to(tl.float32)
+    if tl.program_id(0) == 0:
+        tl.store(result, total.to(tl.float32))
+    for step in range(tl.program_id(0), (count + (TOKENS - 1)) // TOKENS, tl.num_programs(0)):
+        places, exist = run_of_tokens(step, count, TOKENS)
+        tl.store(slopes + places, _weights(weights, places, exist) * slope, exist)
+
+
+@triton.jit
+def _sums(
+    values: tl.tensor,
+    weights: tl.tensor,
+    shares: tl.tensor,
+    count: tl.tensor,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's, of this part's losses and shares. In float64, since it may take many."""
     totals, counts = tl.full([TOKENS], 0, tl.float64), tl.full([TOKENS], 0, tl.float64)
-    for step in range(steps):
+    for step in range(part, (count + (TOKENS - 1)) // TOKENS, PARTS):
         places, exist = run_of_tokens(step, count, TOKENS)
         terms = tl.load(values + places, exist, 0.0) * _weights(weights, places, exist)
         totals += terms.to(tl.float64)
         if shares is not None:
             counts += tl.load(shares + places, exist, 0.0).to(tl.float64)
-    total, slope = tl.sum(totals) * factor, factor
-    if shares is not None:
-        divisor = tl.sum(counts)
-        total, slope = total / divisor, tl.where(divisor == 0, 0.0, factor / divisor).to(tl.float32)
-    tl.store(result, total.to(tl.float32))
-    for step in range(steps):
-        places, exist = run_of_tokens(step, count, TOKENS)
-        tl.store(slopes + places, _weights(weights, places, exist) * slope, exist)
+    return totals, counts
 
 
 @triton.jit
