@@ -73,6 +73,11 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def accumulates_into(leaf: Tensor) -> bool:
+    """Whether this is a plain ``backward()``, in which no hook sees or changes its gradient."""
+    return torch.autograd._is_checkpoint_valid() and not leaf._backward_hooks
+
+
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading is on. Autograd then checks no version counter."""
     return saved_tensor_hooks() is not None

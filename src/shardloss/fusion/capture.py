@@ -185,16 +185,23 @@ class _PutOffLinear(TorchFunctionMode):
         if bias is not None and bias.shape != weight.shape[:1]:
             return None
         # The copy lives only as long as the logits, and spares a second all-gather.
-        kept = [x.to(dtype, copy=self._copy_weights) for x in given[1:]]
-        layer = Layer(*map(alias, [hidden.to(dtype), *kept, None][:3]))
+        copies = self._copy_weights
+        if copies or isinstance(weight, DTensor):  # otherwise autocast's rounding needs no copy
+            weight = weight.to(dtype, copy=copies)
+        bias = None if bias is None else bias.to(dtype, copy=copies)
+        layer = Layer(*map(alias, [hidden.to(dtype), weight, bias]))
         folded = of_layer(layer)
         if folded is None:
             self._scope.obstacle = "the head's DTensors are not sharded by class or by token"
             return None
         folded = folded if torch.is_grad_enabled() else detached(folded)
         return hand_out(
-            Recipe(self._scope, folded, (F.linear, (layer.hidden, layer.weight, layer.bias), {}))
+            Recipe(self._scope, folded, (_logits, (layer.hidden, layer.weight, layer.bias), {}))
         )
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(hidden, weight.to(hidden.dtype), bias)
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -27,7 +27,7 @@ def _times(layer: Layer, factor: float | Tensor, widen: bool) -> Layer:
         return layer
     hidden, weight, bias, adapter = layer
     if widen and (isinstance(factor, Tensor) or abs(factor) != 1):
-        hidden, weight = _wide(hidden), _wide(weight)
+        hidden, weight = _wide(hidden), weight.to(hidden.dtype)
     return Layer(hidden * factor, weight, None if bias is None else _wide(bias) * factor, adapter)
 
 
@@ -38,7 +38,8 @@ def _wide(tensor: Tensor) -> Tensor:
 class FoldedLogits(NamedTuple):
     """`scale` times the logits of ``layer()``, or ``cap * tanh`` of that.
 
-    `layer` is a function so that nothing is copied for logits that end up being computed.
+    `layer` is a function so that nothing is copied for logits that end up being computed. Its
+    weight counts as converted to the dtype of its hidden states.
     """
 
     layer: Callable[[], Layer]
@@ -186,7 +187,7 @@ def _add_layers(first: FoldedLogits, second: FoldedLogits) -> FoldedLogits | Non
         ]
         biases = [_wide(layer.bias) for layer in layers if layer.bias is not None]
         return Layer(
-            torch.cat([layer.hidden.to(weight.dtype) for layer in layers], -1),
+            torch.cat([layer.hidden.to(layers[0].hidden.dtype) for layer in layers], -1),
             weight,
             sum(biases[1:], biases[0]) if biases else None,
             torch.cat(others, 1),

@@ -101,7 +101,7 @@ def _takes_the_factor(call: Call, folded: FoldedLogits) -> bool:
         return True
     learns_entropy = folded.factor.requires_grad and "entropy" in call.needs
     plain = folded.cap is None and call.options.softcap is None and not learns_entropy
-    return plain and folded.scaled_wide and folded.layer().weight.dtype.itemsize == 2
+    return plain and folded.scaled_wide and folded.layer().hidden.dtype.itemsize == 2
 
 
 def _size_of(factor: float | Tensor) -> float | Tensor:

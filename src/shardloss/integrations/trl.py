@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss.integrations.hooks import Hooks, StandIn
-from shardloss.linear.logits import LinearLogits
+from shardloss.linear.logits import FrameworkLinearLogits, LinearLogits
 from shardloss.losses.distillation import distillation_loss
 from shardloss.losses.support import logits_at
 from shardloss.losses.token_stats import token_stats
@@ -65,11 +65,11 @@ def _score(
     if unknown := set(outputs) - {"log_probs", *_OPTIONAL}:
         raise _HOOKS.changed(f"it asks for the outputs {sorted(unknown)}")
     temperature, logit_scale = float(temperature), float(logit_scale)
-    weight, bias = _head(weight, bias, hidden, vocab_size)
+    weight, bias = _head(weight, bias, vocab_size)
     if logit_scale <= 0:
         sign, logit_scale = (-1, -logit_scale) if logit_scale else (0, 1.0)
         hidden, bias = hidden * sign, None if bias is None else bias * sign
-    logits, cap = LinearLogits(hidden, weight, bias), final_logit_softcapping
+    logits, cap = FrameworkLinearLogits(hidden, weight, bias), final_logit_softcapping
     # TRL scales, caps, then divides. Moving the scale into the other two rounds no operand.
     softmax: dict[str, Any] = {
         "softcap": None if cap is None else float(cap) / logit_scale,
@@ -120,9 +120,9 @@ def _divergence(
 
     # Under ZeRO-3, this function must gather the heads for itself.
     with maybe_gather_lm_head_ctx(student_weight, student_bias):
-        head = _head(student_weight, student_bias, student_hidden, vocab_size)
+        head = _head(student_weight, student_bias, vocab_size)
     with maybe_gather_lm_head_ctx(teacher_weight, teacher_bias), torch.no_grad():
-        teachers = _head(teacher_weight, teacher_bias, teacher_hidden, len(head[0]))
+        teachers = _head(teacher_weight, teacher_bias, len(head[0]))
     # The two share a temperature, which takes the student's scale and so rounds no operand.
     unit, cap = (
         student_logit_scale if student_logit_scale > 0 else 1.0,
@@ -183,23 +183,19 @@ def _name_of(beta: float) -> str:
 
 def _scaled(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> LinearLogits:
     if scale == 1:
-        return LinearLogits(hidden, weight, bias)
-    return LinearLogits(hidden * scale, weight, None if bias is None else bias * scale)
+        return FrameworkLinearLogits(hidden, weight, bias)
+    return FrameworkLinearLogits(hidden * scale, weight, None if bias is None else bias * scale)
 
 
-def _head(
-    weight: Tensor, bias: Tensor | None, hidden: Tensor, rows: int | None
-) -> tuple[Tensor, Tensor | None]:
-    return _operand(weight, hidden, rows), None if bias is None else _operand(bias, hidden, rows)
+def _head(weight: Tensor, bias: Tensor | None, rows: int | None) -> tuple[Tensor, Tensor | None]:
+    return _operand(weight, rows), None if bias is None else _operand(bias, rows)
 
 
-def _operand(parameter: Tensor, hidden: Tensor, rows: int | None) -> Tensor:
-    """The head's weight or bias, in the dtype that TRL would use, and still there in backward."""
-    # ZeRO-3 may swap its data for an empty tensor after this call. A view keeps the memory.
+def _operand(parameter: Tensor, rows: int | None) -> Tensor:
+    """ZeRO-3 may swap its data for an empty tensor before backward. A view keeps the memory."""
     if hasattr(parameter, "ds_id") or (rows is not None and rows < len(parameter)):
-        parameter = parameter[:rows]
-    is_autocast = torch.is_autocast_enabled(hidden.device.type)
-    return parameter if is_autocast else parameter.to(hidden.dtype)
+        return parameter[:rows]
+    return parameter
 
 
 def _trial() -> dict[str, object]:

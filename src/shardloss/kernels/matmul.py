@@ -47,8 +47,9 @@ def spans(weight: Tensor, operand: torch.dtype, in_blocks: bool) -> Iterator[sli
     """
     rows = len(weight)
     aligned = rows - rows % ALIGNMENT if operand.itemsize == 2 else rows
-    # On a CPU a block should stay in cache; on a GPU it should outweigh its launches.
-    elements = 2**21 if weight.is_cpu else 2**24
+    # On a CPU a block should stay in cache; on a GPU it should outweigh its launches, and the
+    # pass over the hidden gradient to which it adds.
+    elements = 2**21 if weight.is_cpu else 2**26
     step = elements // max(1, weight.shape[1]) // ALIGNMENT * ALIGNMENT if in_blocks else aligned
     for start in range(0, aligned, step := max(ALIGNMENT, step)):
         yield slice(start, min(start + step, aligned))
@@ -69,8 +70,8 @@ class Weight(NamedTuple):
 
     def parts(self, operand: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """`spans`, each with its rows as an operand."""
-        copies = operand != self.precision or self.adapter is not None
-        for span in spans(self.main, operand, in_blocks=copies):
+        as_it_is = self.main.dtype == self.precision == operand and self.adapter is None
+        for span in spans(self.main, operand, in_blocks=not as_it_is):
             part = self.main[span].to(self.precision)
             if self.adapter is not None:
                 part = torch.cat([part, self.adapter[span].to(self.precision)], 1)

@@ -16,8 +16,10 @@ from shardloss.kernels.merge import product
 from shardloss.kernels.statistics import Softmax, StatGrads
 from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear import ops, plan
-from shardloss.linear.gradients import Grads, HiddenSum, inputs_of
-from shardloss.linear.layer import Linear, Source, rows_of
+from shardloss.linear.buffer import GradBuffer
+from shardloss.linear.gradients import Grads, inputs_of
+from shardloss.linear.hidden_sum import HiddenSum
+from shardloss.linear.layer import Source, rows_of
 from shardloss.linear.passes import ForwardState, SumGrads
 from shardloss.linear.plan import Job, NeedsGrad, Sizes
 from shardloss.linear.schedule import Schedule
@@ -32,58 +34,48 @@ def read(
     request: Request,
     faults: Faults,
     sum_grads: SumGrads | None,
+    buffer: GradBuffer | None,
 ) -> tuple[Softmax, Tensor | None]:
     """Differentiable statistics; or constant ones, and a zero to add to their losses' sum.
 
     `sum_grads` are the gradients of that sum, if there is one. What arrives for a sum is one
     number, so each chunk can then finish its gradients, and backward only scales them.
     """
-    needs_grad = NeedsGrad(*[wants_gradient(x) for x in inputs_of(student, request)])
+    inputs = inputs_of(student, request)
+    needs_grad = NeedsGrad(*[wants_gradient(x) for x in inputs])
+    traced = _private.compiler.is_traced(rows_of(student))
     # A function cannot cross into an op. And a compiler gives every statistic a gradient, so
     # slopes would go unused.
-    can_finish = isinstance(sum_grads, StatGrads) or not _private.compiler.is_traced(
-        rows_of(student)
-    )
+    can_finish = isinstance(sum_grads, StatGrads) or not traced
     sizes = Sizes(student, teacher, request)
     chosen = plan.choose(sizes, needs_grad, summed=sum_grads is not None, can_finish=can_finish)
     job = Job(student, teacher, request, needs_grad, chosen)
+    buffer = None if traced else buffer
+    parameter = None if buffer is None else buffer.parameter
 
     if chosen.strategy == plan.NO_GRAD:
         return ops.forward(job, faults).softmax, None
     if chosen.strategy == plan.GRAD_IN_FORWARD:
         state, gradients = ops.forward_and_grad(job, faults, present(sum_grads))
-        return state.softmax, _ZeroWithGradients.apply(gradients, *inputs_of(student, request))
+        return state.softmax, _ZeroWithGradients.apply(gradients, buffer, parameter, *inputs)
     if chosen.strategy == plan.SAVE_SLOPES:
         ones = (request.targets != NO_TARGET).to(compute_dtype(sizes.operand))
         state, slopes = ops.forward_and_grad(job, faults, StatGrads(logprob=ones))
-        return _attach(job, state, slopes.hidden), None
-    if chosen.strategy == plan.SAVE_LOGITS:
-        job = job._replace(student=_with_own_hidden(student, request.scored))
-    return _attach(job, ops.forward(job, faults), None), None
-
-
-def _with_own_hidden(student: Source, scored: Tensor | None) -> Linear:
-    """Backward reads this copy. An ignored token's NaN would spoil the weight's gradient."""
-    assert isinstance(student, Linear)
-    hidden = student.layer.hidden
-    hidden = hidden.clone() if scored is None else hidden.where(scored.unsqueeze(-1), 0)
-    return student._replace(layer=student.layer._replace(hidden=hidden))
-
-
-def _attach(job: Job, state: ForwardState, slopes: Tensor | None) -> Softmax:
-    saved = _Saved(job, state._replace(softmax=for_backward(state.softmax)), slopes)
-    found = _LinearStats.apply(saved, *inputs_of(job.student, job.request))
-    return with_outputs(state.softmax, found)
+    else:
+        state, slopes = ops.forward(job, faults), Grads()
+    saved = _Saved(job, state._replace(softmax=for_backward(state.softmax)), slopes.hidden, buffer)
+    return with_outputs(state.softmax, _LinearStats.apply(saved, parameter, *inputs)), None
 
 
 class _Saved(NamedTuple):
     job: Job
     state: ForwardState
     slopes: Tensor | None
+    buffer: GradBuffer | None
 
 
 class _LinearStats(torch.autograd.Function):
-    """Its inputs are those for which there are `Grads`."""
+    """Its inputs are the buffer's parameter, and those for which there are `Grads`."""
 
     @staticmethod
     def forward(ctx: Context[_Saved], saved: _Saved, *inputs: Tensor | None) -> Outputs:
@@ -94,12 +86,16 @@ class _LinearStats(torch.autograd.Function):
     def backward(ctx: Context[_Saved], *arrived: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward(*arrived)
         if all([x is None for x in arrived]):  # noqa: C419
-            return None, *Grads()
-        grads, (job, state, slopes) = StatGrads(*arrived), restore(ctx)
+            return None, None, *Grads()
+        grads, (job, state, slopes, buffer) = StatGrads(*arrived), restore(ctx)
         only_logprob = grads.logprob is not None and len(tensors_in(grads)) == 1
         if slopes is not None and only_logprob and not _private.functorch.is_batched(grads.logprob):
-            return None, *Grads(hidden=_from_slopes(job, state, slopes, present(grads.logprob)))
-        return None, *ops.backward(job, state, grads)
+            hidden = _from_slopes(job, state, slopes, present(grads.logprob))
+            return None, None, *Grads(hidden=hidden)
+        if buffer is None or not buffer.is_open():
+            return None, None, *ops.backward(job, state, grads, None)
+        found = ops.backward(job, state, grads, buffer)
+        return None, buffer.close(present(found.weight)), *found._replace(weight=None)
 
 
 def _from_slopes(job: Job, state: ForwardState, slopes: Tensor, grad: Tensor) -> Tensor:
@@ -113,25 +109,39 @@ def _from_slopes(job: Job, state: ForwardState, slopes: Tensor, grad: Tensor) ->
     return gradient.to(rows_of(job.student).dtype)
 
 
-_Dtypes = tuple[torch.dtype | None, ...]  # of the inputs that have a gradient
+class _Finished(NamedTuple):
+    gradients: Grads
+    dtypes: tuple[torch.dtype | None, ...]  # of their inputs
+    buffer: GradBuffer | None
 
 
 class _ZeroWithGradients(torch.autograd.Function):
-    """Takes finished gradients, whose memory it takes over, and then their inputs."""
+    """Takes finished gradients, whose memory it takes over, and the inputs of `_LinearStats`."""
 
     @staticmethod
-    def forward(ctx: Context[_Dtypes], gradients: Grads, *inputs: Tensor | None) -> Tensor:
-        pairs = zip(inputs, gradients, strict=True)
-        ctx.state = tuple([None if grad is None else present(x).dtype for x, grad in pairs])
-        finished = tensors_in(gradients)
-        ctx.save_for_backward(*finished)
-        return finished[0].new_zeros(())
+    def forward(
+        ctx: Context[_Finished],
+        gradients: Grads,
+        buffer: GradBuffer | None,
+        parameter: Tensor | None,
+        *inputs: Tensor | None,
+    ) -> Tensor:
+        dtypes = tuple([None if x is None else x.dtype for x in inputs])
+        save(ctx, _Finished(gradients, dtypes, buffer))
+        return tensors_in(gradients)[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Context[_Dtypes], scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context[_Finished], scale: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward(scale)
-        finished = iter(ctx.saved_tensors)
-        return None, *[None if x is None else _scaled(next(finished), scale, x) for x in ctx.state]
+        gradients, dtypes, buffer = restore(ctx)
+        for_parameter = None
+        if buffer is not None and buffer.is_open():
+            own, total = present(gradients.weight), buffer.tensor
+            total = _scaled(own, scale, own.dtype) if total is None else total.addcmul_(own, scale)
+            for_parameter, gradients = buffer.close(total), gradients._replace(weight=None)
+        pairs = zip(gradients, dtypes, strict=True)
+        scaled = [None if x is None else _scaled(x, scale, present(dtype)) for x, dtype in pairs]
+        return None, None, for_parameter, *scaled
 
 
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,13 +10,13 @@ from shardloss.kernels import matmul, memory
 from shardloss.kernels.contract import compute_dtype
 from shardloss.kernels.layer import layer_grad
 from shardloss.kernels.statistics import Softmax, StatGrads
+from shardloss.linear.buffer import GradBuffer
+from shardloss.linear.hidden_sum import HiddenSum
 from shardloss.linear.layer import Linear, Source, Stored
 from shardloss.linear.plan import Job, NeedsGrad
 from shardloss.linear.projection import Projection
 from shardloss.linear.schedule import Chunk, Schedule
 from shardloss.linear.tiles import Tiles
-from shardloss.sharding import collectives
-from shardloss.sharding.faults import Faults
 from shardloss.softmax import gradient
 from shardloss.softmax.statistics import Request
 
@@ -40,26 +40,17 @@ def inputs_of(student: Source, request: Request) -> Grads:
     return Grads(hidden, weight, bias, adapter, probs=request.soft.probs)
 
 
-class HiddenSum:
-    """Sums the hidden gradient over the class shards, beside the matmuls that follow."""
-
-    def __init__(self, job: Job, schedule: Schedule, faults: Faults, now: bool = True) -> None:
-        self.axes = job.student.reduce_axes if now and isinstance(job.student, Linear) else ()
-        self._by_chunk, self._faults = not schedule.may_skip, faults
-
-    def start(self, whole: Tensor, chunk: Chunk) -> None:
-        """As far as this chunk has made it. Between skipped tokens, its rows are not one run."""
-        if self.axes and (self._by_chunk or chunk.last) and not self._faults.all_shards_know():
-            collectives.start_sum_(chunk.take(whole) if self._by_chunk else whole, self.axes)
-
-    def finish(self, whole: Tensor) -> None:
-        collectives.finish_sum_(whole, self.axes)
-
-
 class Gradients:
     """Adds up those that the job needs. It `rounds` them to their inputs' dtypes, or not."""
 
-    def __init__(self, job: Job, schedule: Schedule, hidden_sum: HiddenSum, rounds: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        schedule: Schedule,
+        hidden_sum: HiddenSum,
+        rounds: bool,
+        buffer: GradBuffer | None = None,
+    ) -> None:
         student, probs = job.student, job.request.soft.probs
         self._wants_bias = job.needs_grad.bias
         self._layer: _LayerGradients | None = None
@@ -67,7 +58,9 @@ class Gradients:
         if isinstance(student, Stored):
             self._for_logits = _new(student.logits, student.logits.dtype).zero_()
         else:
-            self._layer = _LayerGradients(student, schedule, job.needs_grad, hidden_sum, rounds)
+            self._layer = _LayerGradients(
+                student, schedule, job.needs_grad, hidden_sum, rounds, buffer
+            )
         if probs is not None and job.needs_grad.probs:
             self._for_probs = probs.new_zeros(probs.shape)
 
@@ -100,7 +93,7 @@ class Gradients:
                 )
             if isinstance(tiles.student, Projection):
                 present(layer).add_to_bias(first, bias_terms)
-                del bias_terms  # before the weight's gradient is allocated
+                del logits, bias_terms  # before the weight's gradient is allocated
                 present(layer).add(chunk, tiles.student, first, out)
             else:
                 chunk.put(present(self._for_logits), out)
@@ -120,9 +113,14 @@ class _LayerGradients:
         needs_grad: NeedsGrad,
         hidden_sum: HiddenSum,
         rounds: bool,
+        buffer: GradBuffer | None,
     ) -> None:
-        hidden, weight, bias, _ = self._layer = source.layer
-        self._schedule, self._hidden_sum, self._rounds = schedule, hidden_sum, rounds
+        _, weight, bias, _ = self._layer = source.layer
+        self._schedule, self._hidden_sum = schedule, hidden_sum
+        self._rounded = set(source.layer._fields if rounds else ())
+        self._buffer = None if buffer is None else buffer.tensor
+        if buffer is not None:
+            self._rounded.remove("weight")
         self._width = schedule.sizes.request.classes.width
         self.operand, self._wide = schedule.sizes.operand, compute_dtype(source.precision)
         self._fp16_scale: Tensor | None = None
@@ -131,11 +129,10 @@ class _LayerGradients:
         self._features = {name: x for name, x in features.items() if getattr(needs_grad, name)}
         self._for_matrices: dict[str, Tensor] = {}
         self._matrices_have_sums = False
-        self._for_hidden = _new(hidden, self._wide) if needs_grad.hidden else None
+        self._wants_hidden = needs_grad.hidden
+        self._for_hidden: Tensor | None = None
         self._rows: Tensor | None = None  # the present chunk's part of the hidden gradient
         self._for_bias = _new(present(bias), self._wide).zero_() if needs_grad.bias else None
-        if self._for_hidden is not None and (schedule.skips or not self._width):
-            self._for_hidden.zero_()
 
     def fp16_scale(self, bounds: Tensor) -> Tensor:
         """What to multiply the next chunk's gradient by, given its rows' largest.
@@ -156,12 +153,17 @@ class _LayerGradients:
         """`block` is the gradient of the chunk's logits from the column `first` on."""
         classes = slice(first, first + block.shape[1])
         last = classes.stop >= self._schedule.columns
-        if self._for_hidden is not None:
+        # The hidden gradient comes first, so that the weight's matmul hides its sum; unless a
+        # masked copy of all hidden states would then lie beside both gradients.
+        crowded = source.masks_late and self._buffer is None
+        hidden_first = not (crowded and self._hidden_sum.axes)
+        if self._wants_hidden and hidden_first:
             self._add_to_hidden(chunk, source.weight, classes, block, last)
-        if chunk.size:
-            for name, features in self._features.items():
-                self._add_to_matrix(name, source.rows[:, features], classes, block)
+        if chunk.size and self._features:
+            self._add_to_matrices(source.masked_rows(), classes, block)
             self._matrices_have_sums |= last
+        if self._wants_hidden and not hidden_first:
+            self._add_to_hidden(chunk, source.weight, classes, block, last)
 
     def add_to_bias(self, first: int, terms: Tensor | None) -> None:
         """The columns of `terms` have the same sums as a block's gradient."""
@@ -172,7 +174,9 @@ class _LayerGradients:
     def finish(self) -> Grads:
         found = dict(self._for_matrices)
         for name in self._features:
-            if name not in found:
+            if name == "weight" and self._buffer is not None:
+                found[name] = self._buffer
+            elif name not in found:
                 found[name] = _new(getattr(self._layer, name), self._wide).zero_()
             elif found[name].dtype == self._wide:
                 self._unscaled_(found[name])
@@ -181,35 +185,56 @@ class _LayerGradients:
             found["hidden"] = self._for_hidden
         if self._for_bias is not None:
             found["bias"] = self._for_bias
-        if self._rounds:
-            found = {name: x.to(getattr(self._layer, name).dtype) for name, x in found.items()}
+        for name in self._rounded & found.keys():
+            found[name] = found[name].to(getattr(self._layer, name).dtype)
         return Grads(**found)
 
     def _add_to_hidden(
         self, chunk: Chunk, weight: matmul.Weight, classes: slice, block: Tensor, last: bool
     ) -> None:
-        whole = present(self._for_hidden)
-        rows = self._rows = chunk.take(whole) if self._rows is None else self._rows
+        if self._for_hidden is None:
+            self._for_hidden = _new(self._layer.hidden, self._wide)
+            if self._schedule.skips or not self._width:
+                self._for_hidden.zero_()
+        whole, hidden_sum = self._for_hidden, self._hidden_sum
+        rows = chunk.take(whole) if self._rows is None else self._rows
+        self._rows = None if last else rows
         # Padding may hold NaN, which its zero gradient would not cancel.
         weight = weight.of(slice(classes.start, min(classes.stop, self._width)))
-        if chunk.size:
-            for span, part in weight.parts(self.operand):
+        for run in hidden_sum.runs(chunk):
+            out = rows[run]
+            for span, part in weight.parts(self.operand) if len(out) else ():
                 more = classes.start + span.start > 0
-                matmul.multiply(rows, block[:, span], part, accumulate=more)
-        if not last:
-            return
-        self._rows = None
-        self._unscaled_(rows)
-        if self._schedule.skips:
-            chunk.put(whole, rows)
-        self._hidden_sum.start(whole, chunk)
-        if self._rounds and chunk.last and not self._for_matrices and not self._hidden_sum.axes:
+                matmul.multiply(out, block[run, span], part, accumulate=more)
+            if last:
+                self._unscaled_(out)
+                if self._schedule.skips:
+                    chunk.put(whole, rows)
+                hidden_sum.start(whole, chunk, run)
+        done = last and chunk.last and not hidden_sum.axes
+        if done and "hidden" in self._rounded and not self._for_matrices:
             self._for_hidden = whole.to(self._layer.hidden.dtype)  # makes room for the weight's
+
+    def _add_to_matrices(self, rows: Tensor, classes: slice, block: Tensor) -> None:
+        for name, features in self._features.items():
+            if name == "weight" and self._buffer is not None:
+                self._add_to_buffer(self._buffer[classes], rows[:, features], block)
+            else:
+                self._add_to_matrix(name, rows[:, features], classes, block)
+
+    def _add_to_buffer(self, out: Tensor, rows: Tensor, block: Tensor) -> None:
+        """What it holds has no fp16 scale, so a product with one is added by way of blocks."""
+        direct = self._fp16_scale is None
+        for span in matmul.spans(out, self.operand, in_blocks=not direct):
+            part = out[span] if direct else torch.empty_like(out[span])
+            matmul.multiply(part, block[:, span].T, rows, accumulate=direct)
+            if not direct:
+                out[span].add_(self._unscaled_(part))
 
     def _add_to_matrix(self, name: str, rows: Tensor, classes: slice, block: Tensor) -> None:
         if name not in self._for_matrices:
             matrix: Tensor = getattr(self._layer, name)
-            final = self._rounds and self._schedule.count == 1
+            final = name in self._rounded and self._schedule.count == 1
             self._for_matrices[name] = _new(matrix, matrix.dtype if final else self._wide)
             self._for_matrices[name][self._schedule.columns :].zero_()
         out = self._for_matrices[name][classes]

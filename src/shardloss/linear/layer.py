@@ -47,6 +47,8 @@ class Linear(NamedTuple):
     workspace_bytes: int | None  # None leaves it to the plan
     skip_ignored: bool
     reduce_axes: Axes  # over which to sum the hidden gradient
+    has_grad_buffer: bool = False  # then the weight's gradient takes no memory
+    may_save: bool = True  # False for statistics that seldom get a gradient
 
 
 Source = Stored | Linear

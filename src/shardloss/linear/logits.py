@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from shardloss._checks import as_integer, check_choice, check_floats
+from shardloss._checks import as_integer, check_choice, check_floats, wants_gradient
+from shardloss.linear.buffer import GradBuffer
 from shardloss.linear.layer import Layer
 
 
@@ -15,7 +16,8 @@ class LinearLogits:
 
     Args:
         hidden: ``[..., features]``.
-        weight: ``[classes, features]``, or this rank's shard of the classes.
+        weight: ``[classes, features]``, or this rank's shard of the classes. It may be float32
+            beside a half-precision `hidden`, and the matmuls then run in float32.
         bias: ``[classes]``, sharded like `weight`.
         hidden_grad: For plain class shards. ``"reduce"`` sums the gradient of `hidden` over the
             vocab group; ``"partial"`` leaves that to the caller.
@@ -39,6 +41,7 @@ class LinearLogits:
 
     _spatial: ClassVar[bool] = False
     _rounds_bias: ClassVar[bool] = True
+    _converts_weight: ClassVar[bool] = False  # to the dtype of `hidden`, a block at a time
 
     def __post_init__(self) -> None:
         check_floats("hidden", self.hidden)
@@ -74,6 +77,9 @@ class LinearLogits:
     def _layer(self) -> Layer:
         return Layer(self.hidden, self.weight, self.bias)
 
+    def _grad_buffer(self) -> GradBuffer | None:
+        return None
+
 
 class SpatialLinearLogits(LinearLogits):
     """With the weight ``[classes, d1, ..., features]`` of `F.linear_cross_entropy`."""
@@ -87,7 +93,19 @@ class FoldedLinearLogits(LinearLogits):
 
     adapter: Tensor | None = None  # as in `Layer`
 
-    _rounds_bias = False
+    _rounds_bias, _converts_weight = False, True
 
     def _layer(self) -> Layer:
         return Layer(self.hidden, self.weight, self.bias, self.adapter)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FrameworkLinearLogits(LinearLogits):
+    """A framework's head, in the dtype of `hidden`. `weight` may be a view of the buffer's."""
+
+    buffer: GradBuffer | None = None
+
+    _converts_weight = True
+
+    def _grad_buffer(self) -> GradBuffer | None:
+        return self.buffer if wants_gradient(self.weight) else None

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from shardloss import _private
 from shardloss._checks import is_dtensor
 from shardloss._records import tensors_in
+from shardloss.kernels.contract import compute_dtype
 from shardloss.linear.layer import Layer, Linear, Source, Stored
 from shardloss.linear.logits import LinearLogits
 from shardloss.sharding import collectives
@@ -71,7 +72,7 @@ def _stand_in(layer: Layer) -> Layer:
 
 def _source(layer: Layer, reduce_axes: Axes, logits: LinearLogits, layout: Layout) -> Source:
     try:
-        precision = _precision(layer, logits._rounds_bias)
+        precision = _precision(layer, logits)
     except (TypeError, ValueError) as error:
         layout.reject(error)
         layer = _stand_in(layer)
@@ -79,8 +80,9 @@ def _source(layer: Layer, reduce_axes: Axes, logits: LinearLogits, layout: Layou
     hidden, weight, bias, adapter = layer
     # Neither a layer for each position nor simulated ranks of unequal sizes can share one schedule.
     if weight.dim() > 2 or _private.simulation.is_simulated():
-        hidden = collectives.sum_gradient(hidden, reduce_axes)
-        weight = weight if adapter is None else torch.cat([weight, adapter.to(weight.dtype)], 1)
+        hidden = collectives.sum_gradient(hidden, reduce_axes).to(precision)
+        weight = weight.to(precision)
+        weight = weight if adapter is None else torch.cat([weight, adapter.to(precision)], 1)
         flat = F.linear(hidden, weight.flatten(0, -2), None if bias is None else bias.flatten())
         stored = flat.view(*hidden.shape[:-1], *weight.shape[:-1])
         return Stored(stored.movedim(hidden.dim() - 1, -1))
@@ -92,28 +94,32 @@ def _source(layer: Layer, reduce_axes: Axes, logits: LinearLogits, layout: Layou
         workspace_bytes=logits.workspace_bytes,
         skip_ignored=hidden.is_cpu if logits.skip_ignored is None else logits.skip_ignored,
         reduce_axes=reduce_axes,
+        has_grad_buffer=logits._grad_buffer() is not None,
     )
 
 
-def _precision(layer: Layer, rounds_bias: bool) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply. It raises where that would."""
+def _precision(layer: Layer, logits: LinearLogits) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply. A float32 head also takes narrower states."""
     device = layer.hidden.device
     for tensor in tensors_in(layer):
         if tensor.device != device:
             raise ValueError(
                 f"the output layer is on {tensor.device}; move it to hidden's, {device}"
             )
-    rounded = (layer.hidden, layer.weight, layer.bias if rounds_bias else None)
+    rounded = (layer.hidden, layer.weight, layer.bias if logits._rounds_bias else None)
     dtypes = [x.dtype for x in rounded if x is not None]
     if device.type != "meta" and torch.is_autocast_enabled(device.type):  # which refuses that one
         narrow = torch.get_autocast_dtype(device.type)
         dtypes = [dtype if dtype == torch.float64 else narrow for dtype in dtypes]
-    if any(dtype != dtypes[0] for dtype in dtypes):
+    hidden, weight, *bias = dtypes
+    if logits._converts_weight:
+        return hidden
+    if weight not in (hidden, compute_dtype(hidden)) or bias not in ([], [weight]):
         raise TypeError(
-            f"hidden, the linear weight and its bias must share a dtype, got {dtypes}; "
-            "convert them, or use torch.autocast"
+            "hidden, the linear weight and its bias must share a dtype, unless hidden is half "
+            f"precision and the others float32, got {dtypes}; convert them, or use torch.autocast"
         )
-    return dtypes[0]
+    return weight
 
 
 def _check_not_ambiguous(logits: LinearLogits) -> None:

@@ -14,6 +14,7 @@ from shardloss.kernels.contract import TILE, compute_dtype
 from shardloss.kernels.statistics import StatGrads
 from shardloss.kernels.token_contract import Consistency
 from shardloss.linear import passes
+from shardloss.linear.buffer import GradBuffer
 from shardloss.linear.gradients import Grads, inputs_of
 from shardloss.linear.layer import rows_of
 from shardloss.linear.passes import ForwardState, SumGrads
@@ -46,15 +47,12 @@ def forward_and_grad(job: Job, faults: Faults, grads: SumGrads) -> tuple[Forward
 
 
 @torch.no_grad()
-def backward(job: Job, state: ForwardState, grads: StatGrads) -> Grads:
+def backward(job: Job, state: ForwardState, grads: StatGrads, buffer: GradBuffer | None) -> Grads:
     """A batch of gradients takes the op too, which then runs once for each."""
-    if _private.compiler.is_traced(rows_of(job.student)) or any(
-        map(_private.functorch.is_batched, grads)
-    ):
+    traced = _private.compiler.is_traced(rows_of(job.student))
+    if traced or any(map(_private.functorch.is_batched, grads)):
         return _backward_op(job, state, grads)
-    return passes.backward(
-        job, state, grads, overwrite=not _private.autograd.backward_keeps_graph()
-    )
+    return passes.backward(job, state, grads, not _private.autograd.backward_keeps_graph(), buffer)
 
 
 def _forward(

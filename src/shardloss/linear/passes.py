@@ -8,7 +8,9 @@ from torch import Tensor
 
 from shardloss._records import map_tensors, tensors_in, with_tensors
 from shardloss.kernels.statistics import Softmax, StatGrads, Stats
-from shardloss.linear.gradients import Gradients, Grads, HiddenSum
+from shardloss.linear.buffer import GradBuffer
+from shardloss.linear.gradients import Gradients, Grads
+from shardloss.linear.hidden_sum import HiddenSum
 from shardloss.linear.layer import Linear
 from shardloss.linear.plan import GRAD_IN_FORWARD, SAVE_LOGITS, Job
 from shardloss.linear.projection import SavedLogits
@@ -61,15 +63,26 @@ def forward_and_grad(job: Job, faults: Faults, grads: SumGrads) -> tuple[Forward
     return ForwardState(found.softmax, SavedLogits(), schedule.scored_rows()), gradients.finish()
 
 
-def backward(job: Job, state: ForwardState, grads: StatGrads, overwrite: bool) -> Grads:
-    """`overwrite` lets the gradient take the memory of saved logits."""
+def backward(
+    job: Job,
+    state: ForwardState,
+    grads: StatGrads,
+    overwrite: bool,
+    buffer: GradBuffer | None = None,
+) -> Grads:
+    """`overwrite` lets the gradient take the memory of saved logits.
+
+    With a `buffer`, the weight's gradient is in float32, and includes what that holds.
+    """
     schedule = Schedule(job, job.plan.backward, state.scored)
-    tiles = Tiles(job, schedule, for_gradient=True, saved=state.logits)
-    gradients = Gradients(job, schedule, HiddenSum(job, schedule, Faults()), rounds=True)
+    saved = state.logits
+    tiles = Tiles(job, schedule, for_gradient=True, saved=saved.taken() if overwrite else saved)
+    hidden_sum = HiddenSum(job, schedule, Faults())
+    gradients = Gradients(job, schedule, hidden_sum, rounds=True, buffer=buffer)
     for chunk in schedule:
         tiles.load(chunk)
         softmax, own = map_tensors((state.softmax, grads), chunk.take)
-        gradients.add(tiles, softmax, own, overwrite=overwrite or state.logits.values is None)
+        gradients.add(tiles, softmax, own, overwrite=overwrite or saved.values is None)
     del tiles
     return gradients.finish()
 
@@ -79,7 +92,7 @@ def _exchange(job: Job, schedule: Schedule, faults: Faults) -> Exchange:
     student, request, plan = job.student, job.request, job.plan
     hidden_sums = 0  # how many, and negative if in forward
     if isinstance(student, Linear) and student.reduce_axes and job.needs_grad.hidden:
-        hidden_sums = 1 if schedule.may_skip else schedule.sizes.chunks(plan.backward)
+        hidden_sums = HiddenSum.count(plan.backward, schedule.sizes)
         hidden_sums *= -1 if plan.strategy == GRAD_IN_FORWARD else 1
     if request.classes.axes:
         faults.compare(

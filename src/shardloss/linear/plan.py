@@ -85,7 +85,8 @@ class Sizes:
 
     def packs(self, holds: str) -> bool:
         """Whether a chunk's logits are held packed, in memory that their gradient takes over."""
-        return holds != BLOCK and self.teacher is None and self.operand.itemsize == 2
+        by_tiles = self.teacher is None and not self.request.top
+        return holds != BLOCK and by_tiles and self.operand.itemsize == 2
 
     def token_bytes(self, holds: str) -> int:
         probs = self.request.soft.probs
@@ -121,53 +122,68 @@ def choose(sizes: Sizes, needs_grad: NeedsGrad, *, summed: bool, can_finish: boo
     Class shards may differ in what is frozen or under `no_grad`. So that they cut their tokens
     alike, `needs_grad` picks a shard's strategy but not its chunks.
     """
-    sharded, wanted = bool(sizes.request.classes.axes), any(needs_grad)
+    student, sharded, wanted = sizes.student, bool(sizes.request.classes.axes), any(needs_grad)
     blocks = _tiling(sizes, BLOCK, _stored_bytes(sizes), _MOST_BYTES[BLOCK])
     recompute = Plan(RECOMPUTE if wanted else NO_GRAD, blocks, blocks)
     # A gradient as large as the logits is not worth holding from forward to backward.
-    if isinstance(sizes.student, Stored) or needs_grad.probs or not (wanted or sharded):
+    if isinstance(student, Stored) or needs_grad.probs or not (wanted or sharded):
         return recompute
+    trains = needs_grad.weight or sharded
+    all_rows = _all_rows(sizes, student) if trains else None
+    if all_rows is not None:
+        if wanted:
+            return Plan(SAVE_LOGITS, all_rows, all_rows)
+        # Blocks of classes are one chunk too, but smaller.
+        return recompute if sizes.tiles_by_classes(blocks) else Plan(NO_GRAD, all_rows, all_rows)
     if not summed:
         frozen = needs_grad == NeedsGrad(hidden=True)
         if not (can_finish and _has_slopes(sizes) and (frozen or sharded)):
             return recompute
         strategy = SAVE_SLOPES if frozen else recompute.strategy
         return Plan(strategy, _frozen_rows(sizes), blocks)
-
-    tiling = _for_a_sum(sizes, sizes.student, needs_grad.weight or sharded, can_finish, blocks)
-    if wanted:
-        strategies = {ALL_ROWS: SAVE_LOGITS, SOME_ROWS: GRAD_IN_FORWARD, BLOCK: RECOMPUTE}
-        return Plan(strategies[tiling.holds], tiling, tiling)
-    if tiling.holds == ALL_ROWS and sizes.tiles_by_classes(blocks):  # one chunk too, but smaller
+    some_rows = _some_rows(sizes, student, trains, blocks) if can_finish else None
+    if some_rows is None:
         return recompute
-    return Plan(NO_GRAD, tiling, tiling)
+    return Plan(GRAD_IN_FORWARD if wanted else NO_GRAD, some_rows, some_rows)
 
 
-def _for_a_sum(
-    sizes: Sizes, student: Linear, trains: bool, can_finish: bool, blocks: Tiling
-) -> Tiling:
-    if sizes.teacher is not None:
-        return blocks._replace(holds=SOME_ROWS) if can_finish else blocks
-    if not trains:
-        return _frozen_rows(sizes) if can_finish else blocks
-    elements = sizes.width * student.layer.hidden.shape[-1]
-    weight_bytes = elements * student.layer.weight.dtype.itemsize
-    sum_bytes = elements * compute_dtype(student.precision).itemsize
+def _all_rows(sizes: Sizes, student: Linear) -> Tiling | None:
+    """If the logits are worth saving, and fit. Those that are not packed would save nothing."""
+    if not (student.may_save and sizes.packs(ALL_ROWS)):
+        return None
+    weight_bytes, sum_bytes = _gradient_bytes(sizes, student)
     # The scratch space is gone before the weight's gradient comes. Up to the size of a float32
     # weight, saved logits are also smaller than the sums of chunks.
     room = _stored_bytes(sizes) + weight_bytes
-    all_rows = _tiling(sizes, ALL_ROWS, room, max(_MOST_BYTES[ALL_ROWS], sum_bytes * 4 // 3))
-    # Logits that are not packed would save nothing.
-    if sizes.packs(ALL_ROWS) and (
-        sizes.tokens * sizes.token_bytes(ALL_ROWS) <= all_rows.workspace_bytes
-    ):
-        return all_rows
+    tiling = _tiling(sizes, ALL_ROWS, room, max(_MOST_BYTES[ALL_ROWS], sum_bytes * 4 // 3))
+    needed = sizes.tokens * sizes.token_bytes(ALL_ROWS)
+    if needed > tiling.workspace_bytes:
+        return None
+    # Beside a buffer no gradient comes, so the scratch space would be the peak.
+    return Tiling(ALL_ROWS, needed) if student.has_grad_buffer else tiling
+
+
+def _some_rows(sizes: Sizes, student: Linear, trains: bool, blocks: Tiling) -> Tiling | None:
+    """For chunks that finish their gradients, unless that would take too much memory."""
+    if sizes.teacher is not None:
+        return blocks._replace(holds=SOME_ROWS)
+    if not trains:
+        return _frozen_rows(sizes)
+    weight_bytes, sum_bytes = _gradient_bytes(sizes, student)
     # Who asks for less than the weight's size is not served by a float32 copy of it.
     given = student.workspace_bytes
     frugal = given is not None and sum_bytes > weight_bytes and given < weight_bytes
-    if not can_finish or (frugal and sizes.tiles_by_classes(blocks)):
-        return blocks
-    return _tiling(sizes, SOME_ROWS, room - sum_bytes, _MOST_BYTES[SOME_ROWS])
+    if frugal and sizes.tiles_by_classes(blocks):
+        return None
+    room = _stored_bytes(sizes) + weight_bytes - sum_bytes
+    return _tiling(sizes, SOME_ROWS, room, _MOST_BYTES[SOME_ROWS])
+
+
+def _gradient_bytes(sizes: Sizes, student: Linear) -> tuple[int, int]:
+    """Of the weight's gradient, and of its sum over chunks."""
+    elements = sizes.width * student.layer.hidden.shape[-1]
+    dtype, wide = student.layer.weight.dtype, compute_dtype(student.precision)
+    return elements * dtype.itemsize, elements * wide.itemsize
 
 
 def _frozen_rows(sizes: Sizes) -> Tiling:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss._records import present
+from shardloss._records import map_tensors, present
 from shardloss.kernels import matmul, memory
 from shardloss.kernels.contract import TILE, Logits, compute_dtype
 from shardloss.kernels.layer import has_own_kernels, layer_stats
@@ -32,6 +32,12 @@ class SavedLogits(NamedTuple):
     values: Tensor | None = None
     peaks: Tensor | None = None
 
+    def taken(self) -> "SavedLogits":
+        """The only tensors with their memory, which autograd would hold to the end of backward."""
+        own = map_tensors(self, Tensor.detach)
+        map_tensors(self, Tensor.set_)
+        return own
+
 
 def row_length(columns: int, operand: torch.dtype) -> int:
     """Of a buffer. An odd vocabulary would otherwise get slow kernels."""
@@ -43,14 +49,15 @@ class Projection:
     """Makes a layer's logits. Each buffer is allocated on first use, and serves every chunk."""
 
     def __init__(self, source: Linear, schedule: Schedule, saved: SavedLogits, masks: bool) -> None:
-        """`masks` zeroes ignored tokens' `rows`, as the weight's gradient needs."""
+        """`masks` is for a pass that will ask for `masked_rows`."""
         memory.check_not_freed(source.layer.weight)
         self._source, self._schedule, self._saved = source, schedule, saved
         self._operand, self._wide = operand_of(source), compute_dtype(source.precision)
         self._scored = schedule.sizes.request.scored if masks and not schedule.skips else None
         self._own_matmul = schedule.own_matmul
+        self.masks_late = self._scored is not None and saved.values is not None
         used = source.layer.by_class(lambda x: x.detach()[: schedule.columns])
-        weight = used.weight.to(self._operand) if self._operand == source.precision else used.weight
+        weight = used.weight.to(self._operand) if self._own_matmul else used.weight
         self.weight = matmul.Weight(weight, used.adapter, source.precision)
         self._bias, self._columns = used.bias, len(weight)
         self._buffers: dict[str, Tensor] = {}
@@ -58,13 +65,16 @@ class Projection:
 
     def load(self, chunk: Chunk, part: Request) -> None:
         self.rows = self._round(chunk.take(self._source.layer.hidden))
-        if self._scored is not None:
-            # An ignored token's zero gradient would not cancel a NaN here in the weight's matmul.
-            self.rows = self.rows.where(chunk.take(self._scored)[:, None], 0)
-        self._part, self._held = part, None
-        values, peaks = self._saved
+        self._chunk, self._part, self._held = chunk, part, None
+        if self._scored is not None and not self.masks_late:
+            self.rows = self._masked()
+        (values, peaks), self._saved = self._saved, SavedLogits()  # they are one chunk
         if values is not None and peaks is not None:
             self._held = part.logits(values[: chunk.size, : self._columns], peaks[: chunk.size])
+
+    def masked_rows(self) -> Tensor:
+        """An ignored token's zero gradient would not cancel a NaN in the weight's matmul."""
+        return self._masked() if self.masks_late else self.rows
 
     def whole(self) -> Tensor:
         """The chunk's logits, where the schedule has one block."""
@@ -94,15 +104,17 @@ class Projection:
         columns = self._columns
         step = max(1, columns if self._held is not None and overwrite else self._schedule.block)
         for first in range(0, max(1, columns), step):
-            logits, bias = self._block(first, min(first + step, columns))
-            values = logits.values
-            if overwrite and values.dtype.itemsize == self._operand.itemsize:
-                out = values.view(self._operand)
-            else:
-                out = self._buffer("gradient", self._operand, min(step, columns))
-            yield Block(first, logits, out[:, : values.shape[1]], bias)
+            yield self._block(first, min(first + step, columns), overwrite)
 
-    def _block(self, first: int, stop: int) -> tuple[Logits, Tensor | None]:
+    def _block(self, first: int, stop: int, overwrite: bool) -> Block:
+        logits, bias = self._logits(first, stop)
+        if overwrite:
+            self._held = None  # so that its peaks go with the block
+        if overwrite and logits.values.dtype.itemsize == self._operand.itemsize:
+            return Block(first, logits, logits.values.view(self._operand), bias)
+        return Block(first, logits, self._buffer("gradient", self._operand, stop - first), bias)
+
+    def _logits(self, first: int, stop: int) -> tuple[Logits, Tensor | None]:
         start = self._part.classes.start + first
         if self._held is not None:
             values, peaks = self._held.values[:, first:stop], self._held.peaks
@@ -145,6 +157,9 @@ class Projection:
             shape = (self._schedule.capacity, row_length(columns, self._operand))
             self._buffers[name] = memory.empty(shape, dtype, self.rows.device)
         return self._buffers[name][: len(self.rows), :columns]
+
+    def _masked(self) -> Tensor:
+        return self.rows.where(self._chunk.take(present(self._scored))[:, None], 0)
 
     def _round(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._source.precision).to(self._operand)

@@ -32,9 +32,7 @@ class Tiles:
                 return StoredRows(source.logits)
             return Projection(source, schedule, saved, masks)
 
-        # Beside saved logits, the hidden states have been masked already.
-        trains = job.needs_grad.weight or job.needs_grad.adapter
-        masks = for_gradient and trains and saved.values is None
+        masks = for_gradient and (job.needs_grad.weight or job.needs_grad.adapter)
         self.student, self._whole_request = open_source(job.student, saved, masks), job.request
         teacher = job.teacher
         self._teacher = None if teacher is None else open_source(teacher, SavedLogits(), False)

@@ -1,35 +1,34 @@
-"""Refuses a user's function whose result would depend on how the tokens are chunked or sharded."""
+"""Refuses a user's function whose result would depend on how the tokens are chunked or sharded.
+
+A trace of pointwise calls proves that it does not. Any other is probed when it first appears.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from shardloss import _private
 from shardloss._records import map_tensors, present, tensors_in
 from shardloss.kernels.statistics import Stats
 from shardloss.linear.passes import Take
 from shardloss.losses.token_function import TokenFunction
+from shardloss.losses.tracing import Trace, Tracer
 from shardloss.sharding.layout import Layout
 
-# By name, without an operator's underscores. torch's own pointwise tag would also let in `max` and
-# `equal`, which can reduce. In-place forms are left out, since they can keep state between calls.
-_POINTWISE = frozenset(
-    """
-    abs add and clamp clamp_max clamp_min clip clone detach div double eq exp expm1 float ge gt
-    invert le lerp log log1p log_sigmoid lt masked_fill maximum minimum mul nan_to_num ne neg or pow
-    rdiv reciprocal relu rpow rsub sigmoid sign softplus sqrt square sub tanh to where
-    """.split()  # noqa: SIM905
-)
+# A term whose learned or scheduled factor was still zero can hide from a probe, so it comes back.
+_CALLS_BETWEEN_PROBES = 100
+_MOST_TRACES = 1024
+_calls_left: dict[object, int] = {}  # until the next probe, by trace
 
 
-def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, once: bool) -> Tensor:
+def checked_losses(
+    function: TokenFunction, stats: Stats, layout: Layout, tracer: Tracer | None
+) -> Tensor:
     """``function.losses(stats)``, after which a function that mixes tokens has left a fault.
 
-    `once` says that this is its only call.
+    `tracer` has also seen any calls on chunks.
     """
     shares_parameters = layout.token_axes and torch.is_grad_enabled()
     constants = map_tensors(stats, torch.detach) if shares_parameters else None
@@ -38,26 +37,62 @@ def checked_losses(function: TokenFunction, stats: Stats, layout: Layout, once: 
             "fn uses a tensor that requires grad, and input is sharded by token, so it would "
             "get only this rank's part of its gradient; pass it to token_loss as an extra"
         )
-    # Chunks call the function again, and watching one call cannot show that the next is the same.
-    traced = _private.compiler.is_transforming() or _private.compiler.is_traced(
-        present(stats.logsumexp)
-    )
-    watch = _PointwiseWatch(function.compute) if once and not traced else None
-    losses = function.losses(stats, compute=watch)
-    if (watch is not None and watch.proven) or _private.simulation.is_simulated():
+    losses = function.losses(stats, compute=tracer)
+    trace = None if tracer is None else _common(tracer.traces)
+    if (trace is not None and trace.pointwise) or _private.simulation.is_simulated():
         return losses
-    # Two unequal runs of tokens must give the same losses and gradients as all at once.
+    if trace is None:
+        _probe(function, stats, layout)
+        return losses
+    key = (trace.calls, len(layout.local_tokens), torch.is_grad_enabled())
+    if _calls_left.get(key):
+        _calls_left[key] -= 1
+        return losses
+    _probe(function, stats, layout)
+    # On a device, a fault ends the process.
+    record = layout.faults.record
+    if losses.numel() > 3 and not (record is not None and record.is_cpu and record[0]):
+        if len(_calls_left) >= _MOST_TRACES:
+            _calls_left.clear()
+        _calls_left[key] = _CALLS_BETWEEN_PROBES
+    return losses
+
+
+def _common(traces: list[Trace]) -> Trace | None:
+    """The one that all calls have, if it tells all."""
+    return traces[0] if traces[0].complete and all(x == traces[0] for x in traces) else None
+
+
+def _probe(function: TokenFunction, stats: Stats, layout: Layout) -> None:
+    """Two unequal runs of tokens must give the same losses and gradients as all at once."""
     dims, count = len(layout.local_tokens), math.prod(layout.local_tokens)
-    whole, cut = _probe(function, stats, torch.detach), (count + 2) // 3
+    places = torch.arange(count, device=layout.device).view(layout.local_tokens)
+    filled = functools.partial(_filled, places % 2 == 1, (places % 7 + 4) / 16)
+    whole, cut = _results(function, stats, filled), (count + 2) // 3
     for start, stop in ((0, cut), (cut, count)):
         if stop > start:
-            take = functools.partial(_run_and_decoy, dims, count, start, stop)
-            for part, everything in zip(_probe(function, stats, take), whole, strict=True):
-                mine, theirs = part[:-1], take(everything)[:-1]
+            run = functools.partial(_run_and_decoy, dims, count, start, stop)
+            parts = _results(function, stats, functools.partial(_in_turn, filled, run))
+            for part, everything in zip(parts, whole, strict=True):
+                mine, theirs = part[:-1], run(everything)[:-1]
                 size = theirs.nan_to_num(0, 0, 0).abs()
                 differs = (mine - theirs).abs() > 1e-5 * (size + size.mean())
                 layout.faults.check("mixing", differs, mine, theirs)
-    return losses
+
+
+def _filled(chosen: Tensor, made_up: Tensor, tensor: Tensor) -> Tensor:
+    """With no blanks at the `chosen` tokens, or a batch of padding or zeros would pass anything."""
+    shape = (*chosen.shape, *[1] * (tensor.dim() - chosen.dim()))
+    chosen, tensor = chosen.view(shape), tensor.detach()
+    if tensor.dtype == torch.bool:
+        return tensor | chosen
+    if not tensor.is_floating_point():
+        return tensor.masked_fill(chosen & (tensor < 0), 0)
+    return torch.where(chosen & (tensor == 0), made_up.view(shape).to(tensor.dtype), tensor)
+
+
+def _in_turn(first: Take, second: Take, tensor: Tensor) -> Tensor:
+    return second(first(tensor))
 
 
 def _run_and_decoy(dims: int, count: int, start: int, stop: int, tensor: Tensor) -> Tensor:
@@ -67,56 +102,9 @@ def _run_and_decoy(dims: int, count: int, start: int, stop: int, tensor: Tensor)
     return torch.cat([run, run[:1] / 2 if run.is_floating_point() else run[:1]])
 
 
-def _probe(function: TokenFunction, stats: Stats, take: Take) -> list[Tensor]:
+def _results(function: TokenFunction, stats: Stats, take: Take) -> list[Tensor]:
     stats = map_tensors(stats, take)
     if _private.compiler.is_traced(present(stats.logsumexp)) or not torch.is_grad_enabled():
         return [function.losses(stats, take).detach()]
     losses, grads = function.losses_and_grads(stats, take)
     return [losses, *tensors_in(grads)]
-
-
-class _PointwiseWatch(TorchFunctionMode):
-    """Stands in for one call of `fn`.
-
-    `proven` then says that it made only pointwise calls, on its per-token arguments and scalars.
-    """
-
-    def __init__(self, fn: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._fn = fn
-        self._known: dict[int, Tensor] = {}  # holding a tensor keeps its id from being reused
-        self.proven = False
-
-    def __call__(self, stats: Stats, *extras: object) -> Tensor:
-        shape = present(stats.logsumexp).shape
-        self._known = {
-            id(x): x for x in (*stats, *extras) if isinstance(x, Tensor) and x.shape == shape
-        }
-        self.proven = True
-        with self:
-            result = self._fn(stats, *extras)
-        self.proven = self.proven and id(result) in self._known
-        self._known = {}
-        return result
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        result = function(*args, **kwargs)
-        if not torch.compiler.is_compiling():  # what compiled code returns stays unknown
-            tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dim()]
-            self.proven = (
-                self.proven
-                and isinstance(result, Tensor)
-                and getattr(function, "__name__", "").replace("__", "") in _POINTWISE
-                and all(id(x) in self._known for x in tensors)
-                and not _private.autograd.in_function_forward()  # whose backward could do anything
-            )
-            if self.proven and isinstance(result, Tensor):
-                self._known[id(result)] = result
-        return result

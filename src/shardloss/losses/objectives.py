@@ -17,6 +17,7 @@ from shardloss.losses.prepare import Inputs
 from shardloss.losses.reduction import Term
 from shardloss.losses.token_function import TokenFunction
 from shardloss.losses.tokens import Weights
+from shardloss.losses.tracing import Tracer
 
 _Result = TypeVar("_Result")
 
@@ -50,11 +51,10 @@ class FunctionObjective:
     def __init__(self, function: Function, inputs: Inputs, weights: Weights) -> None:
         self._function = TokenFunction(function, inputs, weights)
         self._inputs, self._share, self._is_users = inputs, weights.share, function.is_users
-        self._ran_on_chunks = False
-        layout = inputs.layout
-        plain = not (
-            _private.compiler.is_traced(weights.share) or _private.simulation.is_simulated()
-        )
+        layout, traced = inputs.layout, _private.compiler.is_traced(weights.share)
+        plain = not (traced or _private.simulation.is_simulated())
+        can_trace = function.is_users and not (traced or _private.compiler.is_transforming())
+        self._tracer = Tracer(function.compute) if can_trace else None
         # A checkpoint's second forward ends itself by an exception.
         self._defers = function.is_users and layout.has_peers and plain
         self._defers = self._defers and not _private.autograd.in_backward()
@@ -75,15 +75,13 @@ class FunctionObjective:
     def _losses(self, stats: Stats) -> Tensor:
         if not self._is_users:
             return self._function.losses(stats)
-        layout, once = self._inputs.layout, not self._ran_on_chunks
-        return mixing.checked_losses(self._function, stats, layout, once)
+        return mixing.checked_losses(self._function, stats, self._inputs.layout, self._tracer)
 
     def _grads_of_chunk(self, stats: Stats, take: Take) -> StatGrads:
-        self._ran_on_chunks = True
         # If no message is left to tell the other shards, their hidden gradient must show it.
         spoiled = StatGrads(logsumexp=stats.logsumexp)
         return self._or_else(
-            lambda: self._function.losses_and_grads(stats, take)[1],
+            lambda: self._function.losses_and_grads(stats, take, self._tracer)[1],
             lambda: map_tensors(spoiled, lambda x: x * torch.nan),
         )
 

@@ -14,6 +14,7 @@ from shardloss.kernels.statistics import Needs, Softmax, SoftmaxState, Stats
 from shardloss.kernels.token_contract import NO_TARGET
 from shardloss.linear import autograd as linear
 from shardloss.linear.layer import Linear, Stored, rows_of
+from shardloss.linear.logits import LinearLogits
 from shardloss.linear.passes import SumGrads
 from shardloss.losses import support
 from shardloss.losses.prepare import Inputs
@@ -68,7 +69,9 @@ def _over_all_classes(
     student, teacher, faults = inputs.student, inputs.teacher, inputs.layout.faults
     if isinstance(student, Linear) or isinstance(teacher, Linear):
         grads = None if sum_grads is None else sum_grads()
-        return linear.read(student, teacher, request, faults, grads)
+        given = inputs.call.input
+        buffer = given._grad_buffer() if isinstance(given, LinearLogits) else None
+        return linear.read(student, teacher, request, faults, grads, buffer)
     logits, teacher_logits = student.logits, None if teacher is None else teacher.logits
     exchange = Exchange(request.classes, faults, request.backend)
     softmax = read(logits, teacher_logits, request, exchange)
@@ -85,6 +88,8 @@ def _over_support(inputs: Inputs, ids: Tensor) -> Softmax:
     if not others:
         return softmax
     request = request._replace(targets=no_targets(layout), needs=others)
+    if isinstance(inputs.student, Linear):  # these are usually only logged
+        inputs = inputs._replace(student=inputs.student._replace(may_save=False))
     whole, _ = _over_all_classes(inputs, request, None)
     stats = softmax.stats._replace(**{name: getattr(whole.stats, name) for name in others})
     return Softmax(stats, softmax.state)

@@ -54,7 +54,9 @@ class TokenFunction:
             )
         return only_scored(result.to(share.dtype), scored) * share
 
-    def losses_and_grads(self, stats: Stats, take: Take) -> tuple[Tensor, StatGrads]:
+    def losses_and_grads(
+        self, stats: Stats, take: Take, compute: Callable[..., Tensor] | None = None
+    ) -> tuple[Tensor, StatGrads]:
         """The losses and their sum's gradient for `stats`, with no link to the caller's graph."""
         stats = only(stats, self._needs)
         # Under activation checkpointing, this small graph must not join the checkpointed one.
@@ -62,7 +64,7 @@ class TokenFunction:
         with own_graph, torch.enable_grad():
             values = StatGrads._make(getattr(stats, name) for name in StatGrads._fields)
             leaves = map_tensors(values, lambda x: x.detach().requires_grad_())
-            losses = self.losses(stats._replace(**leaves._asdict()), take)
+            losses = self.losses(stats._replace(**leaves._asdict()), take, compute)
             if not losses.requires_grad:
                 return losses, map_tensors(leaves, torch.zeros_like)
             found = torch.autograd.grad(losses.sum(), tensors_in(leaves), materialize_grads=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import check_indices, check_tensor, is_dtensor
+from shardloss._records import map_tensors
 from shardloss.kernels.torch_tokens import checksum
 from shardloss.means.step_mean import CHECKSUMS, Counting
 from shardloss.sharding import collectives
@@ -33,8 +34,11 @@ def count_micro_batches(
     faults: Faults,
     idle_device: torch.device,
     hashed: bool,
-) -> MicroBatches:
-    """Mismatches that may be this rank's alone go to `faults`."""
+) -> tuple[MicroBatches, Counting]:
+    """Mismatches that may be this rank's alone go to `faults`.
+
+    It also gives `counting` back, with its class weight on the targets' device.
+    """
     if targets is None and token_weight is None:
         raise ValueError("targets is None; pass this rank's targets, or token_weight to count")
     labels, weights = _as_list("targets", targets), _as_list("token_weight", token_weight)
@@ -44,6 +48,8 @@ def count_micro_batches(
         message = f"token_weight has {len(weights)} micro-batches, but targets has {len(labels)}"
         faults.raise_later(ValueError(message), labels[0].device)
         weights = []
+    if labels:
+        counting = map_tensors(counting, lambda x: x.to(labels[0].device))
     shapes, counts, axes, tokens = [], [], set(), []
     for i in range(len(labels or weights)):
         label, weight = labels[i] if labels else None, weights[i] if weights else None
@@ -58,7 +64,8 @@ def count_micro_batches(
     if hashed:
         counts.append(checksum(torch.cat([x.flatten().long() for x in tokens])) % CHECKSUMS)
     sums = collectives.all_reduce(torch.stack(counts), split)
-    return MicroBatches(given, shapes, sums[: len(shapes)], split, sums[-1] if hashed else None)
+    found = MicroBatches(given, shapes, sums[: len(shapes)], split, sums[-1] if hashed else None)
+    return found, counting
 
 
 def _as_list(name: str, batches: _Batches) -> list[Tensor]:

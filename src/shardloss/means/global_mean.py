@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import as_integer, check_floats
+from shardloss._records import map_tensors
 from shardloss.means import graph, ledger
 from shardloss.means.accumulation import Window, window_for
 from shardloss.means.counting import count_micro_batches
@@ -88,14 +89,15 @@ class GlobalMean(StepMean):
         if weight is not None:
             check_floats("weight", weight)
             weight = whole(weight.detach())
-        self._counting = Counting(ignore_index, weight, token_weight is not None)
+        counting = Counting(ignore_index, weight, token_weight is not None)
         faults, hashed = step_faults(), not local and bool(collectives.world_beyond(()))
-        settings = (self._counting, class_dim, faults, default_device(model, schedule), hashed)
-        self._batches = batches = count_micro_batches(targets, token_weight, *settings)
+        settings = (counting, class_dim, faults, default_device(model, schedule), hashed)
+        batches, counting = count_micro_batches(targets, token_weight, *settings)
         sizes, counts = [math.prod(shape) for shape in batches.token_shapes], batches.counts
         wanted = device or device_of(model, schedule) or counts.device
         super().__init__(model, group, grad_reduction, schedule, wanted, local)
         device, from_host = self._sums.device, counts.is_cpu
+        self._batches, self._counting = batches, map_tensors(counting, lambda x: x.to(device))
         self._check_apart("targets", batches.axes, ())
         own = counts.sum().view(1)
         checksum = own if batches.checksum is None else batches.checksum

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from shardloss import _private
 from shardloss._records import present
-from shardloss.linear.logits import LinearLogits
+from shardloss.linear.buffer import GradBuffer
+from shardloss.linear.logits import FrameworkLinearLogits, LinearLogits
 from shardloss.losses.token_stats import token_stats
 from shardloss.sharding.vocab import Vocab
 
@@ -71,12 +73,13 @@ class Head:
         _expect_plain_gradient(weight, layer.gradient_accumulation_fusion)
         if layer.sequence_parallel:  # this gather's backward sums the hidden gradient
             hidden = gather_from_sequence_parallel_region(hidden, True, group=group)
-        logits = LinearLogits(
+        logits = FrameworkLinearLogits(
             hidden,
             weight.detach() if detached else weight,
             layer.bias,
             hidden_grad="partial" if layer.sequence_parallel else "reduce",
             workspace_bytes=self.workspace_bytes,
+            buffer=main_grad_of(weight),
         )
         vocab = Vocab(self.vocab_size, group, group.rank() * len(weight))
         return tuple(self.score(logits, labels, vocab, logs))
@@ -95,6 +98,14 @@ def why_not_a_matmul(layer: nn.Module) -> str | None:
     hooks = [getattr(hook, "func", hook) for hook in _private.tensors.output_hooks(layer)]
     if not all(getattr(hook, "__module__", "").startswith(_WRAPPERS) for hook in hooks):
         return "its output layer has a hook on its output"
+    return None
+
+
+def main_grad_of(weight: Tensor) -> GradBuffer | None:
+    """That of Megatron's DDP. Its FSDP overwrites the buffer with what autograd has collected."""
+    is_ddps = hasattr(weight, "grad_added_to_main_grad") and not hasattr(weight, "__fsdp_param__")
+    if is_ddps and getattr(vars(weight).get("main_grad"), "dtype", None) == torch.float32:
+        return GradBuffer(weight, "main_grad")
     return None
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardloss import _private
-from shardloss.linear.logits import LinearLogits
+from shardloss.linear.buffer import GradBuffer
+from shardloss.linear.logits import FrameworkLinearLogits, LinearLogits
 
 _NO_LOGITS = (
     "FusedCrossEntropyLoss makes no logits, but a hook on lm_head or loss_fn uses them; "
@@ -27,6 +28,7 @@ class _Operands(NamedTuple):
     bias: Tensor | None
     workspace_bytes: int | None
     skip_ignored: bool | None
+    buffer: GradBuffer | None
     temperature: Tensor | None = None  # [tokens]
 
 
@@ -58,13 +60,14 @@ class UnmadeLogits(_Operands):
         raise AttributeError(f"{name}: {_NO_LOGITS}")
 
     def layer(self) -> LinearLogits:
-        return LinearLogits(
+        return FrameworkLinearLogits(
             self.hidden,
             self.weight,
             self.bias,
             hidden_grad="partial",  # the layer that replicated the hidden states over TP sums it
             workspace_bytes=self.workspace_bytes,
             skip_ignored=self.skip_ignored,
+            buffer=self.buffer,
         )
 
 
@@ -102,10 +105,11 @@ def _hand_over(
     *parameters: Tensor,
 ) -> UnmadeLogits:
     weight, bias = parameters or (head.weight, head.bias)
-    dtype = torch.promote_types(input.dtype, weight.dtype)  # the float32 head takes any two
+    hidden = input.to(torch.promote_types(input.dtype, weight.dtype))  # as the float32 head does
+    # FSDP gives a gathered weight the `grad_dtype` in which it reduces.
+    is_plain_leaf = type(weight) in (Tensor, nn.Parameter) and weight.is_leaf
+    accumulates = is_plain_leaf and weight.grad_dtype == torch.float32
+    buffer = GradBuffer(weight, "grad") if accumulates else None
     # Views, because a backward hook on a parameter itself would outlive the step.
-    weight, bias = (
-        weight.view_as(weight).to(dtype),
-        None if bias is None else bias.view(-1).to(dtype),
-    )
-    return UnmadeLogits(input.to(dtype), weight, bias, workspace_bytes, skip_ignored)
+    weight, bias = weight.view_as(weight), None if bias is None else bias.view(-1)
+    return UnmadeLogits(hidden, weight, bias, workspace_bytes, skip_ignored, buffer)

@@ -6,8 +6,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._checks import check_choice
+from shardloss.integrations.megatron.head import main_grad_of
 from shardloss.integrations.verl import mcore
-from shardloss.linear.logits import LinearLogits
+from shardloss.linear.logits import FrameworkLinearLogits, LinearLogits
 from shardloss.losses.token_stats import token_stats
 from shardloss.sharding.vocab import Vocab
 
@@ -38,8 +39,9 @@ def linear_cross_entropy(
     # Shards are equal, and verl counts Megatron's padding rows as classes.
     vocab = None if group is None else Vocab(len(weight) * group.size(), group)
     bias, scale, hidden_grad = mcore.rest_of_head(hidden)
+    rows, buffer = hidden.reshape(-1, hidden.shape[-1]), main_grad_of(weight)
     stats: Any = token_stats(
-        LinearLogits(hidden.reshape(-1, hidden.shape[-1]), weight, bias, hidden_grad=hidden_grad),
+        FrameworkLinearLogits(rows, weight, bias, hidden_grad=hidden_grad, buffer=buffer),
         labels.reshape(-1),
         entropy=True,
         temperature=temperature / scale,
