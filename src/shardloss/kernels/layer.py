@@ -51,7 +51,10 @@ def layer_stats(
         out = sums = dispatch.empty_sums(logits, soft, targets, needs)
         if targets.dim() == 1:
             targets, out = targets.unsqueeze(1), sums._replace(picked=sums.picked.unsqueeze(1))
+        targets, order = targets.sort() if targets.shape[1] > 1 else (targets, None)
         peaks = read_layer(product, logits, soft, targets, scored, out, packs)
+        if order is not None:
+            sums = sums._replace(picked=out.picked.scatter(1, order, out.picked))
         return sums, logits._replace(peaks=peaks) if packs else logits
 
     parts, all_peaks = [], []

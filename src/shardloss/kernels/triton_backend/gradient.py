@@ -149,11 +149,25 @@ def segment_grad(
             dx = gradient_at(y, columns, mask, numbers, total, None, soft, False, b is not None)
             store(out, columns, mask, dx, False)
         tl.debug_barrier()  # other threads have just written the targets' columns
-        for step in range((pick_count + (PICKS - 1)) // PICKS):
-            picks = step * PICKS + tl.arange(0, PICKS)
+        begin = _bisect(targets, pick_count, start + first)[0]
+        for done in range(begin, _bisect(targets, pick_count, start + first + count)[1], PICKS):
+            picks = done + tl.arange(0, PICKS)
             places, held = load_targets(targets, picks, pick_count, start + first, count)
             held &= places != load_targets(targets, picks + 1, pick_count, start + first, count)[0]
             store(out, places, held, tl.load(notes + ROW_NOTES + picks, held, 0.0), False)
+
+
+@triton.jit
+def _bisect(
+    targets: tl.tensor, pick_count: tl.tensor, bound: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Two slots, at most `PICKS` apart, between which a row's targets reach `bound`."""
+    low, high = tl.full([], 0, tl.int32), pick_count
+    while high - low > PICKS:
+        middle = (low + high) // 2
+        below = tl.load(targets + middle) < bound
+        low, high = tl.where(below, middle, low), tl.where(below, high, middle)
+    return low, high
 
 
 @triton.jit

@@ -1,8 +1,12 @@
-"""Launches the kernels for a half-precision layer. `shardloss.kernels.layer` says what they do."""
+"""Launches the kernels for a half-precision layer. `shardloss.kernels.layer` says what they do.
+
+A row's targets ascend, so those in one tile are neighbours.
+"""
 
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from shardloss.kernels.contract import Coefficients, Logits, SoftTargets
@@ -11,7 +15,7 @@ from shardloss.kernels.statistics import RowStats
 from shardloss.kernels.triton_backend import layer_gradient, layer_stats, stats
 from shardloss.kernels.triton_backend.arguments import merge_lanes, soft_of, source_of
 from shardloss.kernels.triton_backend.launch import contiguous, launch
-from shardloss.kernels.triton_backend.tiles import PICKS, TILE, programs_for
+from shardloss.kernels.triton_backend.tiles import TILE, programs_for
 
 
 def read_layer(
@@ -47,7 +51,7 @@ def read_layer(
         picked=out.picked,
         packed=logits.values if packs else None,
         packed_stride=logits.values.stride(0) if packs else 0,
-        PICKS=_at_a_time(picks),
+        firsts=_firsts(targets, logits),
     )
     if product.scratch is None:
         operands = (product.rows, product.weight.main)
@@ -101,6 +105,7 @@ def write_layer_grad(
     (rows, picks), tiles, peaks = targets.shape, programs_for(logits.width, TILE), logits.peaks
     runs = programs_for(rows, layer_gradient.GRADIENT_ROWS)
     sums = coefficients.peak.new_empty((runs, tiles * TILE.value)) if sums_columns else None
+    sparse = coefficients.sparse.contiguous()
     launch(
         layer_gradient.tile_grad,
         runs * tiles,
@@ -113,16 +118,18 @@ def write_layer_grad(
         start=logits.start,
         targets=targets.contiguous(),
         pick_count=picks,
+        firsts=_firsts(targets, logits),
         peaks=coefficients.peak.contiguous(),
         log_sums=coefficients.log_sum.contiguous(),
-        sparse=coefficients.sparse.contiguous(),
+        sparse=sparse,
+        totals=sparse if picks < 2 else sparse.sum(1),
+        sizes=sparse if picks < 2 else sparse.abs().sum(1),
         a=contiguous(coefficients.a),
         b=contiguous(coefficients.b),
         c=contiguous(coefficients.c),
         out=out,
         out_stride=out.stride(0),
         column_sums=sums,
-        PICKS=_at_a_time(picks),
         threads=256,
     )
     return None if sums is None else sums[:, : out.shape[1]]
@@ -134,5 +141,12 @@ def _by_rows(soft: SoftTargets) -> SoftTargets:
     return soft._replace(probs=soft.probs.contiguous())
 
 
-def _at_a_time(picks: int) -> int:
-    return 1 if picks < 2 else int(PICKS.value)
+def _firsts(targets: Tensor, logits: Logits) -> Tensor | None:
+    """For each row and tile, the slot of its first target, or K. So no tile looks through all K."""
+    (rows, picks), tiles = targets.shape, programs_for(logits.width, TILE)
+    if picks < 2:
+        return None
+    # Targets outside all tiles go to a spare one at the end.
+    homes = ((targets - logits.start) // TILE.value).clamp_(-1, tiles).remainder_(tiles + 1)
+    slots = torch.arange(picks, dtype=torch.int32, device=targets.device).expand(rows, -1)
+    return slots.new_full((rows, tiles + 1), picks).scatter_reduce_(1, homes, slots, "amin")

@@ -7,7 +7,7 @@ from shardloss.kernels.triton_backend.elementary import capped
 from shardloss.kernels.triton_backend.gradient import dense_size, gradient_at, load_numbers
 from shardloss.kernels.triton_backend.launch import kernel_with_aligned
 from shardloss.kernels.triton_backend.packing import unpack
-from shardloss.kernels.triton_backend.tiles import TILE, store
+from shardloss.kernels.triton_backend.tiles import TILE, first_slots, store, target_in_tile
 
 GRADIENT_ROWS = tl.constexpr(32)
 
@@ -31,19 +31,22 @@ def tile_grad(
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
+    firsts: tl.tensor,
     peaks: tl.tensor,
     log_sums: tl.tensor,
     sparse: tl.tensor,
+    totals: tl.tensor,
+    sizes: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
     out: tl.tensor,
     out_stride: tl.int64,
     column_sums: tl.tensor,
-    PICKS: tl.constexpr,
 ) -> None:
     """The logits are packed, or else float32 and without their `bias`. Rows hold whole tiles.
 
+    `totals` has each row's sum of `sparse`, and `sizes` is zero only where all its terms are.
     `column_sums` gets a row for each run of `GRADIENT_ROWS`, towards the bias's gradient.
     """
     tiles = (width + (TILE - 1)) // TILE
@@ -56,34 +59,24 @@ def tile_grad(
     transformed = _transformed(source, columns, exist, inside)
 
     numbers = load_numbers(peaks, log_sums, a, b, c, scales, rows)
-    total = tl.full([GRADIENT_ROWS, 1], 0, tl.float32)
-    size = total + dense_size(numbers)
-    # A row's targets ascend, so this tile holds those from slot `first` to `stop`.
-    first, stop = total.to(tl.int32), total.to(tl.int32)
-    targets, sparse = targets + rows * pick_count, sparse + rows * pick_count
-    for done in range(0, pick_count, PICKS):
-        slots = done + tl.arange(0, PICKS)[None, :]
-        terms = tl.load(sparse + slots, slots < pick_count, 0.0)
-        total += tl.sum(terms, 1, keep_dims=True)
-        size += tl.sum(tl.abs(terms), 1, keep_dims=True)
-        own_columns = tl.load(targets + slots, slots < pick_count, start + width) - start
-        end = tl.minimum(tile * TILE + TILE, width)
-        first += tl.sum((own_columns < tile * TILE).to(tl.int32), 1, keep_dims=True)
-        stop += tl.sum((own_columns < end).to(tl.int32), 1, keep_dims=True)
-
+    total = tl.load(totals + rows, pick_count > 0, 0.0)
+    size = tl.abs(tl.load(sizes + rows, pick_count > 0, 0.0)) + dense_size(numbers)
     if probs is not None:
         probs += rows * probs_stride
     soft, both = (class_weight, probs, confidence, uniform), exist & inside
     grid = tl.broadcast_to(columns, both.shape)
     dx = gradient_at(transformed, grid, both, numbers, total, None, soft, False, b is not None)
-    own, previous = tl.full([GRADIENT_ROWS, 1], 0, tl.float32), first * 0 - 1
-    for hit in range(tl.max(stop - first)):  # most tiles hold no target
-        held = first + hit < stop
-        column = tl.where(held, tl.load(targets + first + hit, held, 0) - start, -1).to(tl.int32)
-        own = tl.where(column == previous, own, 0.0) + tl.load(sparse + first + hit, held, 0.0)
+    picks, slots = (start, targets, pick_count), first_slots(firsts, rows, tile, width)
+    column, held = target_in_tile(picks, rows, slots, tile, width)
+    own, previous = tl.full([GRADIENT_ROWS, 1], 0, tl.float32), column
+    while tl.max(held.to(tl.int32)) > 0:  # most tiles hold no target
+        term = tl.load(sparse + rows * pick_count + slots, held, 0.0)
+        own = tl.where(column == previous, own, 0.0) + term
         y = _transformed(source, column, held, held)
         at_target = gradient_at(y, column, held, numbers, total, own, soft, False, b is not None)
         dx, previous = tl.where(columns == column, at_target, dx), column
+        slots += 1
+        column, held = target_in_tile(picks, rows, slots, tile, width)
     tl.debug_barrier()  # `out` may hold the logits, of which other threads have just read targets
     dx = tl.where(both & (size != 0), dx, 0.0)
     store(out, rows * out_stride + columns, exist, dx, False)

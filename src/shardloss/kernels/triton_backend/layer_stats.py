@@ -18,7 +18,7 @@ from shardloss.kernels.triton_backend.elementary import (
 from shardloss.kernels.triton_backend.launch import INTERPRETED, kernel_with_aligned
 from shardloss.kernels.triton_backend.packing import pack
 from shardloss.kernels.triton_backend.stats import States
-from shardloss.kernels.triton_backend.tiles import TILE, load_soft_targets
+from shardloss.kernels.triton_backend.tiles import TILE, first_slots, load_soft_targets, target_in_tile
 
 READ_ROWS = tl.constexpr(16)
 MATMUL_ROWS = tl.constexpr(128)
@@ -47,11 +47,11 @@ def tile_stats(
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
+    firsts: tl.tensor,
     picked: tl.tensor,
     states: States,
     packed: tl.tensor,
     packed_stride: tl.int64,
-    PICKS: tl.constexpr,
 ) -> None:
     """`logits` hold `tiles` whole tiles of each row, from its `first_tile` on."""
     tile = tl.program_id(0) % tiles
@@ -63,9 +63,8 @@ def tile_stats(
         (rows, count, first_tile + tile, width),
         (bias, softcap, scales),
         (class_weight, probs, probs_stride, confidence, uniform),
-        (start, targets, pick_count, picked),
+        ((start, targets, pick_count), firsts, picked),
         (states, packed, packed_stride),
-        PICKS,
     )
 
 
@@ -91,11 +90,11 @@ def matmul_stats(
     start: tl.int64,
     targets: tl.tensor,
     pick_count: tl.int32,
+    firsts: tl.tensor,
     picked: tl.tensor,
     states: States,
     packed: tl.tensor,
     packed_stride: tl.int64,
-    PICKS: tl.constexpr,
 ) -> None:
     """The float32 logits stay in registers."""
     programs_a_group = MATMUL_GROUP * ((width + (TILE - 1)) // TILE)
@@ -121,9 +120,8 @@ def matmul_stats(
         (rows, count, tile, width),
         (bias, softcap, scales),
         (class_weight, probs, probs_stride, confidence, uniform),
-        (start, targets, pick_count, picked),
+        ((start, targets, pick_count), firsts, picked),
         (states, packed, packed_stride),
-        PICKS,
     )
 
 
@@ -135,7 +133,6 @@ def _summarize(
     soft: tl.tuple,
     picks: tl.tuple,
     outputs: tl.tuple,
-    PICKS: tl.constexpr,
 ) -> None:
     rows, count, tile, width = where
     bias, softcap, scales = transform
@@ -147,7 +144,7 @@ def _summarize(
         x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
     transformed = capped(x, softcap)
     y = tl.where(inside[None, :], transformed[0], MINUS_INFINITY)
-    _pick(y, rows, exist, tile * TILE, width, picks, PICKS)
+    _pick(y, tl.minimum(rows, count - 1)[:, None], exist[:, None], tile, width, picks)
 
     peak = tl.maximum(tl.max(y, 1), LOWEST)
     gap = y - peak[:, None]
@@ -184,18 +181,16 @@ def _pick(
     y: tl.tensor,
     rows: tl.tensor,
     exist: tl.tensor,
-    first: tl.tensor,
+    tile: tl.tensor,
     width: tl.tensor,
     picks: tl.tuple,
-    PICKS: tl.constexpr,
 ) -> None:
     """Store ``y`` at the targets that this tile holds. Most tiles hold none."""
-    start, targets, pick_count, picked = picks
-    for done in range(0, pick_count, PICKS):
-        slots = done + tl.arange(0, PICKS)
-        places = rows[:, None] * pick_count + slots[None, :]
-        among = exist[:, None] & (slots < pick_count)[None, :]
-        lanes = tl.load(targets + places, among, -1) - (start + first)
-        held = (lanes >= 0) & (lanes < tl.minimum(width - first, TILE))
-        if tl.max(held.to(tl.int32)) > 0:
-            tl.store(picked + places, tl.gather(y, tl.where(held, lanes, 0).to(tl.int32), 1), held)
+    targets, firsts, picked = picks
+    slots = first_slots(firsts, rows, tile, width)
+    columns, held = target_in_tile(targets, rows, slots, tile, width)
+    while tl.max(held.to(tl.int32)) > 0:
+        found = tl.gather(y, tl.where(held, columns - tile * TILE, 0), 1)
+        tl.store(picked + rows * targets[2] + slots, found, held & exist)
+        slots += 1
+        columns, held = target_in_tile(targets, rows, slots, tile, width)

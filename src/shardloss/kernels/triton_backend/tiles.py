@@ -186,6 +186,26 @@ def load_targets(
 
 
 @triton.jit
+def first_slots(firsts: tl.tensor, rows: tl.tensor, tile: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Where each row's targets in a layer's tile begin. One target a row needs no `firsts`."""
+    if firsts is None:
+        return tl.full(rows.shape, 0, tl.int32)
+    else:
+        return tl.load(firsts + rows * ((width + (TILE - 1)) // TILE + 1) + tile)
+
+
+@triton.jit
+def target_in_tile(
+    picks: tl.tuple, rows: tl.tensor, slots: tl.tensor, tile: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The column of each row's target at its slot, or -1 outside the tile, and which are inside."""
+    start, targets, pick_count = picks
+    columns = tl.load(targets + rows * pick_count + slots, slots < pick_count, -1) - start
+    held = (columns >= tile * TILE) & (columns < tl.minimum(tile * TILE + TILE, width))
+    return tl.where(held, columns, -1).to(tl.int32), held
+
+
+@triton.jit
 def load_soft_targets(
     soft: tl.tuple, columns: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
 ) -> tl.tensor:
