@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardloss as sl
 from shardloss.kernels import dispatch
-from shardloss.kernels.contract import Coefficients, Logits, SoftTargets, Teacher
+from shardloss.kernels.contract import NARROW, Coefficients, Logits, SoftTargets, Teacher
 from shardloss.kernels.statistics import SUM_FOR
 from tests.support.devices import current_backend, sized
 from tests.support.placing import place
@@ -19,12 +19,21 @@ from tests.support.problems import OPTIONS, check_loss, problem
 from tests.support.reference import assert_near, double
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+EACH_OPTION = [(), *((name,) for name in OPTIONS), OPTIONS]
+# Triton has other kernels for rows with this many more columns.
+narrow_and_wide = pytest.mark.parametrize("more", [0, NARROW], ids=["narrow", "wide"])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("options", [(), *((name,) for name in OPTIONS), OPTIONS], ids="+".join)
+@pytest.mark.parametrize("options", EACH_OPTION, ids="+".join)
 def test_each_option(device, dtype, options):
-    check_loss("cross_entropy", problem((5, 131), options, dtype=dtype, reduction="sum"))
+    classes = 131 + NARROW * (dtype != torch.float16)
+    check_loss("cross_entropy", problem((3, classes), options, dtype=dtype, reduction="sum"))
+
+
+@pytest.mark.parametrize("options", EACH_OPTION, ids="+".join)
+def test_each_option_on_images(device, options):
+    check_loss("cross_entropy", problem((2, 21, 3, 5), options, class_dim=1, reduction="none"))
 
 
 @pytest.mark.slow_interpreted
@@ -44,7 +53,7 @@ def test_any_combination(device, shape, class_dim, options, dtype, reduction, se
     check_loss("cross_entropy", call)
 
 
-@pytest.mark.parametrize("classes", [1, 15, 16, 17, 2047, 2048, 2049, 50257])
+@pytest.mark.parametrize("classes", [1, 2, 15, 16, 17, NARROW, NARROW + 1, 2047, 2048, 2049, 50257])
 def test_row_lengths(device, classes):
     check_loss("cross_entropy", problem((3, classes), ("weight", "label_smoothing")))
     check_loss("cross_entropy", problem((3, classes)))
@@ -85,13 +94,14 @@ def test_strides(device, view, in_place):
     assert not changed.any()
 
 
-def test_confident_tokens_keep_relative_precision(device):
-    logits = torch.zeros(3, 100, device=device)
+@narrow_and_wide
+def test_confident_tokens_keep_relative_precision(device, more):
+    logits = torch.zeros(3, 100 + more, device=device)
     logits[:, 7] = torch.tensor([20.0, 30.0, 60.0])
     logits.requires_grad_()
     loss = sl.cross_entropy(logits, torch.full((3,), 7, device=device), reduction="none")
     loss.sum().backward()
-    rest = 99 * (-logits.detach().cpu()[:, 7].double()).exp()
+    rest = (99 + more) * (-logits.detach().cpu()[:, 7].double()).exp()
     torch.testing.assert_close(loss.cpu().double(), rest.log1p(), rtol=1e-5, atol=0)
     torch.testing.assert_close(logits.grad.cpu()[:, 7].double(), -rest, rtol=1e-5, atol=0)
 
@@ -116,7 +126,7 @@ def test_bfloat16_at_large_offsets(device, peak, temperature):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("options", [(), ("softcap",), ("z_loss", "temperature")], ids="+".join)
 def test_minus_infinity_has_no_probability(device, dtype, options):
-    call = problem((4, 70), options, dtype=dtype)
+    call = problem((4, 70 + NARROW * (dtype == torch.bfloat16)), options, dtype=dtype)
     call["target"] = torch.tensor([40, 41, 42, 69])
     with torch.no_grad():
         call["input"][:, :40] = -math.inf
@@ -127,7 +137,7 @@ def test_minus_infinity_has_no_probability(device, dtype, options):
 @pytest.mark.parametrize("column", [0, 5, 36])
 @pytest.mark.parametrize("others", [0.0, -math.inf])
 def test_nan_in_a_scored_row_reaches_loss_and_gradient(device, dtype, column, others):
-    logits = torch.zeros(2, 37, dtype=dtype, device=device)
+    logits = torch.zeros(2, 37 + NARROW * (dtype == torch.bfloat16), dtype=dtype, device=device)
     logits[1] = others
     logits[1, column] = math.nan
     logits.requires_grad_()
@@ -139,18 +149,20 @@ def test_nan_in_a_scored_row_reaches_loss_and_gradient(device, dtype, column, ot
 
 
 @pytest.mark.parametrize("probabilities", [False, True])
-def test_ignored_rows_and_padding_may_hold_nan(device, probabilities):
+@narrow_and_wide
+def test_ignored_rows_and_padding_may_hold_nan(device, probabilities, more):
     options = {*OPTIONS} - {"learned"} - (set() if probabilities else {"probabilities"})
-    call = problem((9, 60), options)
+    call = problem((9, 60 + more), options)
+    size = call["vocab"].size
     call["token_weight"][2] = 0
     poisoned = place(call | {"input": call["input"].detach()})
     for key in ("input", "target") if probabilities else ("input",):
-        poisoned[key][2] = poisoned[key][:, 40:] = math.nan
+        poisoned[key][2] = poisoned[key][:, size:] = math.nan
     poisoned["temperature"][2] = 0
     poisoned["input"].requires_grad_()
     check_loss("cross_entropy", call, given=poisoned)
     assert not poisoned["input"].grad[2].any()
-    assert not poisoned["input"].grad[:, 40:].any()
+    assert not poisoned["input"].grad[:, size:].any()
 
 
 @pytest.mark.slow_interpreted
@@ -266,7 +278,8 @@ SHARDS = [
     (40, torch.float32, False, 70),
     (40, torch.float16, True, 0),
     (2500, torch.float32, True, 3),
-    (35001, torch.bfloat16, False, 2),
+    (35001, torch.bfloat16, False, 150),
+    (1100, torch.float32, False, 0),
 ]
 
 
@@ -298,7 +311,7 @@ def test_row_stats_at_the_ends_of_float32(device):
     assert stats.argmax.tolist() == [10, 15, 1040, 11]
 
 
-@pytest.mark.parametrize("columns", [0, 5])
+@pytest.mark.parametrize("columns", [0, 5, NARROW + 1])
 def test_a_shard_with_no_classes(device, columns):
     logits = Logits(torch.full((2, columns), math.nan), 10, 10)
     targets, soft = torch.tensor([[3], [9]]), SoftTargets(torch.ones(10), None, 0.9, 0.01)
@@ -326,6 +339,14 @@ def test_logit_grad(device, columns, dtype, transformed, picks):
     gradient, exact = both(device, dispatch.logit_grad, out, *arguments)
     assert_near(gradient, exact)
     assert not gradient[1].any()
+
+
+def test_many_targets_that_crowd_round_the_end_of_a_segment(device):
+    logits = shard(16384 + 60, rows=2)
+    targets = torch.randint(16384 - 30, 16384 + 70, (2, 200))
+    rows = Coefficients(*norms(logits).T, torch.randn(2, 200))
+    arguments = (logits.values, logits, SoftTargets(), targets, rows)
+    assert_near(*both(device, dispatch.logit_grad, *arguments))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -202,6 +202,13 @@ def test_its_own_matmul_over_several_tiles_with_strided_operands(device, feature
 @only_on_triton
 @pytest.mark.parametrize("backend", ["triton", "triton_matmul"])
 def test_uneven_and_empty_class_shards(device, ranks, backend):
+    def ours(input, linear_weight, target, vocab):
+        return sl.token_stats(sl.LinearLogits(input, linear_weight), target, vocab=vocab).logprob
+
+    def exact(input, linear_weight, target):
+        logp = F.linear(input, linear_weight).log_softmax(-1)
+        return logp.gather(1, target.clamp(min=0)) * (target >= 0)
+
     def run():
         group = mesh(4).get_group()
         layout = ClassShards(group, [(300, 221), (0, 300), (0, 0), (521, 2)][group.rank()])
@@ -210,5 +217,9 @@ def test_uneven_and_empty_class_shards(device, ranks, backend):
             with sl.use_backend(backend), schedules() as made:
                 loss = check_loss(NAME, call, layout)
             assert (made[0].strategy, loss.device.type) == (strategy, current_device())
+        call = {key: call[key] for key in ("input", "linear_weight")}
+        call["target"] = torch.tensor([[522, 0, -100, 300, 299, 0], [428, 427, 5, 521, 428, 130]])
+        with sl.use_backend(backend):
+            check(ours, exact, call, layout)
 
     ranks.run(run)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardloss.kernels import backends, torch_tokens
 from shardloss.kernels.statistics import SUM_FOR, RowStats, Softmax, SoftmaxState, StatGrads, Stats
 from shardloss.kernels.token_contract import HEADER_SIZE, SHARD_FAULTS, Consistency, Header
-from tests.support.devices import only_on_triton
+from tests.support.devices import INTERPRETED, only_on_triton
 from tests.support.reference import assert_near, double
 
 pytestmark = only_on_triton
@@ -183,6 +183,20 @@ def test_weighted_sum(device, tokens, weights, mean):
     shares = torch.rand(tokens, 2)[:, 0] * (weights != "zero")
     weights = None if weights == "none" else shares
     agreed(device, "weighted_sum", torch.rand(tokens), weights, -0.9, shares if mean else None)
+
+
+@pytest.mark.parametrize("bad", [None, 77])
+def test_more_tokens_than_one_program_takes(device, monkeypatch, bad):
+    tokens = backends.load("triton").tokens
+    monkeypatch.setattr(tokens, "_MOST_FOR_ONE_PROGRAM", 2000)
+    if INTERPRETED:  # a compiled kernel would keep the constant
+        monkeypatch.setattr(tokens, "_PARTS", type(tokens._PARTS)(4))
+    indices, shares = torch.randint(9, (5200,)), torch.rand(5200)
+    if bad:
+        indices[[3500, 4500]] = torch.tensor([bad, 99])  # the later one is in an earlier part
+    record = agreed(device, "validate_targets", indices, None, 3, 9, 6, torch.float32)[-1]
+    assert record.tolist() == ([1, 6, bad, 9] if bad else [0] * 4)
+    agreed(device, "weighted_sum", torch.rand(5200), shares, -0.9, shares if bad else None)
 
 
 def test_a_row_that_is_empty_on_every_shard(device):

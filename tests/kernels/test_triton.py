@@ -5,6 +5,7 @@ import subprocess
 import sys
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from shardloss.kernels import backends, dispatch
 from shardloss.kernels.contract import Coefficients, Logits, SoftTargets, Teacher
 from shardloss.kernels.statistics import SUM_FOR
 from tests.support.devices import only_on_triton
+from tests.support.problems import check_loss, problem
 from tests.support.reference import assert_near
 
 
@@ -55,6 +57,55 @@ def test_a_row_has_the_same_bits_at_any_address_and_in_any_company(device, colum
 
 
 @only_on_triton
+def test_a_pixel_has_the_same_bits_with_its_classes_apart(device):
+    images = torch.randn(2, 21, 5).to(device)
+    assert all_stats(images[1].T) == all_stats(images[1].T.contiguous())
+
+
+IMAGES = {
+    "plain": lambda x: x,
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "cropped": lambda x: x[:, :, 1:, 2:],  # no view makes this a stack
+}
+
+
+@only_on_triton
+@pytest.mark.parametrize("layout", IMAGES)
+@pytest.mark.parametrize("classes", [2, 150])
+def test_images_over_several_programs_in_place(device, classes, layout):
+    side = 19 if classes == 2 else 5
+    images = IMAGES[layout](torch.randn(2, classes, side, side).to(device)).requires_grad_()
+    call = problem(images.shape, ("ignored", "token_temperature"), class_dim=1, reduction="none")
+    call["input"] = images.detach().cpu().clone().requires_grad_()
+    check_loss("cross_entropy", call, given={"input": images, "inplace_backward": True})
+
+
+@only_on_triton
+def test_images_are_read_where_they_lie(device):
+    images, target = torch.randn(2, 21, 4, 4, device=device), torch.randint(21, (2, 4, 4))
+    logits = Logits(images.movedim(1, -1), 0, 21)
+    with mock.patch.object(backends.load("triton"), "row_stats") as kernel:
+        dispatch.row_stats(logits, SoftTargets(), target.to(device), None, (), "triton")
+    (call,) = kernel.call_args_list
+    assert call.kwargs["logits"].values.data_ptr() == images.data_ptr()
+
+
+@only_on_triton
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jsd"])
+def test_a_divergence_with_its_classes_apart(device, divergence):
+    def loss_and_gradient(backend, student, teacher):
+        with sl.use_backend(backend):
+            loss = sl.distillation_loss(student.requires_grad_(), teacher, divergence=divergence)
+        return loss, *torch.autograd.grad(loss, student)
+
+    student, teacher = torch.randn(2, 21, 5).mT, torch.randn(2, 5, 21)
+    found = loss_and_gradient("triton", student.to(device), teacher.to(device))
+    exact = loss_and_gradient("torch", student.double(), teacher.double())
+    for pair in zip(found, exact, strict=True):
+        assert_near(*pair)
+
+
+@only_on_triton
 def test_half_logits_have_the_statistics_of_their_float32_cast(device):
     logits = torch.randn(1, 4111).to(device, torch.bfloat16)
     assert all_stats(logits) == all_stats(logits.float())
@@ -91,11 +142,16 @@ def test_targets_at_every_seam_of_a_gradient_written_in_place(device):
 
 
 @only_on_triton
-def test_a_row_that_starts_past_two_to_the_31(device):
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [((3, 99), (2**30 + 1, 1)), ((3, 1099), (2**30 + 1, 1)), ((3, 3), (1, 2**30 + 1))],
+    ids=["narrow", "wide", "classes apart"],
+)
+def test_logits_that_lie_past_two_to_the_31(device, shape, strides):
     # Only the three rows are touched, so on a CPU the rest never takes memory.
-    buffer = torch.empty(2**31 + 200, dtype=torch.bfloat16, device=device)
-    logits = buffer.as_strided((3, 99), (2**30 + 1, 1)).copy_(torch.randn(3, 99))
-    exact, target = logits.cpu().double().requires_grad_(), torch.tensor([1, 50, 98])
+    buffer = torch.empty(2**31 + 1200, dtype=torch.bfloat16, device=device)
+    logits = buffer.as_strided(shape, strides).copy_(torch.randn(shape))
+    exact, target = logits.cpu().double().requires_grad_(), torch.tensor([1, 2, shape[1] - 1])
     expected = torch.nn.functional.cross_entropy(exact, target)
     loss = sl.cross_entropy(logits.requires_grad_(), target.to(device), inplace_backward=True)
     assert_near(loss, expected)
@@ -117,7 +173,7 @@ def test_the_interpreter_catches_a_false_alignment_hint(device, monkeypatch):
     if device != "cpu":
         pytest.skip("a GPU would fault")
     monkeypatch.setattr("shardloss.kernels.triton_backend.stored.aligned_with", lambda *_: True)
-    (student,), (teacher,) = (placed(torch.randn(99), [offset]) for offset in (0, 1))
+    (student,), (teacher,) = (placed(torch.randn(1099), [offset]) for offset in (0, 1))
     with pytest.raises(Exception, match="a wide access is misaligned"):
         sl.distillation_loss(student, teacher)
 

@@ -59,8 +59,9 @@ def tile_grad(
     transformed = _transformed(source, columns, exist, inside)
 
     numbers = load_numbers(peaks, log_sums, a, b, c, scales, rows)
-    total = tl.load(totals + rows, pick_count > 0, 0.0)
-    size = tl.abs(tl.load(sizes + rows, pick_count > 0, 0.0)) + dense_size(numbers)
+    has_targets = tl.full(rows.shape, 0, tl.int32) < pick_count
+    total = tl.load(totals + rows, has_targets, 0.0)
+    size = tl.abs(tl.load(sizes + rows, has_targets, 0.0)) + dense_size(numbers)
     if probs is not None:
         probs += rows * probs_stride
     soft, both = (class_weight, probs, confidence, uniform), exist & inside
