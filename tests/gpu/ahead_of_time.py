@@ -99,7 +99,7 @@ def call_stored_kernels(case, tokens, picks, columns, images=False):
     targets = torch.empty(tokens, picks, dtype=torch.int64)
     scored = given("scored", torch.empty(tokens, dtype=torch.bool))
     entropy, argmax = "entropy" in case.options, "argmax" in case.options
-    needs = tuple(name for name in SUM_FOR if (entropy if name == "entropy" else argmax))
+    needs = tuple(x for x, field in SUM_FOR.items() if (entropy if field == "moment" else argmax))
     numbers, out = torch.empty(tokens, 6), matrix(case.out_dtype, 1)
     stats = dispatch.empty_sums(logits, soft, targets, needs)
     triton_backend.row_stats(logits, soft, targets, scored, stats)

@@ -44,8 +44,11 @@ def normalize(
         )
 
     soft_mass = new("soft_mass") if "soft_logprob" in needs else None
+    names = ["logprob", *needs]
+    if "logprob_slope" in needs:
+        names += [f"{name}_slope" for name in ("logsumexp", "soft_logprob") if name in needs]
     return Softmax(
-        Stats(logprob=new("logprob", sums.picked), **{name: new(name) for name in needs}),
+        Stats(**{x: new(x, sums.picked if x.startswith("logprob") else sums.peak) for x in names}),
         SoftmaxState(peak=new("peak"), log_sum=new("log_sum"), soft_mass=soft_mass),
     )
 

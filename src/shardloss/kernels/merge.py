@@ -59,7 +59,8 @@ def normalize(
     each = (..., None) if sums.picked.dim() > peak.dim() else ...
     centred = sums.picked - peak[each]
     centred = centred if scale is None else centred.mul_(scale[each])
-    found, soft_mass = {"logprob": centred.sub_(log_sum[each])}, None
+    found = _slopes(sums, centred, scale, needs) if "logprob_slope" in needs else {}
+    found["logprob"], soft_mass = centred.sub_(log_sum[each]), None
     if "logsumexp" in needs:
         found["logsumexp"] = (peak if scale is None else peak * scale) + log_sum
     if "squared_logsumexp" in needs:
@@ -77,6 +78,19 @@ def normalize(
     if "argmax" in needs:
         found["argmax"] = present(sums.argmax).clone()
     return Softmax(Stats(**found), SoftmaxState(peak=peak, log_sum=log_sum, soft_mass=soft_mass))
+
+
+def _slopes(
+    sums: RowStats, centred: Tensor, scale: Tensor | None, needs: Needs
+) -> dict[str, Tensor]:
+    """From the expected ``d``. In ``log p + entropy``, two `log_sum`s would cancel among ties."""
+    mean = present(sums.moment) / (sums.rest + 1)
+    found = {"logprob_slope": centred - (mean[..., None] if centred.dim() > mean.dim() else mean)}
+    if "logsumexp" in needs:
+        found["logsumexp_slope"] = (sums.peak if scale is None else sums.peak * scale) + mean
+    if "soft_logprob" in needs:
+        found["soft_logprob_slope"] = present(sums.soft_sum) - present(sums.soft_mass) * mean
+    return found
 
 
 def add_shards(parts: Tensor) -> Tensor:

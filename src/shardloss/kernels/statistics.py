@@ -44,12 +44,21 @@ class Stats(NamedTuple):
     mean_logit: Tensor | None = None  # rules out `soft_logprob`, whose sums it takes
     top_classes: Tensor | None = None  # [..., k], like the next; the two rule out all others
     top_logprobs: Tensor | None = None
+    # Derivatives in log(scale). Asking for the first gives one for each of these that is there.
+    logprob_slope: Tensor | None = None
+    logsumexp_slope: Tensor | None = None
+    soft_logprob_slope: Tensor | None = None
 
 
 # The names of the `Stats` that a call asks for, beside `logprob`.
 Needs = tuple[str, ...]
 # The field of `RowStats` that each of these takes.
-SUM_FOR = {"entropy": "moment", "log_sum_squares": "squares", "argmax": "argmax"}
+SUM_FOR = {
+    "entropy": "moment",
+    "logprob_slope": "moment",
+    "log_sum_squares": "squares",
+    "argmax": "argmax",
+}
 
 
 class StatGrads(NamedTuple):

@@ -114,7 +114,7 @@ def _needs(call: Call, learns_scale: bool) -> Needs:
         needs += [name for name in call.objective if name not in ("logprob", "divergence")]
     if "squared_logsumexp" in needs:
         needs.append("logsumexp")
-    return (*needs, "entropy") if learns_scale else tuple(needs)
+    return (*needs, "logprob_slope") if learns_scale else tuple(needs)
 
 
 def _request(

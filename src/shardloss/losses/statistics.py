@@ -45,9 +45,7 @@ def statistics(
     if type(inputs.layout) is not Layout:
         versions.guard(softmax.stats, call.read_in_backward())
     if inputs.learned_scale is not None:
-        stats = gradient.with_temperature_gradient(softmax, inputs.learned_scale)
-        logs_entropy = "entropy" in call.logged  # which it has used up, and so left out
-        return stats._replace(entropy=softmax.stats.entropy if logs_entropy else None), zero
+        return gradient.with_temperature_gradient(softmax.stats, inputs.learned_scale), zero
     return softmax.stats, zero
 
 
@@ -81,7 +79,7 @@ def _over_all_classes(
 
 def _over_support(inputs: Inputs, ids: Tensor) -> Softmax:
     request, layout = inputs.request, inputs.layout
-    needs = ("logsumexp", "entropy") if request.learns_scale else ("logsumexp",)
+    needs = ("logsumexp", "logprob_slope") if request.learns_scale else ("logsumexp",)
     softmax = support.read(inputs.student, ids, request._replace(needs=needs), layout.faults)
     # A support leaves the other statistics as they are, so they take a pass over all logits.
     others = tuple([name for name in inputs.call.needs if name != "logsumexp"])

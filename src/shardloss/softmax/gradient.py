@@ -92,21 +92,22 @@ def of_probs(logits: Tensor, request: Request, softmax: Softmax, grads: StatGrad
     return product(factor, logp)
 
 
-def with_temperature_gradient(softmax: Softmax, scale: Tensor) -> Stats:
-    """Its stats, made differentiable in `scale` by way of their entropy, which is then dropped."""
-    stats, state = softmax
+def with_temperature_gradient(stats: Stats, scale: Tensor) -> Stats:
+    """Made differentiable in `scale` by way of their slopes, which are then dropped."""
     change = scale / scale.detach() - 1  # zero, with the derivative of log(scale)
     allow_first_order_only(change)
-    logprob, logsumexp, entropy = present(stats.logprob), stats.logsumexp, present(stats.entropy)
-    slopes = {"logprob": logprob + like_targets(entropy, logprob)}
-    if logsumexp is not None:
-        slopes["logsumexp"] = logsumexp - entropy
-        if stats.squared_logsumexp is not None:
-            slopes["squared_logsumexp"] = 2 * logsumexp * (logsumexp - entropy)
-    if stats.soft_logprob is not None:
-        slopes["soft_logprob"] = stats.soft_logprob + present(state.soft_mass) * entropy
+    slopes = {
+        "logprob": stats.logprob_slope,
+        "logsumexp": stats.logsumexp_slope,
+        "soft_logprob": stats.soft_logprob_slope,
+    }
+    if stats.squared_logsumexp is not None:
+        slopes["squared_logsumexp"] = 2 * present(stats.logsumexp) * present(stats.logsumexp_slope)
     moved = {
         name: getattr(stats, name) + like_targets(change, x) * x.detach().nan_to_num(0, 0, 0)
         for name, x in slopes.items()
+        if x is not None
     }
-    return stats._replace(entropy=None, **moved)
+    return stats._replace(
+        **moved, logprob_slope=None, logsumexp_slope=None, soft_logprob_slope=None
+    )

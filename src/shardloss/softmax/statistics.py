@@ -25,7 +25,7 @@ class Request(NamedTuple):
     scale: Tensor | None  # 1 / temperature
     soft: SoftTargets
     needs: Needs
-    learns_scale: bool  # then it `needs` the entropy for that
+    learns_scale: bool  # then it `needs` the slopes for that
     teacher_softcap: float | None
     beta: float
     top: int  # the k of `Stats.top_classes`, or 0

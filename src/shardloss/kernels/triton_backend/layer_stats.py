@@ -18,7 +18,12 @@ from shardloss.kernels.triton_backend.elementary import (
 from shardloss.kernels.triton_backend.launch import INTERPRETED, kernel_with_aligned
 from shardloss.kernels.triton_backend.packing import pack
 from shardloss.kernels.triton_backend.stats import States
-from shardloss.kernels.triton_backend.tiles import TILE, first_slots, load_soft_targets, target_in_tile
+from shardloss.kernels.triton_backend.tiles import (
+    TILE,
+    first_slots,
+    load_soft_targets,
+    target_in_tile,
+)
 
 READ_ROWS = tl.constexpr(16)
 MATMUL_ROWS = tl.constexpr(128)

@@ -55,6 +55,9 @@ def normalize(
         log_sum_squares=stats.log_sum_squares,
         mean_logit=stats.mean_logit,
         argmax=stats.argmax,
+        logprob_slope=stats.logprob_slope,
+        logsumexp_slope=stats.logsumexp_slope,
+        soft_logprob_slope=stats.soft_logprob_slope,
     )
     return out
 
@@ -139,6 +142,9 @@ def normalize_rows(
     log_sum_squares: tl.tensor,
     mean_logit: tl.tensor,
     argmax: tl.tensor,
+    logprob_slope: tl.tensor,
+    logsumexp_slope: tl.tensor,
+    soft_logprob_slope: tl.tensor,
 ) -> None:
     """A thread for each target. That of a token's first also writes its other statistics."""
     each = tl.maximum(pick_count, 1)
@@ -172,6 +178,13 @@ def normalize_rows(
         tl.store(mean_logit + rows, peak * scale + soft, leads)
     if argmax is not None:
         tl.store(argmax + rows, tl.where(top == _NO_CLASS, 0, top), leads)
+    if logprob_slope is not None:
+        mean = tl.div_rn(moment, rest + 1)
+        tl.store(logprob_slope + places, (y - peak) * scale - mean, exist)
+        if logsumexp_slope is not None:
+            tl.store(logsumexp_slope + rows, peak * scale + mean, leads)
+        if soft_logprob_slope is not None:
+            tl.store(soft_logprob_slope + rows, soft - mass * mean, leads)
 
 
 @kernel
