@@ -195,6 +195,22 @@ def test_autograd_state():
         assert private.autograd.saved_tensors_are_hooked()
 
 
+def test_only_a_plain_backward_accumulates_into_a_leaf():
+    x, seen = torch.ones((), requires_grad=True), []
+
+    def watched():
+        y = x * 2
+        y.register_hook(lambda _: seen.append(private.autograd.accumulates_into(x)))
+        return y * 2
+
+    watched().backward()
+    torch.autograd.grad(watched(), x)
+    watched().backward(inputs=[x])
+    x.register_hook(lambda _: None)
+    watched().backward()
+    assert seen == [True, False, False, False]
+
+
 def test_a_batch_of_gradients_can_be_opened_and_closed():
     def look(grad):
         seen.append(

@@ -18,6 +18,7 @@ from tests.frameworks import megatron_on_cpu
 from tests.frameworks.megatron_steps import (
     BALANCE,
     CLASSES,
+    ENDS,
     MOE,
     MTP,
     PER_TOKEN,
@@ -159,6 +160,21 @@ def test_a_forward_step_is_exact(ranks, layout, options, per_token):
                 step.run(forward_step)
                 check_losses(step, forward_step)
                 step.check(scale)
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("settings", [{}, SHARDED], ids=["plain", "overlap"])
+def test_the_heads_gradient_goes_straight_into_main_grad(ranks, settings):
+    def run():
+        step = Step(**SP | half("bf16", torch.bfloat16))
+        with step.on_ranks(tp=2, settings=settings | {"grad_reduce_in_fp32": True}):
+            weight, seen = step.models[0].output_layer.weight, []
+            weight.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.is_sparse))
+            for _ in range(2):  # the first step's reduction does not overlap
+                step.run(ForwardStep(next_batch))
+                step.check()
+        assert seen == [True] * 2 * len(ENDS[::2])  # autograd got an empty gradient each time
 
     ranks.run(run)
 

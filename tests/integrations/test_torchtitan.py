@@ -537,6 +537,19 @@ def test_no_mesh_and_no_count_gives_the_sum(operands, kind):
     assert_near(call(build(kind, None), *operands), exact)
 
 
+def test_micro_batches_add_up_unrounded_in_a_float32_gradient(operands):
+    hidden, head, labels = operands
+    hidden, head = hidden.detach().bfloat16().requires_grad_(), head.bfloat16()
+    exact = copy.deepcopy(head).double()
+    head.weight.grad_dtype, hooks_saw = torch.float32, []  # as FSDP sets it
+    head.weight.register_post_accumulate_grad_hook(lambda x: hooks_saw.append(x.grad.data_ptr()))
+    for _ in range(3):
+        call(build("fused"), hidden, head, labels).backward()
+        exact_sum(exact(hidden.detach().double()), labels).backward()
+    assert hooks_saw == [head.weight.grad.data_ptr()] * 3
+    assert_near(head.weight.grad, exact.weight.grad, FLOAT32)
+
+
 def test_head_runs_once_with_its_hooks_and_is_left_as_it_was(operands):
     hidden, head, labels = operands
     expected, calls = head(2 * hidden), []

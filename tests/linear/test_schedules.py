@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,12 +18,12 @@ import shardloss as sl
 from shardloss.linear.plan import GRAD_IN_FORWARD, RECOMPUTE, SAVE_LOGITS
 from tests.support import reference
 from tests.support.devices import half_operands
-from tests.support.harness import evaluate, expected
+from tests.support.harness import check, evaluate, expected
 from tests.support.placing import ClassShards, OnMesh, place
 from tests.support.problems import OPTIONS, check_loss, linear_problem
 from tests.support.ranks import mesh
 from tests.support.reference import assert_near
-from tests.support.schedules import STRATEGIES, scheduled, schedules
+from tests.support.schedules import SPANS, STRATEGIES, scheduled, schedules
 from tests.support.traffic import Traffic
 
 NAME = "linear_cross_entropy"
@@ -42,11 +42,17 @@ each_case = pytest.mark.parametrize(("strategy", "dtype"), CASES, ids=str)
     options=st.sets(st.sampled_from([*OPTIONS, "bias"])),
     half=st.booleans(),
     skip=st.booleans(),
-    seed=st.integers(0, 999),
+    seed=st.sampled_from(range(1000)),  # `integers` would draw the source's constants
+    per_token=st.booleans(),
 )
-def test_any_combination(case, tokens, classes, options, half, skip, seed):
+def test_any_combination(case, tokens, classes, options, half, skip, seed, per_token):
     settings = {"dtype": case[1], "skip": skip, "seed": seed}
-    with half_operands() if half or case[0] == SAVE_LOGITS else contextlib.nullcontext():
+    settings["reduction"] = "none" if per_token and case[0] == SAVE_LOGITS else "mean"
+    half = case[1] == torch.bfloat16 and (half or case[0] == SAVE_LOGITS)
+    # Half operands round twice, which on two tokens can exceed the bound of one rounding. The
+    # stress run has such cases, with a bound for each rounding.
+    assume(not (half and tokens == (2,)))
+    with half_operands() if half else contextlib.nullcontext():
         check_loss(NAME, scheduled(case[0], (*tokens, classes), options, **settings))
 
 
@@ -54,12 +60,11 @@ def test_any_combination(case, tokens, classes, options, half, skip, seed):
 def test_on_shards(ranks, strategy, dtype):
     def run():
         group, layer = mesh(4).get_group(), {"linear_weight": [Replicate(), Shard(0)]}
-        spans = [(0, 600), (600, 0), (600, 500), (1100, 1)]
         for skip in (False, True):
             options = ("bias", "ignored", "weight", "softcap")
             call = scheduled(strategy, (9, 1101), options, shards=4, dtype=dtype, skip=skip)
             with half_operands(), schedules() as made:
-                check_loss(NAME, call, ClassShards(group, spans[group.rank()]))
+                check_loss(NAME, call, ClassShards(group, SPANS[group.rank()]))
             assert made[-1].strategy == strategy
             if dtype == torch.float32:  # data ranks would round a weight's gradient twice
                 check_loss(NAME, call, OnMesh(mesh(2, 2), [Shard(0), Replicate()], layer))
@@ -99,7 +104,8 @@ def test_the_hidden_gradient_is_summed_beside_a_later_matmul(ranks, strategy):
         with half_operands(), Order() as seen:
             sl.linear_cross_entropy(**placed).sum().backward()
         steps = seen.steps.replace("gw", "")  # each message is waited for at once
-        assert re.fullmatch("m+(rm+)+w", steps), steps
+        # Saved logits are summed in two halves, and only the second has no matmul after it.
+        assert re.fullmatch("m+rm+rm*w" if strategy == SAVE_LOGITS else "m+(rm+)+w", steps), steps
 
     ranks.run(run)
 
@@ -124,23 +130,17 @@ def test_a_workspace_smaller_than_a_half_precision_weight_gets_no_float32_copy_o
 
 
 @half_operands()
-def test_saved_logits_need_the_weight_but_not_the_hidden_states():
+def test_saved_logits_need_their_operands_unchanged():
     def loss_of_copies():
         hidden, weight = call["input"] * 1, call["linear_weight"] * 1
         return hidden, weight, sl.linear_cross_entropy(hidden, weight, call["target"])
 
     call = linear_problem((9, 30), dtype=torch.bfloat16, workspace_bytes=None)
-    hidden, _, loss = loss_of_copies()
-    hidden.detach().zero_()
-    loss.backward()
-    exact = call["linear_weight"].detach().double().requires_grad_()
-    F.cross_entropy(call["input"].detach().double() @ exact.T, call["target"]).backward()
-    assert_near(call["linear_weight"].grad, exact.grad)
-
-    _, weight, loss = loss_of_copies()
-    weight.detach().zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    for changed in range(2):
+        *operands, loss = loss_of_copies()
+        operands[changed].detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
     _, weight, loss = loss_of_copies()
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="weight's memory has been freed"):
@@ -177,7 +177,7 @@ class Matmuls(TorchDispatchMode):
 
 @pytest.mark.parametrize(("rows", "strategy"), list(itertools.product([50257, 50304], STRATEGIES)))
 def test_an_odd_vocabulary_is_multiplied_in_aligned_parts(rows, strategy):
-    tokens = 8192 if strategy == GRAD_IN_FORWARD else 1024
+    tokens = {SAVE_LOGITS: 1024, GRAD_IN_FORWARD: 8192, RECOMPUTE: 32768}[strategy]
     hidden, weight = (
         torch.empty(n, 1024, dtype=torch.bfloat16, device="meta", requires_grad=True)
         for n in (tokens, rows)
@@ -244,3 +244,45 @@ def test_a_function_that_uses_no_statistic_gives_zero_gradients(strategy):
         loss = sl.token_loss(logits, call["target"], lambda stats: torch.ones_like(stats.logprob))
         assert not any(x.any() for x in torch.autograd.grad(loss, leaves))
     assert (loss, made[0].strategy) == (1, strategy)
+
+
+@pytest.mark.parametrize("strategy", [GRAD_IN_FORWARD, RECOMPUTE])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_float32_head_takes_half_precision_states(ranks, strategy, dtype):
+    def run():
+        group = mesh(4).get_group()
+        call = scheduled(strategy, (9, 1101), ("bias", "ignored"), shards=4, dtype=torch.float32)
+        call["input"] = call["input"].detach().to(dtype).requires_grad_()
+        layout = ClassShards(group, SPANS[group.rank()])
+        # The loss and the head's gradients are float32, and so have its tolerance.
+        with half_operands(), schedules() as made:
+            check(sl.linear_cross_entropy, reference.linear_cross_entropy, call, layout, floor=0.01)
+        assert made[-1].strategy == strategy
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_every_statistic_has_its_gradient_from_saved_logits(ranks, skip):
+    def ours(input, linear_weight, linear_bias, target, workspace_bytes, vocab, **_):
+        logits = sl.LinearLogits(input, linear_weight, linear_bias, workspace_bytes=workspace_bytes)
+        options = {"entropy": True, "temperature": 0.7, "skip_ignored": skip}
+        stats = sl.token_stats(logits, target, vocab=vocab, **options)
+        return stats.logprob, stats.logsumexp, stats.entropy
+
+    def exact(input, linear_weight, linear_bias, target, **_):
+        logits = F.linear(input, linear_weight, linear_bias) / 0.7
+        logs = logits.log_softmax(-1)
+        found = -F.nll_loss(logs, target, reduction="none"), logits.logsumexp(-1)
+        return [x * ((target >= 0) | (not skip)) for x in (*found, -(logs.exp() * logs).sum(-1))]
+
+    def run():
+        group = mesh(4).get_group()
+        call = scheduled(SAVE_LOGITS, (24, 1101), ("bias", "ignored"), shards=4)
+        with half_operands(), schedules() as made:
+            check(ours, exact, call, ClassShards(group, SPANS[group.rank()]), floor=0.1)
+            with torch.no_grad():
+                assert ours(**place(call, ClassShards(group)))[0].grad_fn is None
+        assert made[0].strategy == SAVE_LOGITS != made[-1].strategy
+
+    ranks.run(run)

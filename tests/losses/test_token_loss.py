@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import shardloss as sl
+from shardloss.losses import mixing
 from tests.support import reference
 from tests.support.devices import also_on_triton
 from tests.support.heads import LAYOUTS, check_head, computed, described, entropy_of, head
@@ -169,6 +172,46 @@ def test_a_pointwise_function_of_stored_logits_runs_once(fused, once):
 
     check(fused, "mean", token_loss=counted)
     assert (len(calls) == 1) == once
+
+
+def test_a_function_is_probed_when_it_first_appears_and_when_it_changes():
+    calls = []
+
+    def fn(stats, mixes):
+        calls.append(0)
+        pair = torch.stack([stats.logprob, stats.logsumexp], -1).sum(-1)
+        return pair - pair.mean() if mixes else pair
+
+    def calls_in_a_loss(tokens, mixes=False):
+        calls.clear()
+        sl.token_loss(
+            torch.randn(tokens, 6, requires_grad=True), torch.arange(tokens) % 6, fn, mixes
+        )
+        return len(calls)
+
+    with mock.patch.dict(mixing._calls_left, clear=True):
+        assert calls_in_a_loss(6) > 1
+        assert calls_in_a_loss(6) == calls_in_a_loss(9) == 1
+        for _ in range(2):  # a refusal is not remembered as a pass
+            with pytest.raises(ValueError, match="fn mixes tokens"):
+                calls_in_a_loss(6, mixes=True)
+
+
+@pytest.mark.parametrize("blank", ["targets", "extra"])
+def test_a_first_batch_of_blanks_does_not_let_mixing_pass(blank):
+    def fn(stats, advantage):
+        return stats.logprob * (advantage - advantage.mean())
+
+    def loss(first):
+        target = torch.full((6,), -100) if first and blank == "targets" else torch.arange(6)
+        advantage = torch.zeros(6) if first and blank == "extra" else torch.randn(6)
+        return sl.token_loss(torch.randn(6, 6, requires_grad=True), target, fn, advantage)
+
+    with mock.patch.dict(mixing._calls_left, clear=True):
+        with contextlib.suppress(ValueError):
+            loss(first=True)
+        with pytest.raises(ValueError, match="fn mixes tokens"):
+            loss(first=False)
 
 
 def test_a_function_compiled_as_one_graph():

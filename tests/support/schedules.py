@@ -10,6 +10,7 @@ from shardloss.linear.schedule import Schedule
 from tests.support.problems import linear_problem
 
 STRATEGIES = [plan.SAVE_LOGITS, plan.GRAD_IN_FORWARD, plan.RECOMPUTE]
+SPANS = [(0, 600), (600, 0), (600, 500), (1100, 1)]  # four uneven shards of 1101 classes
 
 
 def scheduled(strategy, shape, options=(), *, shards=1, dtype=torch.bfloat16, **settings):
@@ -22,7 +23,8 @@ def scheduled(strategy, shape, options=(), *, shards=1, dtype=torch.bfloat16, **
     row = width * 4 + 8 * call["input"].shape[-1] if wide else width * 2.7
     row += width * 4 * call["target"].is_floating_point()
     sizes = {plan.SAVE_LOGITS: tokens * row, plan.GRAD_IN_FORWARD: tokens * row * 0.6}
-    call["workspace_bytes"] = int(sizes.get(strategy, tokens * 128 * (4 if wide else 6)))
+    blocks = min(tokens * 128 * (4 if wide else 6), tokens * width * 2.5)  # too little to save
+    call["workspace_bytes"] = int(sizes.get(strategy, blocks))
     if strategy == plan.RECOMPUTE:
         call["reduction"] = "none"
         call.pop("normalizer", None)

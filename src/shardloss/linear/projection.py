@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss._records import map_tensors, present
+from shardloss._records import map_tensors, present, tensors_in
 from shardloss.kernels import matmul, memory
 from shardloss.kernels.contract import TILE, Logits, compute_dtype
 from shardloss.kernels.layer import has_own_kernels, layer_stats
@@ -35,7 +35,8 @@ class SavedLogits(NamedTuple):
     def taken(self) -> "SavedLogits":
         """The only tensors with their memory, which autograd would hold to the end of backward."""
         own = map_tensors(self, Tensor.detach)
-        map_tensors(self, Tensor.set_)
+        for tensor in tensors_in(self):
+            tensor.set_()
         return own
 
 

@@ -70,8 +70,8 @@ def token_loss(
     """Reduces ``fn(token_stats(input, target, ...), *extras)``, a loss for each token.
 
     For `LinearLogits`, a mean or sum takes three matmuls even where the logits cannot be saved. To
-    that end `fn` may be called several times, on plain tensors that may hold any subset of the
-    tokens, or made-up ones. So it must be deterministic and treat each token alone. That is checked.
+    that end `fn` may be called several times, on plain tensors with any subset of the tokens, or
+    made-up ones. So it must be deterministic and treat each token alone. That is checked.
 
     Args:
         fn: Takes a `TokenStats` and `extras`, and returns a tensor shaped like its `logsumexp`.

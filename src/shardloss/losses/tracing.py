@@ -74,17 +74,18 @@ class Tracer(TorchFunctionMode):
     def _note(self, function: object, arguments: tuple[object, ...], result: object) -> None:
         name = getattr(function, "__name__", "").replace("__", "")
         if name in _METADATA and not isinstance(result, Tensor):
+            # A size depends on the other tokens.
+            self._pointwise = self._pointwise and isinstance(result, (torch.dtype, torch.device))
             return
         self._pointwise = self._pointwise and name in _POINTWISE
         self._calls.append((function, self._described(arguments)))
-        results = result if isinstance(result, (tuple, list)) else [result]
+        parts = result if isinstance(result, (tuple, list)) else [result]
+        tensors = [x for x in parts if isinstance(x, Tensor)]
         # Python could do anything with a value that it has read, and so could a custom backward.
-        if _private.autograd.in_function_forward() or not all(
-            isinstance(x, Tensor) for x in results
-        ):
+        if _private.autograd.in_function_forward() or len(tensors) < len(parts):
             self._complete = False
             return
-        for tensor in results:
+        for tensor in tensors:
             self._places[id(tensor)] = len(self._tensors)
             self._tensors.append(tensor)
         self._per_token.add(id(result))
