@@ -23,6 +23,8 @@ from triton.runtime.jit import JITFunction
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "src"))
 import shardloss as sl
+from shardloss.linear.buffer import GradBuffer
+from shardloss.linear.logits import FrameworkLinearLogits
 
 FEATURES, CLASSES, GIB = 4096, 128256, 2**30
 _MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
@@ -49,6 +51,8 @@ class Call(NamedTuple):
     workspace_bytes: int | None = None
     bias: bool = False
     backend: str = "triton"
+    float32_head: bool = False
+    grad_buffer: bool = False  # a float32 one, like Megatron's `main_grad`
 
     @property
     def matmul_flops(self):
@@ -64,9 +68,14 @@ class _Operands:
         self.logits = matrix(call.tokens, width).requires_grad_()
         self.teacher = matrix(call.tokens, width)
         hidden = matrix(call.tokens, FEATURES).requires_grad_()
-        weight = matrix(width, FEATURES).requires_grad_(not call.frozen_head)
+        weight = matrix(width, FEATURES).to(torch.float32 if call.float32_head else torch.bfloat16)
+        weight.requires_grad_(not call.frozen_head)
         bias = matrix(1, width)[0].requires_grad_() if call.bias else None
         self.layer = sl.LinearLogits(hidden, weight, bias, workspace_bytes=call.workspace_bytes)
+        if call.grad_buffer:
+            weight.main_grad = torch.empty_like(weight, dtype=torch.float32)
+            buffer = GradBuffer(weight, "main_grad")
+            self.layer = FrameworkLinearLogits(hidden, weight, buffer=buffer)
         self.teacher_layer = sl.LinearLogits(matrix(*hidden.shape), matrix(*weight.shape))
         self.target = torch.empty(call.tokens, dtype=torch.int64, device="meta")
         self.support = self.target.new_empty(call.tokens, 64)
@@ -77,25 +86,53 @@ def _policy(stats, advantage):
     return -stats.logprob * advantage
 
 
+def _probed_policy(stats, advantage):
+    """Its trace does not prove that it treats each token alone."""
+    return -torch.stack([stats.logprob * advantage, stats.logsumexp], -1).amin(-1)
+
+
+def _add_to_main_grad(weight):
+    weight.main_grad.add_(weight.grad)
+
+
+def _unfused(x, **how):
+    hidden, weight = x.layer.hidden, x.layer.weight
+    logits = hidden.to(weight.dtype) @ weight.T
+    if hasattr(weight, "main_grad"):  # as Megatron's DDP does
+        weight.register_post_accumulate_grad_hook(_add_to_main_grad)
+    return sl.cross_entropy(logits, x.target, inplace_backward=True, **how)
+
+
 LOSSES = {
     "stored cross_entropy": lambda x, **how: sl.cross_entropy(x.logits, x.target, **how),
     "stored KL": lambda x, **how: sl.distillation_loss(x.logits, x.teacher, **how),
-    "unfused in place": lambda x, **how: sl.cross_entropy(
-        x.layer.hidden @ x.layer.weight.T, x.target, inplace_backward=True, **how
-    ),
+    "unfused in place": _unfused,
     "fused cross_entropy": lambda x, **how: sl.cross_entropy(x.layer, x.target, **how),
     "fused token_loss": lambda x, **how: sl.token_loss(
         x.layer, x.target, _policy, x.advantage, **how
     ),
+    "fused token_loss, probed": lambda x, **how: sl.token_loss(
+        x.layer, x.target, _probed_policy, x.advantage, **how
+    ),
     "fused token_stats": lambda x, **how: sl.token_stats(x.layer, x.target, **how).logprob.sum(),
-    "fused kept set of 64": lambda x, **how: sl.token_stats(
+    "fused reduction=none": lambda x, **how: sl.cross_entropy(
+        x.layer, x.target, reduction="none", **how
+    ).sum(),
+    "fused support of 64": lambda x, **how: sl.token_stats(
         x.layer, x.target, support=x.support, **how
     ).logprob.sum(),
     "fused KL": lambda x, **how: sl.distillation_loss(x.layer, x.teacher_layer, **how),
 }
 
 CALLS = [
-    *(Call(loss, shards=shards) for loss in LOSSES for shards in (1, 8)),
+    *(Call(loss, shards=shards) for loss in LOSSES if "probed" not in loss for shards in (1, 8)),
+    *(
+        Call(loss, shards=shards, grad_buffer=True)
+        for shards in (1, 8)
+        for loss in ("unfused in place", "fused token_stats")
+    ),
+    *(Call(loss, float32_head=True) for loss in ("unfused in place", "fused cross_entropy")),
+    *(Call(f"fused {x}", 16384) for x in ("token_stats", "token_loss", "token_loss, probed")),
     *(
         Call(loss, tokens)
         for tokens in (2048, 4096, 16384, 65536)
@@ -178,6 +215,7 @@ class _Tally(TorchDispatchMode):
         # torch has no meta kernel for a matmul with both out= and out_dtype=.
         result = kwargs["out"] if name in _MATMULS and "out" in kwargs else op(*args, **kwargs)
         inputs, outputs = _on_device((args, kwargs)), _on_device(result)
+        inputs, outputs = ([x for x in xs if not x.is_sparse] for xs in (inputs, outputs))
         # An op that returns nothing, like an assert, works on its inputs.
         if not op.is_view and name not in _NO_KERNEL and any(x.numel() for x in outputs or inputs):
             self.launches.append(name)
@@ -226,6 +264,8 @@ def main():
         work, name = count_call(call), call.loss
         name += ", frozen head" if call.frozen_head else ""
         name += f", {call.workspace_bytes >> 20} MiB workspace" if call.workspace_bytes else ""
+        name += ", float32 buffer" if call.grad_buffer else ""
+        name += ", float32 head" if call.float32_head else ""
         name += ", with a bias" if call.bias else ""
         name += ", Triton's matmul" if call.backend == "triton_matmul" else ""
         cells = [name, call.tokens, call.shards, len(work.launches)]

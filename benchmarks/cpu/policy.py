@@ -1,4 +1,4 @@
-"""What RL and distillation trainers ask of a head: kept sets, log-probabilities and the top k."""
+"""What RL and distillation trainers ask of a head: supports, log-probabilities and the top k."""
 
 import torch
 
@@ -39,10 +39,10 @@ def log_probabilities(report):
     kept = hidden, weight, support[:, 1].clone()
     cases = {
         "shardloss, all classes": _ours(*trained),
-        "shardloss, kept set": _ours(*kept, support=support),
+        "shardloss, support": _ours(*kept, support=support),
     }
     pairs = {
-        "kept set, entropy logged": (kept, {"support": support}, 2.5),
+        "support, entropy logged": (kept, {"support": support}, 2.5),
         "frozen head, entropy logged": (frozen, {}, 1.3),
         "trained head, entropy logged": (trained, {}, 1),
     }
@@ -50,8 +50,8 @@ def log_probabilities(report):
         cases[f"shardloss, {name}"] = _ours(*operands, entropy=True, **options)
         cases[f"TRL, {name}"] = _trl(*operands, **options)
     times = report.table(f"token_stats, fused, {cpu_fused.describe(*sizes)}", cases, rounds=5)
-    ratio = times["shardloss, all classes"] / times["shardloss, kept set"]
-    report.target(f"a kept set of {SUPPORT}, speed-up over all classes", ratio, least=10)
+    ratio = times["shardloss, all classes"] / times["shardloss, support"]
+    report.target(f"a support of {SUPPORT}, speed-up over all classes", ratio, least=10)
     for name, (*_, least) in pairs.items():
         if f"TRL, {name}" in times:
             ratio = times[f"TRL, {name}"] / times[f"shardloss, {name}"]

@@ -66,6 +66,30 @@ def test_fusing_takes_no_more_memory_than_not_fusing(tokens):
     assert fused.peak_bytes <= 1.05 * unfused.peak_bytes
 
 
+@pytest.mark.parametrize("shards", [1, 8])
+@pytest.mark.parametrize("loss", ["fused token_stats", "fused reduction=none"])
+def test_per_token_outputs_cost_what_a_mean_does(loss, shards):
+    call = Call(loss, shards=shards)
+    work, mean = count_call(call), count_call(call._replace(loss="fused cross_entropy"))
+    assert work.flops <= 3 * call.matmul_flops
+    assert work.peak_bytes <= 1.05 * mean.peak_bytes
+
+
+def test_on_eight_shards_fusing_takes_little_more_memory_than_not_fusing():
+    fused, unfused = (
+        count_call(Call(x, shards=8)) for x in ("fused token_loss", "unfused in place")
+    )
+    assert fused.peak_bytes <= 1.15 * unfused.peak_bytes
+
+
+def test_a_buffer_or_a_float32_head_brings_no_further_tensor_of_the_heads_size():
+    half_head, logits = 2 * FEATURES * CLASSES, 2 * 8192 * CLASSES
+    buffered = count_call(Call("fused token_stats", grad_buffer=True))
+    assert buffered.peak_bytes < logits + half_head * 0.6
+    call = Call("fused cross_entropy", float32_head=True, workspace_bytes=2**28)
+    assert count_call(call).peak_bytes < 2 * half_head + half_head * 0.6  # its gradient
+
+
 @pytest.mark.parametrize(
     ("call", "matmuls", "peak", "held"),
     [
@@ -77,7 +101,7 @@ def test_fusing_takes_no_more_memory_than_not_fusing(tokens):
         (Call("fused token_stats", workspace_bytes=256 * 2**20), 4, 1.7, 0.01),
         (Call("fused token_stats", frozen_head=True), 2, 1.6, 0.13),
         (Call("fused token_stats", frozen_head=True, shards=8), 2, 0.5, 0.26),
-        (Call("fused kept set of 64"), 0, 1.2, 0.02),
+        (Call("fused support of 64"), 0, 1.2, 0.02),
     ],
     ids=str,
 )

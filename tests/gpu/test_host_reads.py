@@ -111,3 +111,21 @@ def test_a_normalizer_on_the_host_is_copied_without_a_wait():
         with Copies():
             sl.cross_entropy(logits, target, normalizer=normalizer)
         assert blocking == expected_copies
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_a_class_weight_on_the_host_is_copied_once_a_step(where):
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta:
+                shapes.append(result.shape)
+            return result
+
+    logits, weight = torch.empty(4, 7, device="meta", requires_grad=True), torch.ones(7)
+    targets, on_device, shapes = [torch.arange(4).to(where)] * 3, weight.to("meta"), []
+    with Copies():
+        mean = sl.GlobalMean(targets, weight=weight, device="meta")
+        for target in targets:
+            sl.cross_entropy(logits, target.to("meta"), on_device, normalizer=mean).backward()
+    assert shapes.count(weight.shape) == 1
