@@ -1,19 +1,21 @@
-"""Counts the warp instructions of a bf16 cross entropy on sm_90, forward and backward, with no GPU.
+"""Counts the instructions a logit of a bf16 cross entropy on sm_90, with no GPU.
 
-Each launch is compiled, and a warp of its middle program is followed through the assembly.
+    python -m benchmarks.gpu_instructions
+
+Each launch is compiled, and a warp of its middle program is followed through the assembly. A warp's
+instruction counts 32 times, however many of its threads have work. Beside that stand the count of
+the wide rows' kernels at the same shape, and how many an H100 could start in the time that memory
+needs for two reads and a write of the logits. It is a count, and no timing.
 """
 
 import math
 import pathlib
-import sys
 import tempfile
 from unittest import mock
 
 import torch
 from triton.runtime.jit import JITFunction
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
 from shardloss.kernels import backends, dispatch, memory, triton_backend
 from shardloss.kernels.contract import NARROW, Coefficients, Logits, SoftTargets
 from shardloss.kernels.triton_backend import stored
@@ -21,8 +23,8 @@ from tests.gpu import sass
 from tests.gpu.ahead_of_time import stand_in_driver
 
 # An H100 starts 4 warp instructions a cycle on each of 132 multiprocessors, and moves 3.35 TB/s.
-INSTRUCTIONS_A_BYTE = 4 * 132 * 1.98e9 / 3.35e12
-BYTES_A_LOGIT = 6  # two reads and a write
+WARP = 32
+FLOOR = 3 * torch.bfloat16.itemsize * (4 * 132 * 1.98e9 * WARP / 3.35e12)
 # Classes are in dimension 1.
 SHAPES = [
     *((16, classes, 512, 512) for classes in (2, 21, 150, 1000)),
@@ -41,7 +43,7 @@ def instructions(run):
             cubin = pathlib.Path(folder, binary.hash)
             cubin.write_bytes(binary.asm["cubin"])
             each = sass.executed(binary, cubin, arguments, programs // 2, programs)
-            counts.append(each * arguments["num_warps"] * programs)
+            counts.append(each * WARP * arguments["num_warps"] * programs)
 
         return launch
 
@@ -49,14 +51,14 @@ def instructions(run):
         tempfile.TemporaryDirectory() as folder,
         stand_in_driver("sm_90"),
         mock.patch.object(JITFunction, "__getitem__", follow),
-        mock.patch.object(backends, "resolve", lambda *_: "triton"),
+        mock.patch.object(backends, "resolve", return_value="triton"),
     ):
         result = run()
     return sum(counts), result
 
 
 def count(shape, narrow=NARROW):
-    """For a row: forward, backward, and the kernels that read no logits."""
+    """For a logit: forward, backward, and the kernels that read no logits."""
     values = torch.empty(shape, dtype=torch.bfloat16, device="meta").movedim(1, -1)
     logits, soft = Logits(values, 0, shape[1]), SoftTargets()
     targets = values.new_empty(values.shape[:-1], dtype=torch.int64)
@@ -71,17 +73,17 @@ def count(shape, narrow=NARROW):
         forward, sums = instructions(lambda: dispatch.row_stats(*arguments))
         arguments = (logits, soft, targets, Coefficients(*sums[:3]), "triton")
         backward, _ = instructions(lambda: dispatch.logit_grad(None, *arguments))
-    return [x / targets.numel() for x in (forward, backward, instructions(for_tokens)[0])]
+    return [x / values.numel() for x in (forward, backward, instructions(for_tokens)[0])]
 
 
 def main():
-    print("| Shape | A program a row | Forward | Backward | Per-token kernels | Memory allows |")
-    print("|---|---|---|---|---|---|")
+    print("| Shape | Wide rows' kernels | Forward | Backward | Per-token kernels | All | Floor |")
+    print("|---|---|---|---|---|---|---|")
     for shape in SHAPES:
-        allowed = shape[1] * BYTES_A_LOGIT * INSTRUCTIONS_A_BYTE
         # The wide kernels would copy images a block at a time, which is not counted.
         wide = sum(count((math.prod(shape) // shape[1], shape[1]), narrow=0)[:2])
-        cells = [f"{x:,.1f}" for x in (wide, *count(shape), allowed)]
+        parts = count(shape)
+        cells = [f"{x:,.1f}" for x in (wide, *parts, sum(parts), FLOOR)]
         print(f"| {' x '.join(map(str, shape))} | {' | '.join(cells)} |", flush=True)
 
 

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from shardloss.kernels.contract import NARROW
+
 DTYPE = torch.bfloat16
-SUPPORT = 64  # classes in a kept set, and the k of top_k
+SUPPORT = 64  # classes in a kept set, the k of top_k, and the targets of many_logprobs
 # A toy case divides its sizes by these.
-TOY_TOKENS, TOY_FEATURES, TOY_CLASSES = 2048, 128, 32
+TOY_TOKENS, TOY_FEATURES, TOY_CLASSES, TOY_SIDE = 2048, 128, 32, 64
 
 
 class Inputs(NamedTuple):
@@ -22,12 +24,13 @@ class Inputs(NamedTuple):
 
 class Case(NamedTuple):
     loss: str
-    tokens: int
+    tokens: int  # or images
     features: int | None  # None for stored logits
     classes: int
     softcap: float | None = None
     frozen_head: bool = False
     shard: bool = False  # whether it is one of eight class shards, which gpu_shard stands in for
+    side: int | None = None  # of square images, which have their classes in dimension 1
     goal: float | None = None  # for shardloss on an H100 or H200, as a multiple of the floor
 
     @property
@@ -35,8 +38,13 @@ class Case(NamedTuple):
         return self.features is not None
 
     @property
+    def pixels(self):
+        return (self.side, self.side) if self.side else ()
+
+    @property
     def title(self):
-        shape = " x ".join(str(size) for size in (self.tokens, self.features, self.classes) if size)
+        sizes = (self.tokens, self.features, self.classes, *self.pixels)
+        shape = " x ".join(str(size) for size in sizes if size)
         softcap = f", softcap {self.softcap:g}" if self.softcap else ""
         frozen = ", frozen head" if self.frozen_head else ""
         shard = ", class shard" if self.shard else ""
@@ -44,10 +52,16 @@ class Case(NamedTuple):
 
     def toy(self):
         """The same at a tiny size. Rows keep their alignment, and so their kernels' binaries."""
+        fewer = self.classes // TOY_CLASSES // 16 * 16 + self.classes % 16
+        if not self.fused and fewer <= NARROW:
+            fewer = self.classes if self.classes <= NARROW else NARROW + 16 + self.classes % 16
         return self._replace(
             tokens=self.tokens // TOY_TOKENS + 1,
             features=self.features and self.features // TOY_FEATURES,
-            classes=self.classes // TOY_CLASSES // 16 * 16 + self.classes % 16,
+            classes=self.classes
+            if self.classes <= NARROW
+            else max(fewer, NARROW + fewer % 16 + 16),
+            side=self.side and self.side // TOY_SIDE,
             goal=None,
         )
 
@@ -61,8 +75,9 @@ class Case(NamedTuple):
             tensor.requires_grad_()
         if self.loss == "forward_kl":
             return Inputs(student, self._side(device), ())
-        target = torch.randint(self.classes, (self.tokens,), device=device)
-        if self.loss in ("cross_entropy", "logprob"):
+        each = (SUPPORT,) if self.loss == "many_logprobs" else self.pixels
+        target = torch.randint(self.classes, (self.tokens, *each), device=device)
+        if self.loss in ("cross_entropy", "logprob", "many_logprobs"):
             return Inputs(student, (), (target,))
         if self.loss.startswith("kept_set"):
             support = torch.randint(self.classes, (self.tokens, SUPPORT), device=device)
@@ -73,7 +88,7 @@ class Case(NamedTuple):
         """Logits of standard deviation 3, or a layer that makes them."""
         like = {"dtype": DTYPE, "device": device}
         if not self.fused:
-            return (torch.randn(self.tokens, self.classes, **like).mul_(3),)
+            return (torch.randn(self.tokens, self.classes, *self.pixels, **like).mul_(3),)
         weight = torch.randn(self.classes, self.features, **like).mul_(3 * self.features**-0.5)
         return torch.randn(self.tokens, self.features, **like), weight
 
@@ -94,6 +109,7 @@ CASES = [
     FUSED_SHARD,
     *ROUTES[1:],
     Case("cross_entropy", 8192, None, 50257, goal=1.05),
+    Case("cross_entropy", 16, None, 21, side=512),
     Case("cross_entropy", 2048, 4096, 128256),
     Case("cross_entropy", 8192, 4096, 128256, frozen_head=True),
     Case("cross_entropy", 8192, 1024, 50257),
@@ -111,6 +127,10 @@ CASES = [
     Case("logprob", 8192, 4096, 128256),
     Case("top_k", 8192, 4096, 128256, goal=1.25),
     Case("top_k", 8192, None, 131072),
+    Case("many_logprobs", 8192, 4096, 128256),
+    Case("many_logprobs", 8192, None, 131072),
+    Case("cross_entropy", 16, None, 150, side=512),
+    Case("cross_entropy", 65536, None, 1000),
     Case("cross_entropy", 65536, 4096, 128256),
 ]
 

@@ -17,6 +17,11 @@ class Peer(NamedTuple):
     loss: Callable  # takes a case and its inputs
 
 
+def _of_matrix(case):
+    """Whether it is a cross entropy of rows. Only PyTorch takes images."""
+    return case.loss == "cross_entropy" and not case.side
+
+
 def _liger(case, inputs):
     import liger_kernel.transformers as liger
 
@@ -85,7 +90,7 @@ PEERS = [
     Peer(
         "Liger-Kernel",
         ["liger_kernel"],
-        lambda case: case.loss == "cross_entropy" or (case.loss == "forward_kl" and case.fused),
+        lambda case: _of_matrix(case) or (case.loss == "forward_kl" and case.fused),
         _liger,
     ),
     Peer("TRL", ["trl"], lambda case: case.loss in losses.LOGPROBS[1:], _trl),
@@ -98,7 +103,7 @@ PEERS = [
     Peer(
         "quack",
         ["quack", "cutlass"],
-        lambda case: case.loss == "cross_entropy" and not case.softcap,
+        lambda case: _of_matrix(case) and not case.softcap,
         _quack,
     ),
     Peer(

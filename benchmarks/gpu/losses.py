@@ -25,6 +25,8 @@ def ours(case, inputs, backend="triton", **layer_options):
             return sl.distillation_loss(logits, logits_of(inputs.teacher), **options)
         if case.loss == "top_k":
             return sl.top_k(logits, SUPPORT, **options).logprobs.mean()
+        if case.loss == "many_logprobs":
+            return sl.token_stats(logits, *inputs.per_token, **options).logprob.mean()
         if case.loss in LOGPROBS:
             target, support = (*inputs.per_token, None)[:2]
             options |= {"support": support, "entropy": case.loss != "kept_set"}
@@ -58,6 +60,8 @@ def eager(case, inputs):
     logp = logits.log_softmax(-1)
     if case.loss == "top_k":
         return logp.topk(SUPPORT).values.mean()
+    if case.loss == "many_logprobs":
+        return logp.gather(-1, *inputs.per_token).mean()
     if case.loss == "forward_kl":
         logq = _stored(inputs.teacher).float().log_softmax(-1)
         return F.kl_div(logp, logq, reduction="batchmean", log_target=True)

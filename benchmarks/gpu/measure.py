@@ -111,7 +111,7 @@ def errors(row, expected):
 
 
 def _summary(loss, gradients):
-    return {"loss": loss.item(), "sketches": [_sketch(gradient) for gradient in gradients]}
+    return {"loss": loss.item(), "sketches": [_sketch(x.flatten(0, -2)) for x in gradients]}
 
 
 def _sketch(matrix):

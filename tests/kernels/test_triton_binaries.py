@@ -18,9 +18,10 @@ WRITING = {"segment_grad", "student_grad"}
 TILED = {"tile_stats", "matmul_stats", "tile_grad"}
 SMALL = {"merge_stats", "merge_terms", "target_grad", "check_targets", "write_factors"}
 SMALL |= {"add_losses", "pack_message", "check_headers", "normalize_rows", "normalize_pair"}
-SMALL |= {"add_terms"}
+SMALL |= {"add_terms", "add_parts", "find_faults", "choose_largest"}
+NARROW = {"narrow_stats", "narrow_grad", "narrow_terms", "narrow_student_grad"}
 SPARSE = {"multiply_rows", "add_rows"}
-KERNELS = SUMMING | WRITING | TILED | SPARSE | SMALL
+KERNELS = SUMMING | WRITING | TILED | SPARSE | SMALL | NARROW
 MATRIX_UNIT = {"sm_80": r"mma\.sync", "sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}
 # 16 bytes a thread: a load, a load that runs ahead through shared memory, and a store.
 WIDE = {
@@ -74,7 +75,8 @@ def check(binaries):
             assert re.search(store, code), name
         if binary["kernel"] in SUMMING:
             assert re.search(early_load, code), name
-        if binary["kernel"] in ("segment_grad", "tile_grad"):  # races that the interpreter hides
+        # Races that the interpreter hides.
+        if binary["kernel"] in ("segment_grad", "tile_grad", "narrow_grad", "choose_largest"):
             assert re.search(r"bar\.sync|barrier\.sync|s_barrier", code), name
         if binary["kernel"] in WRITING:
             assert re.search(store, code), name
@@ -149,6 +151,17 @@ def instructions_a_logit(cubin):
 def test_instructions_a_logit_on_sm_90(tmp_path, case, kernel, most):
     (binary,) = build(tmp_path, "sm_90", f"--case={case}", "--kernels", kernel)
     assert instructions_a_logit(binary["stem"] + ".cubin") <= most
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not triton.__version__.startswith("3.9."), reason="follows Triton 3.9's code")
+@pytest.mark.parametrize("shape", [(16, 21, 512, 512), (2**22, 150)], ids=str)
+def test_narrow_rows_take_at_most_twice_the_instructions_that_memory_allows(shape):
+    program = f"""if True:
+        from benchmarks.gpu_instructions import FLOOR, count
+        assert 0 < sum(count({shape})) <= 2 * FLOOR
+    """
+    python("-c", program)
 
 
 @pytest.mark.slow

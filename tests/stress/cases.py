@@ -111,6 +111,7 @@ FAMILIES = {
 
 _SIZES = [3, 1, 2, 4, 5, 7, 8, 13] * 2 + [0]
 _CLASSES = [10, 1, 2, 3, 5, 7, 16, 17, 31, 64, 67, 257, 1031]
+_WIDE = [1025, 1100, 2113, 4111] * 2  # for Triton, whose other kernels take most of those
 _DTYPES = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]
 _VALUES = ["normal", "normal", "offset", "wide", "minus_infinity", "confident", "ties", "same_rows"]
 _STRIDES = ["contiguous", "contiguous", "transposed", "stepped", "window", "mixed"]
@@ -163,7 +164,7 @@ def cases(draw, family, where):
     case = Case(
         loss,
         tokens,
-        _pick(draw, _CLASSES[:8] if family == "patched_others" else _CLASSES),
+        _pick(draw, _CLASSES[:8] if family == "patched_others" else _CLASSES + _WIDE * on_triton),
         class_dim,
         _pick(draw, _DTYPES[1:2] + _DTYPES[3:] if on_triton else _DTYPES),  # float64 runs on torch
         _pick(draw, backends),
