@@ -58,9 +58,7 @@ class Case(NamedTuple):
         return self._replace(
             tokens=self.tokens // TOY_TOKENS + 1,
             features=self.features and self.features // TOY_FEATURES,
-            classes=self.classes
-            if self.classes <= NARROW
-            else max(fewer, NARROW + fewer % 16 + 16),
+            classes=fewer,
             side=self.side and self.side // TOY_SIDE,
             goal=None,
         )

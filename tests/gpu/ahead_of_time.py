@@ -143,7 +143,7 @@ def call_token_kernels(case, stats, targets, scored, scale):
         stats = RowStats(*[x if x is None else x.double().expand(2, *x.shape) for x in stats])
     needs = [name for name, field in SUM_FOR.items() if getattr(stats, field) is not None]
     needs += ["logsumexp", "squared_logsumexp"] if many else []
-    needs += [] if stats.soft_sum is None else ["mean_logit" if many else "soft_logprob"]
+    needs += [] if stats.soft_sum is None else ["soft_logprob", *["mean_logit"] * many]
     triton_backend.normalize(stats, many, scale, tuple(needs), torch.float32)
     norms = triton_backend.pair_norms(stats, stats, many, scale, torch.float32)
     triton_backend.compare(norms, norms[:, :2], False, case.beta)

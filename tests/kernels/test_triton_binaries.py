@@ -149,7 +149,7 @@ def instructions_a_logit(cubin):
     ("case", "kernel", "most"), [("softcap", "segment_stats", 24.5), ("jsd", "segment_terms", 40)]
 )
 def test_instructions_a_logit_on_sm_90(tmp_path, case, kernel, most):
-    (binary,) = build(tmp_path, "sm_90", f"--case={case}", "--kernels", kernel)
+    binary = build(tmp_path, "sm_90", f"--case={case}", "--kernels", kernel)[0]  # top_k's is next
     assert instructions_a_logit(binary["stem"] + ".cubin") <= most
 
 

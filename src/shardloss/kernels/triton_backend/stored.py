@@ -35,6 +35,8 @@ def row_stats(
             targets=targets,
             pick_count=targets.shape[1],
             scored=scored,
+            heavy=True,
+            threads=256 if soft.used else None,
         )
     else:
         _sum_segments(logits, soft, targets, scored, out, None)
