@@ -149,7 +149,7 @@ CALLS = [
 
 def count_call(call):
     """The `Work` of the second such call, since the first may trace or fill caches."""
-    with _class_shards(call.shards) as vocab, sl.use_backend(call.backend):
+    with class_shards(call.shards) as vocab, sl.use_backend(call.backend):
         loss, first, second = LOSSES[call.loss], _Operands(call), _Operands(call)
         count(lambda: loss(first, vocab=vocab))
         return count(lambda: loss(second, vocab=vocab))
@@ -169,7 +169,7 @@ def count(forward):
 
     with (
         # shardloss then chooses for meta tensors as it does for an H100's.
-        mock.patch("shardloss.kernels.backends.resolve", _always_triton),
+        mock.patch("shardloss.kernels.backends._for_device", _always_triton),
         mock.patch("shardloss.kernels.matmul.operand_dtype", lambda device, precision: precision),
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(InterpretedFunction, "run", launch),
@@ -193,8 +193,8 @@ def _triton_bytes(name, given):
     )
 
 
-def _always_triton(name, *tensors):
-    """Unlike a Mock, this does not keep `tensors` alive."""
+def _always_triton(name, logits):
+    """Unlike a Mock, this does not keep `logits` alive."""
     return "triton"
 
 
@@ -241,7 +241,7 @@ def _on_device(tree):
 
 
 @contextlib.contextmanager
-def _class_shards(shards):
+def class_shards(shards):
     """The `Vocab` of the first of this many."""
     if shards == 1:
         yield None

@@ -12,10 +12,12 @@ OPTIONAL = ("spmd_types", "torchtitan", "transformers", "accelerate", "lightning
 NEEDS = {
     "tests/benchmarks/test_check_gpu.py": {"triton"},
     "tests/benchmarks/test_gpu_counts.py": {"triton"},
+    "tests/benchmarks/test_gpu_host.py": {"triton"},
     "tests/integrations/test_accelerate.py": {"accelerate"},
     "tests/integrations/test_lightning.py": {"lightning"},
     "tests/integrations/test_torchtitan.py": {"torchtitan", "spmd_types"},
     "tests/integrations/test_trainer.py": {"transformers", "accelerate"},
+    "tests/integrations/test_trainer_balance.py": {"transformers", "accelerate"},
     "tests/integrations/test_trainer_subclasses.py": {"transformers", "accelerate"},
     "tests/integrations/test_transformers.py": {"transformers"},
     "tests/kernels/test_triton_binaries.py": {"triton"},

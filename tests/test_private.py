@@ -195,6 +195,18 @@ def test_autograd_state():
         assert private.autograd.saved_tensors_are_hooked()
 
 
+def test_which_tensors_are_plain():
+    x, are_plain = torch.ones(2), private.tensors.are_plain
+    assert are_plain([x, (None, 1, "a", [torch.nn.Parameter(x)])])
+    with torch.inference_mode():
+        assert are_plain([torch.ones(2)])
+    batched = private.functorch.with_legacy_batch(x)
+    for other in (x.to("meta"), x.to_sparse(), x.cfloat().conj(), batched):
+        assert not are_plain([x, (1, (other,))])
+    with private.tensors.as_inside_an_op():
+        assert (torch.ones(2, requires_grad=True) * 2).grad_fn is None
+
+
 def test_only_a_plain_backward_accumulates_into_a_leaf():
     x, seen = torch.ones((), requires_grad=True), []
 

@@ -3,6 +3,8 @@
 An op is opaque to torch.compile, and under LocalTensorMode it runs once per rank on plain tensors
 and ints. `torch.library.custom_op` would do, but it takes no records, costs five times as much a
 call and imports the compiler on first use.
+
+Where the dispatcher would only call the function, it is called without the dispatcher.
 """
 
 import functools
@@ -60,6 +62,9 @@ def define(
         _register_batching(name, usual)
 
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if _private.compiler.is_eager() and _private.tensors.are_plain((*args, *kwargs.values())):
+            with _private.tensors.as_inside_an_op():
+                return body(*args, **kwargs)
         written, read = (args[:1], args[1:]) if shapes is None else ((), args)
         tensors, ints, floats, words = pack(read, kwargs)
         op = changing if CHANGING in words else usual

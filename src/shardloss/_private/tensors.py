@@ -1,6 +1,8 @@
 """torch's tensors, modules and functions, and their overrides."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,10 +11,36 @@ from torch import Tensor
 
 # What a loss in `torch.nn.functional` calls first: the test for an override, then the hand-over.
 OVERRIDE_STEPS = ("has_torch_function_variadic", "handle_torch_function")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_USUAL = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
+_UNUSUAL = ~functools.reduce(
+    operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, x)) for x in _USUAL)
+).raw_repr()
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
+
+
+def are_plain(values: Iterable[object]) -> bool:
+    """Whether each tensor among them, or in their tuples, is no more than its dense memory."""
+    for value in values:
+        if value is None:
+            continue
+        if isinstance(value, (tuple, list)):
+            if not are_plain(value):
+                return False
+        elif isinstance(value, Tensor) and (
+            type(value) not in _PLAIN_TYPES or torch._C._dispatch_keys(value).raw_repr() & _UNUSUAL
+        ):
+            return False
+    return True
+
+
+def as_inside_an_op() -> AbstractContextManager[object]:
+    """A block in which autograd records nothing, and keeps no track of views or versions."""
+    guard: AbstractContextManager[object] = torch._C._AutoDispatchBelowADInplaceOrView()
+    return guard
 
 
 def ctc_losses_and_gradient(

@@ -77,22 +77,25 @@ def for_any_rows(name: str, device: torch.device, classes: int) -> str:
 
 def resolve(name: str, logits: Tensor, *others: Tensor | None) -> str:
     """The backend that serves a kernel's arguments when `name` is requested."""
-    on_cpu = logits.device.type == "cpu"
-    if name == "numba" and not on_cpu:
+    if name == "numba" and not logits.is_cpu:
         raise ValueError(
             f"backend 'numba' needs CPU tensors, got input on {logits.device}; use 'torch'"
         )
     for tensor in (logits, *others):
         if tensor is not None and tensor.dtype == torch.float64:
             return "torch"
+    return _for_device(name, logits)
+
+
+def _for_device(name: str, logits: Tensor) -> str:
     if name.startswith("triton"):
         _check_triton_serves(logits)
         return "triton"
     if name != "auto":
         return name
-    if logits.device.type == "cuda":  # ROCm too
+    if logits.is_cuda:  # ROCm too
         return _default_for_gpus()
-    return "numba" if on_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
+    return "numba" if logits.is_cpu and logits.numel() >= _NUMBA_MIN_ELEMENTS else "torch"
 
 
 def resolve_for_sums(name: str, out: RowStats, logits: Tensor, *others: Tensor | None) -> str:
@@ -123,11 +126,16 @@ def load_for_tokens(name: str, like: Tensor) -> TokenBackend:
     """Plain torch serves even where that backend cannot, since `nll_loss` needs no other kernel."""
     if name.startswith("triton") or not like.is_cpu:
         with contextlib.suppress(ValueError):
-            if resolve(name, like.new_empty(0, dtype=torch.bool)) == "triton":
-                from shardloss.kernels import triton_backend
-
-                return triton_backend
+            if _for_device(name, like) == "triton":
+                return _load_triton()
     return torch_tokens
+
+
+@functools.cache
+def _load_triton() -> TokenBackend:
+    from shardloss.kernels import triton_backend
+
+    return triton_backend
 
 
 @functools.cache  # so it warns once

@@ -36,7 +36,7 @@ class SavedLogits(NamedTuple):
         """The only tensors with their memory, which autograd would hold to the end of backward."""
         own = map_tensors(self, Tensor.detach)
         for tensor in tensors_in(self):
-            tensor.set_()
+            tensor.data = tensor.new_empty(0)
         return own
 
 

@@ -73,7 +73,7 @@ class Exchange:
             faults.record, classes.start, classes.columns, classes.size, faults.take_consistency()
         )
         spare = self._spare(values, first, room)
-        message = ops.write_message(self._backend, values, spare, header)
+        message = ops.write_message(self._backend, tuple(values), spare, header)
         rows = collectives.all_gather(message, classes.axes)
         if has_news:
             faults.hear(ops.read_headers(self._backend, rows, faults.record))
