@@ -153,11 +153,11 @@ def if_positive(_: object, test: types.Type, then: types.Type, otherwise: types.
 
 
 @intrinsic
-def first_equal(_: object, x: types.Type, value: types.Type) -> _Intrinsic:
-    """The lowest lane that holds `value`, or `LANES`."""
+def first_at_least(_: object, x: types.Type, value: types.Type) -> _Intrinsic:
+    """The lowest lane that holds `value` or more, or `LANES`."""
 
     def emit(builder: ir.IRBuilder, x: ir.Value, value: ir.Value) -> ir.Value:
-        bits = builder.bitcast(builder.fcmp_ordered("==", x, value), ir.IntType(LANES))
+        bits = builder.bitcast(builder.fcmp_ordered(">=", x, value), ir.IntType(LANES))
         return builder.zext(builder.cttz(bits, cgutils.false_bit), _I64)
 
     return types.int64(x, value), _lowering(emit)

@@ -12,7 +12,7 @@ from shardloss.kernels.numba_backend.lanes import (
     FLOAT32,
     LANES,
     first,
-    first_equal,
+    first_at_least,
     fma,
     keep_first,
     larger,
@@ -71,7 +71,7 @@ def _find_peak(row: Row, width: int) -> tuple[Number, int]:
         if largest(best) > peak:
             peak, best_segment = largest(best), segment
     for column in range(best_segment, min(best_segment + SEGMENT, width), LANES):
-        top = column + first_equal(load(row, column, width - column), peak)
+        top = column + first_at_least(load(row, column, width - column), peak)
         if top < min(column + LANES, width):
             return peak, top
     return np.float32(np.nan if width else -np.inf), 0
