@@ -198,6 +198,40 @@ def train_on(batches, accelerator, model, optimizer, between=lambda: None):
             between()
 
 
+def loop_with(loss_of, accelerator, model, optimizer, loader):
+    for batch, mean in with_global_mean(loader, model):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss_of(model(batch["input_ids"]).mT, batch["labels"], mean))
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_a_step_whose_losses_leave_the_mean_out_raises(ranks):
+    def run():
+        model, data, _, steps = epochs(64, 32)
+        with (
+            prepared(model, data, steps[:1]) as names,
+            pytest.raises(RuntimeError, match="no loss got that step's mean"),
+        ):
+            loop_with(lambda z, y, mean: F.cross_entropy(z, y), **names)
+
+    ranks.run(run)
+
+
+def test_a_compiled_loss_uses_the_mean_and_skipped_batches_need_not():
+    def loss_of(z, y, mean):
+        return sl.cross_entropy(z, y, normalizer=mean)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
+    model, data, check, steps = epochs(8, 8)
+    with prepared(model, data, steps) as names:
+        assert len(list(with_global_mean(names["loader"], names["model"]))) == 4
+        for _ in range(2):
+            loop_with(compiled, **names)
+    check()
+
+
 def test_a_run_that_resumes_in_mid_epoch(ranks):
     def run():
         model, data, check, steps = epochs(35, 32)

@@ -35,7 +35,7 @@ def with_global_mean(
 
     It reads each step's batches ahead to count them, and `accumulate()` ends the step with the last
     of them, also in a short last window. Rows that accelerate repeats to fill the last batch get
-    ignored targets, or a weight of zero.
+    ignored targets, or a weight of zero. A step in which no loss got the mean raises.
 
     Args:
         model: As `accelerator.prepare` returned it.
@@ -79,6 +79,7 @@ def with_global_mean(
         for left, batch in enumerate(window, 1 - len(window)):
             loader.end_of_dataloader = ended and not left
             yield batch, mean
+        mean._check_used()
 
 
 def _read_window(batches: Iterator[Any], loader: Any, size: int) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss import _private
 from shardloss._checks import as_integer, check_floats
 from shardloss.means import graph, ledger
 from shardloss.means.accumulation import Window, window_for
@@ -127,6 +128,15 @@ class GlobalMean(StepMean):
         if self._window is not None:
             self._window.close()
         return torch.where(self._total == 0, 0, row[ledger.TOTAL] / self._total).to(self._dtype)
+
+    def _check_used(self) -> None:
+        """For a caller who knows that the step is over. Until then it may have been made ahead."""
+        if self._watch.stepped and not self._watch.passes:  # a compiled loss shows no pass
+            _private.tensors.assert_on_device(
+                self._sums.any() | (self._own == 0),
+                "shardloss: the optimizer took a step, but no loss got that step's mean; pass it "
+                "to the loss as normalizer=, which a transformers model takes only after fuse_loss",
+            )
 
     def _factor(self) -> Tensor:
         return torch.where(self._total == 0, 0, self._divisor / self._total)

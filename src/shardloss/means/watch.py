@@ -46,6 +46,7 @@ class Watch:
         """
         self.over = False
         self.passes = 0  # of backward
+        self.stepped = False  # whether an optimizer has, with or without this mean's gradients
         self.shared = False  # whether another mean's unscaled gradients lie in the same parameters
         self._mean, self._at_step = weakref.ref(mean), at_step
         self._settled, self._scales = settled, scales
@@ -178,4 +179,5 @@ def _at_step(
     parameters = [x for group in stepping.param_groups for x in group["params"]]
     for watch in list(_watches):
         if watch._matters() and not watch._given_up and watch._holds(parameters):
+            watch.stepped = True
             watch._at_step(watch)
