@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -43,10 +44,10 @@ def output_of(command, folder):
     return output
 
 
-def test_the_readme_runs_in_one_plain_process(tmp_path):
+def test_the_readme_prints_the_numbers_that_it_shows(tmp_path):
     (example,) = blocks("README")
     (tmp_path / "example.py").write_text(example)
-    assert "50257" in output_of("python example.py", tmp_path)
+    assert [output_of("python example.py", tmp_path)] == blocks("README", "text")
 
 
 @pytest.mark.parametrize("step", range(len(blocks(QUICKSTART))))
@@ -61,13 +62,20 @@ def test_the_quickstart_prints_the_loss_that_it_promises(tmp_path, step):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != QUICKSTART and blocks(page)])
-def test_examples_run_in_order_after_the_setup(ranks, page):
-    setup = blocks("docs/sharding")[0]
-    examples = [block for block in blocks(page) if block != setup]
+def test_a_pages_examples_run_in_order_with_no_other_setup(ranks, page):
+    examples = blocks(page)
     if not importlib.util.find_spec("torchtitan"):  # it needs Python 3.11
         examples = [block for block in examples if "torchtitan" not in block]
-    script = "\n".join([setup, *examples])
-    ranks.run(lambda: exec(script, {}))
+    script = "\n".join(examples)
+
+    def run():
+        with mock.patch("torch.distributed.init_process_group"):  # these ranks have their group
+            exec(script, {})
+
+    if script.startswith("# torchrun --nproc-per-node 4 "):
+        ranks.run(run)
+    else:
+        exec(script, {})
 
 
 def test_links_lead_somewhere():
