@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import shardloss as sl
 from tests.support.launching import a_trainer
@@ -125,6 +125,54 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_callback_reads_what_a_mean_divides_by(name):
     fit(LOSSES[name])
+
+
+def fit_on_rows(rows, seen=None, loader_options=None, **options):
+    """One step through Lightning's own sampler, which must move as one on the first `seen` does."""
+    model, tokens, labels = make(Run("lightning", "callback", ranks=1, batches=rows))
+    tokens, labels = tokens[:, 0], labels[:, 0].index_fill(1, torch.tensor([0]), 1)
+    before, exact = copy.deepcopy(model).double(), copy.deepcopy(model).double()
+    (loss := stock(exact, tokens[:seen], labels[:seen])).backward()
+    torch.optim.SGD(exact.parameters(), lr=1).step()
+
+    def loss_of(model, x, more):
+        assert len(more["name"]) == len(x)
+        return stock(model, x, more["y"])
+
+    data = [(x, {"y": y, "name": "a"}) for x, y in zip(tokens, labels, strict=True)]
+    if seen is not None:  # Lightning's own would shuffle
+        loader_options = {"sampler": DistributedSampler(data, shuffle=False), **loader_options}
+    trainer = a_trainer(
+        accumulate_grad_batches=3, callbacks=[ExactMean()], use_distributed_sampler=True, **options
+    )
+    trainer.fit(Module(model, loss_of), DataLoader(data, 2, **loader_options or {}))
+    assert_trained(before, exact, dict(model.named_parameters()))
+    assert_near(trainer.callback_metrics["step_loss"], loss, 1e-5)
+    assert "batch_to_device" not in vars(trainer.strategy)
+
+
+@pytest.mark.parametrize("rows", [3, 9, 14])
+def test_examples_that_the_sampler_repeats_count_once(ranks, rows):
+    ranks.run(fit_on_rows, rows)
+
+
+def test_no_example_is_cut_if_the_repeats_are_never_reached(ranks):
+    def run():
+        fit_on_rows(9, 8, {"drop_last": True})
+        fit_on_rows(14, 8, {}, limit_train_batches=1)
+
+    ranks.run(run)
+
+
+def test_repeats_that_cannot_be_cut_raise(ranks):
+    def packed(examples):
+        return torch.cat([x for x, _ in examples])[None], {}
+
+    def run():
+        with pytest.raises(ValueError, match=r"DistributedSampler\(dataset, drop_last=True\)"):
+            fit_on_rows(14, loader_options={"collate_fn": packed})
+
+    ranks.run(run)
 
 
 def test_a_last_batch_that_is_skipped():

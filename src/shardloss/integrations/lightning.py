@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from shardloss import _frames
+from shardloss._records import present
+from shardloss.integrations.lightning_repeats import WithoutRepeats
 from shardloss.means import observed
 from shardloss.means.data_parallel import modules_of, read_data_ranks
 from shardloss.means.gradients import check_reachable
@@ -32,7 +34,7 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
 
     `training_step` returns its batch's own mean, with any further terms. All of that is weighed by
     what the mean divides by, which is read from the loss: the count of its first cross entropy, or
-    else of its first mean.
+    else of its first mean. An example that a `DistributedSampler` repeats is taken out again.
 
     Args:
         log_as: The name under which to log the step's loss, or None.
@@ -48,6 +50,7 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         self._log_as, self._count = log_as, count
         self._weighing: Any = None
         self._batch: Any = None
+        self._repeats: WithoutRepeats | None = None
         self._ends_step = False
         self._summed = 1.0  # the loss's factor, if the wrapper does not average over its ranks
 
@@ -62,6 +65,7 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
             check_reachable(modules)
         ranks = read_data_ranks(modules, None, None, None, False)
         self._weighing, self._summed = Weighing(), ranks.divisor / size_of(ranks.axes)
+        self._repeats = vars(trainer.strategy)["batch_to_device"] = WithoutRepeats(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: Any, index: int
@@ -75,7 +79,8 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
         self._ends_step, mean = loop[1], loss.detach().double() * parts
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             mean = mean / scaler.scale(torch.ones_like(mean))
-        weight = self._weighing.weigh(mean, self._scored(loss), parts, self._ends_step)
+        count = self._scored(loss) * (not present(self._repeats).is_filler)
+        weight = self._weighing.weigh(mean, count, parts, self._ends_step)
         weight = weight * (parts * self._summed)
         if trainer.strategy.handles_gradient_accumulation:  # DeepSpeed divides once more
             weight = weight * parts
@@ -94,10 +99,14 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
     def on_train_batch_end(self, *_: Any) -> None:
         self._batch, observed.observing.on = None, False
 
-    on_exception = on_train_batch_end
+    def on_exception(self, trainer: Trainer, module: LightningModule, _: BaseException) -> None:
+        self.on_train_batch_end()
+        self.on_train_end(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._weighing = None
+        if self._repeats is not None:
+            del trainer.strategy.batch_to_device
+        self._weighing = self._repeats = None
 
     def _scored(self, loss: Tensor) -> Tensor | float:
         if self._count is not None:
