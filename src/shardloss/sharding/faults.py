@@ -39,7 +39,8 @@ _MESSAGES = {
     "count": "this loss's tokens count for {seen}, which matches no micro-batch of its GlobalMean; "
     "give both the same targets, shifted alike, and the same weight and token_weight",
     "step_count": "the losses counted {seen} in all, but the GlobalMean {expected}; give both the "
-    "same targets, weight and token_weight, and let value() and the optimizer follow the last loss",
+    "same targets, weight and token_weight, and let value() and the optimizer follow the last "
+    "loss. A transformers model takes normalizer= only after fuse_loss",
     "none_counted": "this loss's tokens count for {seen}, but its GlobalMean counted none on this "
     "rank; give it the step's targets as a list, since a generator serves only once",
     "left_over": "the step's mean spans {seen} of the {expected} ranks, and the others hold other "
