@@ -368,8 +368,10 @@ def test_it_equals_the_stock_model_and_steps_aside_without_labels(ranks, frozen)
                 gradients = torch.autograd.grad((losses * batch["loss_mask"]).sum(), leaves)
                 results.append((losses, gradients, model(**batch | {"labels": None})))
             torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-            with pytest.warns(UserWarning, match="gathers its logits"):
-                model(**batch, runtime_gather_output=True)
+            # Megatron's own loss would take each rank's gathered logits for a shard.
+            torch.testing.assert_close(model(**batch, runtime_gather_output=True), losses)
+            model.output_layer.gather_output = True
+            torch.testing.assert_close(model(**batch), losses)
 
     ranks.run(run)
 

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import inspect
 import sys
-import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -113,16 +112,6 @@ class FusedForward:
             or not isinstance(labels, Tensor)
             or given.get("output_processor")
         ):
-            return self._stock(*args, **kwargs)
-        gathers = given.get("runtime_gather_output")
-        if step_targets is None and (
-            model.output_layer.gather_output if gathers is None else gathers
-        ):
-            warnings.warn(
-                "shardloss does not fuse a model that gathers its logits; build it with "
-                "parallel_output=True, and leave out runtime_gather_output",
-                stacklevel=2,
-            )
             return self._stock(*args, **kwargs)
         _check_fusable(model)  # adapters and hooks may have come since
         if not self._tried:
