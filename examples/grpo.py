@@ -99,8 +99,8 @@ def main():
         say(f"step {step}: {', '.join(both)}")
     sets = [call.kwargs["support"] for call in token_stats.call_args_list]
     if len(sets) != STEPS or any(x is None for x in sets):
-        raise SystemExit("TRL did not pass the kept sets to shardloss.")
-    say(f"shardloss scored each token over its kept set of {sets[0].shape[-1]} classes.")
+        raise SystemExit("TRL did not pass the support to shardloss.")
+    say(f"shardloss scored each token over its support of {sets[0].shape[-1]} classes.")
     error = common.relative_error(gradients, stock_gradients)
     apart = max((a - b).abs().max() for a, b in zip(ours, stock, strict=True))
     say(f"Against the stock trainer: gradient error {error:.1e}; parameters within {apart:.1e}.")
