@@ -256,7 +256,7 @@ def test_a_loss_that_disagrees_raises_and_is_not_recorded(counted, scored, messa
     mean = sl.GlobalMean(TARGET, **counted)
     with pytest.raises(ValueError, match=message):
         sl.cross_entropy(**{"input": torch.zeros(4, 4), "target": TARGET} | scored, normalizer=mean)
-    with pytest.raises(ValueError, match="the losses counted 0 in all"):
+    with pytest.raises(ValueError, match=r"the losses counted 0 in all.*fuse_loss.*shift"):
         mean.value()
 
 

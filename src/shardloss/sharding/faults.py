@@ -40,7 +40,8 @@ _MESSAGES = {
     "give both the same targets, shifted alike, and the same weight and token_weight",
     "step_count": "the losses counted {seen} in all, but the GlobalMean {expected}; give both the "
     "same targets, weight and token_weight, and let value() and the optimizer follow the last "
-    "loss. A transformers model takes normalizer= only after fuse_loss",
+    "loss. A transformers model takes normalizer= only after fuse_loss, and a causal one scores "
+    "shift_labels(labels), as with_global_mean counts with shift=True",
     "none_counted": "this loss's tokens count for {seen}, but its GlobalMean counted none on this "
     "rank; give it the step's targets as a list, since a generator serves only once",
     "left_over": "the step's mean spans {seen} of the {expected} ranks, and the others hold other "
