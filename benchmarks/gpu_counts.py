@@ -121,6 +121,7 @@ LOSSES = {
     "fused support of 64": lambda x, **how: sl.token_stats(
         x.layer, x.target, support=x.support, **how
     ).logprob.sum(),
+    "fused 64 targets": lambda x, **how: sl.token_stats(x.layer, x.support, **how).logprob.sum(),
     "fused KL": lambda x, **how: sl.distillation_loss(x.layer, x.teacher_layer, **how),
 }
 

@@ -7,7 +7,7 @@ import torch
 from shardloss.kernels.contract import NARROW
 
 DTYPE = torch.bfloat16
-SUPPORT = 64  # classes in a kept set, the k of top_k, and the targets of many_logprobs
+SUPPORT = 64  # classes in a support, the k of top_k, and the targets of many_logprobs
 # A toy case divides its sizes by these.
 TOY_TOKENS, TOY_FEATURES, TOY_CLASSES, TOY_SIDE = 2048, 128, 32, 64
 
@@ -15,7 +15,7 @@ TOY_TOKENS, TOY_FEATURES, TOY_CLASSES, TOY_SIDE = 2048, 128, 32, 64
 class Inputs(NamedTuple):
     student: tuple  # logits, or hidden states and a weight
     teacher: tuple  # likewise, or empty
-    per_token: tuple  # targets, and then a policy loss's advantages or the kept sets
+    per_token: tuple  # targets, and then a policy loss's advantages or the supports
 
     @property
     def leaves(self):
@@ -77,7 +77,7 @@ class Case(NamedTuple):
         target = torch.randint(self.classes, (self.tokens, *each), device=device)
         if self.loss in ("cross_entropy", "logprob", "many_logprobs"):
             return Inputs(student, (), (target,))
-        if self.loss.startswith("kept_set"):
+        if self.loss.startswith("support"):
             support = torch.randint(self.classes, (self.tokens, SUPPORT), device=device)
             return Inputs(student, (), (support[:, 0].clone(), support))
         return Inputs(student, (), (target, torch.randn(self.tokens, device=device)))
@@ -119,8 +119,8 @@ CASES = [
     STORED_KL,
     Case("token_loss", 8192, 4096, 128256),
     Case("forward_kl", 8192, 4096, 128256),
-    Case("kept_set", 8192, 4096, 128256),
-    Case("kept_set_logging_entropy", 8192, 4096, 128256),
+    Case("support", 8192, 4096, 128256),
+    Case("support_logging_entropy", 8192, 4096, 128256),
     Case("logprob", 8192, 4096, 128256, frozen_head=True),
     Case("logprob", 8192, 4096, 128256),
     Case("top_k", 8192, 4096, 128256, goal=1.25),

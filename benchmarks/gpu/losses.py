@@ -8,7 +8,7 @@ from benchmarks.gpu.cases import SUPPORT
 from benchmarks.gpu.shard import vocab_of
 
 # The mean of the log-probabilities, as a trainer gets them: all but the first log the entropy too.
-LOGPROBS = ("kept_set", "kept_set_logging_entropy", "logprob")
+LOGPROBS = ("support", "support_logging_entropy", "logprob")
 
 
 def ours(case, inputs, backend="triton", **layer_options):
@@ -29,7 +29,7 @@ def ours(case, inputs, backend="triton", **layer_options):
             return sl.token_stats(logits, *inputs.per_token, **options).logprob.mean()
         if case.loss in LOGPROBS:
             target, support = (*inputs.per_token, None)[:2]
-            options |= {"support": support, "entropy": case.loss != "kept_set"}
+            options |= {"support": support, "entropy": case.loss != "support"}
             return sl.token_stats(logits, target, **options).logprob.mean()
         target, advantage = inputs.per_token
         if case.loss == "token_loss":

@@ -217,7 +217,7 @@ IN_FLOAT32 = {
 LOSSES = {
     "cross entropy": lambda z: F.cross_entropy(z, TARGET),
     "capped": lambda z: sl.cross_entropy(z, TARGET, softcap=2000.0, temperature=2.0),
-    "kept set": lambda z: sl.token_stats(z, TARGET, support=TARGET[:2].expand(6, 2)).logprob.sum(),
+    "support": lambda z: sl.token_stats(z, TARGET, support=TARGET[:2].expand(6, 2)).logprob.sum(),
     "entropy": lambda z: sl.token_stats(z, entropy=True).entropy.sum(),
     "distillation": lambda z: sl.distillation_loss(z, MASK.expand(6, 7).to(z.dtype)),
 }

@@ -79,7 +79,7 @@ FUSED = {
     "cross_entropy": lambda x, y: sl.cross_entropy(x, y, class_dim=-1, z_loss=0.1, softcap=2.0),
     "token_stats": lambda x, y: sl.token_stats(x.tanh(), y, entropy=True).entropy.sum(),
     "token_loss": lambda x, y: sl.token_loss(x * 2, y, lambda s: s.logprob.exp()),
-    "kept set": lambda x, y: sl.token_stats(x, y, support=y.flip(0).abs()[..., None] % 9)[0].sum(),
+    "support": lambda x, y: sl.token_stats(x, y, support=y.flip(0).abs()[..., None] % 9)[0].sum(),
     "self-distillation": lambda x, y: sl.distillation_loss(x.tanh(), teacher=(x * 3).tanh() * 2),
 }
 

@@ -52,7 +52,7 @@ def stats_sum(batch):
     return policy(stats, batch.temperature).sum()
 
 
-def kept_set(batch):
+def support(batch):
     support = sl.top_k(fused(batch), 5).indices
     stats = sl.token_stats(fused(batch), batch.target, support=support, log_sum_squares=True)
     return (stats.logprob * stats.log_sum_squares).sum()
@@ -81,7 +81,7 @@ LOSSES = {
     "fused token_loss": lambda b: sl.token_loss(
         fused(b), b.target, policy, b.temperature, entropy=True
     ),
-    "fused kept set": kept_set,
+    "fused support": support,
     "fused kl": lambda b: sl.distillation_loss(
         fused(b), sl.LinearLogits(b.hidden.detach(), b.teacher_weight), token_weight=b.mask
     ),

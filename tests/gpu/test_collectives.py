@@ -40,7 +40,7 @@ def fused(grid):
     check_loss("linear_cross_entropy", call, ClassShards(grid))
 
 
-def kept_set(grid):
+def support(grid):
     def ours(input, linear_weight, target, vocab, **_):
         layer = sl.LinearLogits(input, linear_weight)
         support = torch.arange(7, device=target.device).expand(4, 7)
@@ -91,7 +91,7 @@ def sequences(grid):
 USES = {
     stored: {"all_gather"},
     fused: {"all_gather", "all_reduce"},
-    kept_set: {"all_gather", "all_reduce"},
+    support: {"all_gather", "all_reduce"},
     spatial: {"all_gather", "all_reduce"},
     token_shards: {"all_reduce"},
     compat: {"all_reduce"},

@@ -28,7 +28,7 @@ FLOATS = {
     "beta": lambda z, x: distil(z, divergence="jsd", beta=x),
     "teacher_softcap": lambda z, x: distil(z, teacher_softcap=x),
     "a TopK's temperature": lambda z, x: distil(z, TOP, temperature=x),
-    "a kept set's softcap": lambda z, x: sl.token_stats(
+    "a support's softcap": lambda z, x: sl.token_stats(
         z, TARGET, support=TOP.indices, softcap=x
     ).logprob.sum(),
 }
@@ -128,6 +128,7 @@ def test_a_compiled_loss_checks_a_later_value():
         loss(TEACHER, value)
     with pytest.raises(ValueError, match="softcap must be positive"):
         loss(TEACHER, -1.0)
+    torch.compiler.reset()  # Dynamo has given up on the frames that raised, for the whole process
 
 
 @pytest.mark.parametrize("name", ["temperature", "softcap", "teacher_softcap", "normalizer"])

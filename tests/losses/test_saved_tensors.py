@@ -57,7 +57,7 @@ LOSSES = {
     "frozen head": lambda hidden, weight, bias, target: (
         sl.token_stats(L(hidden, weight, bias), target, entropy=True).entropy
     ),
-    "kept set": lambda hidden, weight, bias, target, support: (
+    "support": lambda hidden, weight, bias, target, support: (
         sl.token_stats(L(hidden, weight, bias), target, support=support).logprob
     ),
     "token_loss": lambda logits, target, extra: sl.token_loss(

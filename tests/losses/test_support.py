@@ -1,4 +1,4 @@
-"""A softmax over each token's kept set."""
+"""A softmax over each token's support."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ def exact(logits, target, support, entropy=False, vocab=None, **transform):
     return [(picked - logsumexp).where(target >= 0, 0), logsumexp, *whole]
 
 
-def kept_sets(shape, count, fused, dtype=torch.float32, features=5):
+def supports(shape, count, fused, dtype=torch.float32, features=5):
     """With repeats, padding anywhere, ignored targets, and a token that has padding alone."""
     call, (*tokens, classes) = head(shape, fused, dtype, features), shape
     target, support = torch.randint(classes, tokens), torch.randint(classes, (*tokens, count))
@@ -52,7 +52,7 @@ def kept_sets(shape, count, fused, dtype=torch.float32, features=5):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @STORED_AND_FUSED
 def test_every_backend(device, fused, dtype, transform):
-    call = kept_sets((2, 2, 19), 11, fused, dtype, features=21)
+    call = supports((2, 2, 19), 11, fused, dtype, features=21)
     if transform:
         call |= {"softcap": 9.0, "temperature": torch.rand(2, 2) + 0.5}
     check_head(ours, exact, call)
@@ -60,7 +60,7 @@ def test_every_backend(device, fused, dtype, transform):
 
 @STORED_AND_FUSED
 def test_entropy_and_argmax_stay_those_of_all_classes(device, fused):
-    check_head(ours, exact, kept_sets((3, 19), 4, fused) | {"entropy": True, "softcap": 5.0})
+    check_head(ours, exact, supports((3, 19), 4, fused) | {"entropy": True, "softcap": 5.0})
 
 
 @settings(max_examples=60)
@@ -75,7 +75,7 @@ def test_entropy_and_argmax_stay_those_of_all_classes(device, fused):
 )
 def test_any_combination(tokens, classes, count, fused, dtype, options, seed):
     torch.manual_seed(seed)
-    call = kept_sets((*tokens, classes), count, fused, dtype)
+    call = supports((*tokens, classes), count, fused, dtype)
     values = {"entropy": True, "softcap": 4.0}
     call |= {name: value for name, value in values.items() if name in options}
     if "temperature" in options:
@@ -94,7 +94,7 @@ def test_on_shards(ranks, fused, shape):
     def run():
         for layout in LAYOUTS:
             for options in ({}, {"entropy": True, "softcap": 4.0, "temperature": 0.7}):
-                check_head(ours, exact, kept_sets(shape, 6, fused) | options, layout)
+                check_head(ours, exact, supports(shape, 6, fused) | options, layout)
 
     ranks.run(run)
 
@@ -116,7 +116,7 @@ def test_token_loss(ranks, fused, entropy):
         return policy(stats, advantage)[target >= 0].mean()
 
     def run():
-        call = kept_sets((3, 5, 37), 6, fused) | {"advantage": torch.randn(3, 5)}
+        call = supports((3, 5, 37), 6, fused) | {"advantage": torch.randn(3, 5)}
         for layout in (None, "plain shards", "batch x classes"):
             check_head(loss, exact_loss, call, layout)
 
@@ -162,7 +162,7 @@ def test_with_no_target_the_set_is_the_support():
 
 
 def test_autocast_rounds_the_operands(device):
-    call = place(kept_sets((3, 19), 4, True, features=40))
+    call = place(supports((3, 19), 4, True, features=40))
     names = ("input", "linear_weight", "linear_bias")
     rounded = call | {name: call[name].detach().bfloat16().requires_grad_() for name in names}
     results = []
@@ -177,7 +177,7 @@ def test_autocast_rounds_the_operands(device):
 
 @pytest.mark.parametrize(("entropy", "matmuls"), [("none", 0), ("logged", 1), ("trained", 4)])
 def test_dense_matmuls(entropy, matmuls):
-    call = kept_sets((8, 300), 6, True)
+    call = supports((8, 300), 6, True)
     with Traffic() as traffic:
         logprob, _, *whole = ours(described(call), **call, entropy=entropy != "none")
         (logprob + whole[0] if entropy == "trained" else logprob).sum().backward()
@@ -186,7 +186,7 @@ def test_dense_matmuls(entropy, matmuls):
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_the_kept_rows_are_never_held_together(backend):
-    call = kept_sets((512, 100), 64, True, features=128)
+    call = supports((512, 100), 64, True, features=128)
     with sl.use_backend(backend), Largest() as largest:
         ours(described(call), **call)[0].sum().backward()
     assert 0 < largest.elements <= 512 * 128
@@ -194,7 +194,7 @@ def test_the_kept_rows_are_never_held_together(backend):
 
 def test_what_class_shards_send_does_not_grow_with_the_sets(ranks):
     def run():
-        call = place(kept_sets((6, 40), 30, True), ClassShards(mesh(4)))
+        call = place(supports((6, 40), 30, True), ClassShards(mesh(4)))
         with Traffic() as traffic:
             ours(described(call), **call)[0].sum().backward()
         assert traffic.sent == [("all_gather", HEADER_SIZE + 4 * 6), ("all_reduce", 6 * 5)]
@@ -215,7 +215,7 @@ BAD = {
 @STORED_AND_FUSED
 def test_bad_input_on_one_rank_raises_on_all(ranks, fused):
     def run():
-        good = place(kept_sets((6, 40), 2, fused), ClassShards(mesh(4)))
+        good = place(supports((6, 40), 2, fused), ClassShards(mesh(4)))
         logits = described(good)
         for message, change in BAD.items():
             guilty = dist.get_rank() == 2
@@ -230,14 +230,14 @@ def test_bad_input_on_one_rank_raises_on_all(ranks, fused):
 
 
 def test_hidden_states_from_inference_mode():
-    call = kept_sets((3, 19), 4, True)
+    call = supports((3, 19), 4, True)
     with torch.inference_mode():
         hidden = call["input"].clone()
     check_head(ours, exact, call | {"input": call["input"].detach()}, given={"input": hidden})
 
 
 def test_a_weight_freed_before_backward_raises():
-    call = kept_sets((3, 300), 4, True)
+    call = supports((3, 300), 4, True)
     weight = call["linear_weight"]
     logprob = ours(described(call), **call)[0]
     weight.untyped_storage().resize_(0)
@@ -250,7 +250,7 @@ def test_compiled(fused):
     torch.compiler.reset()
     graph = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (3, 7):
-        check_head(graph, exact, kept_sets((tokens, 19), 4, fused) | {"entropy": True})
+        check_head(graph, exact, supports((tokens, 19), 4, fused) | {"entropy": True})
 
 
 def test_logits_at_ids():

@@ -175,7 +175,7 @@ def cases(draw, family, where):
         _sharding(draw, where),
         draw(st.integers(0, 2**20)),
     )
-    if case.has("support"):  # a kept set goes with one target
+    if case.has("support"):  # a support goes with one target
         case = case._replace(options=tuple(sorted(options - {"picks"})))
     # Hypothesis makes many cases from one by changing a single draw. Give each its own numbers.
     return case._replace(seed=zlib.crc32(repr(case).encode()))

@@ -38,6 +38,8 @@ def with_legacy_batch(tensor: Tensor) -> Tensor:
 @runs_while_tracing
 def transforms() -> tuple[str, ...]:
     """Those of `torch.func` that are running this code: grad, jvp, vmap or functionalize."""
+    if not torch._C._are_functorch_transforms_active():  # Dynamo may also compile this by itself
+        return ()
     stack = torch._C._functorch.get_interpreter_stack()
     return tuple(level.key().name.lower() for level in stack) if stack else ()
 
