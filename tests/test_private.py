@@ -57,6 +57,8 @@ def test_no_other_module_uses_a_private_name():
                 ours.add(name)
             case ast.Attribute(_, name) | ast.alias(name) | ast.ImportFrom(str(name)):
                 used.update(name.split("."))
+            case ast.JoinedStr(parts):  # the end of a name, as in f"{name}_slope"
+                ours.update(x.value for x in parts[1:] if isinstance(x, ast.Constant))
             case ast.Constant(str(name)) if name.isidentifier() and "shardloss" not in name:
                 used.add(name)
     assert {name for name in used - ours if name[0] == "_" and name.strip("_") == name[1:]} == set()

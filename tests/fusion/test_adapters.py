@@ -66,7 +66,7 @@ class Three(nn.Module):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("strategy", "workspace_bytes"),
-    [(plan.SAVE_LOGITS, 10**6), (plan.GRAD_IN_FORWARD, 10_000), (plan.RECOMPUTE, 20_000)],
+    [(plan.SAVE_LOGITS, 10**6), (plan.GRAD_IN_FORWARD, 10_000), (plan.RECOMPUTE, 18_450)],
 )
 def test_each_schedule(device, dtype, strategy, workspace_bytes):
     model = Head(Three(), 24, 16, "none" if strategy == plan.RECOMPUTE else "sum").to(dtype)

@@ -179,7 +179,7 @@ def test_the_interpreter_catches_a_false_alignment_hint(device, monkeypatch):
 
 
 def on_gpu(dtype):
-    return types.SimpleNamespace(device=torch.device("cuda", 0), dtype=dtype)
+    return types.SimpleNamespace(is_cuda=True, is_cpu=False, dtype=dtype)
 
 
 @pytest.fixture

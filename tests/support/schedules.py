@@ -23,7 +23,7 @@ def scheduled(strategy, shape, options=(), *, shards=1, dtype=torch.bfloat16, **
     row = width * 4 + 8 * call["input"].shape[-1] if wide else width * 2.7
     row += width * 4 * call["target"].is_floating_point()
     sizes = {plan.SAVE_LOGITS: tokens * row, plan.GRAD_IN_FORWARD: tokens * row * 0.6}
-    blocks = min(tokens * 128 * (4 if wide else 6), tokens * width * 2.5)  # too little to save
+    blocks = min(tokens * 128 * (4 if wide else 6), tokens * width * 2.56)  # too little to save
     call["workspace_bytes"] = int(sizes.get(strategy, blocks))
     if strategy == plan.RECOMPUTE:
         call["reduction"] = "none"
