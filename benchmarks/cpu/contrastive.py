@@ -50,7 +50,7 @@ def _ours(queries, keys, scale, symmetric):
 
 
 def _on_each_rank(report):
-    pairs = 64 if report.quick else 16384  # with twice as many, the peer would take 17 GiB
+    pairs = 64 if report.quick else 16384  # the peer's memory grows with the square
     leaves = _inputs(pairs)
     for symmetric, name in ((True, "symmetric"), (False, "one-way")):
         cases = {
