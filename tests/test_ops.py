@@ -38,18 +38,11 @@ def _body(source: Scaled | Repeated, wide: Wide, *, negate: bool) -> Found:
     return Found(None, source.values.repeat(source.times * len(source.names)), last)
 
 
-@pytest.fixture(scope="module")
-def op():
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        torch.library._scoped_library("shardloss", "FRAGMENT") as library,
-    ):
-        patch.setattr("shardloss._ops._library", library)
-        yield define("trial", _body, _body)
+op = define("trial", _body, _body)  # once: torch crashes if an op is removed and defined again
 
 
 @pytest.mark.parametrize("how", ["eager", "in a mode", "compiled"])
-def test_either_record_beside_a_wide_one(op, how):
+def test_either_record_beside_a_wide_one(how):
     def both(x):
         wide = Wide(*[x * i if i % 3 == 0 else None for i in range(100)])
         first = op(Scaled(x, 0.5, torch.float64), wide, negate=True)
@@ -62,24 +55,24 @@ def test_either_record_beside_a_wide_one(op, how):
         torch.testing.assert_close(run(x), expected)
 
 
-def test_a_tensor_without_memory_of_its_own_never_reaches_the_function(op):
+def test_a_tensor_without_memory_of_its_own_never_reaches_the_function():
     """A kernel would read its null pointer."""
     wide = Wide(*[None] * 99, TwoTensor(torch.ones(2), torch.zeros(2)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TwoTensor, "__torch_dispatch__", classmethod(lambda _, op, *__: _reached(op)))
+        patch.setattr(TwoTensor, "__torch_dispatch__", classmethod(_reached))
         with pytest.raises(LookupError, match=r"shardloss\.trial"):
             op(Scaled(torch.ones(2), 0.5, torch.float64), wide, negate=True)
 
 
-def _reached(op):
-    raise LookupError(str(op))
+def _reached(cls, function, *_):
+    raise LookupError(str(function))
 
 
-def test_it_records_no_graph(op):
+def test_it_records_no_graph():
     x = torch.ones(2, requires_grad=True)
     assert op(Scaled(x, 0.5, torch.float64), Wide(*[x] * 100), negate=True).last.grad_fn is None
 
 
-def test_another_kind_of_argument_is_named(op):
+def test_another_kind_of_argument_is_named():
     with torch.device("cpu"), pytest.raises(TypeError, match="an op cannot take a dict"):
         op({}, None, negate=True)
