@@ -114,7 +114,7 @@ def _precision(layer: Layer, logits: LinearLogits) -> torch.dtype:
     hidden, weight, *bias = dtypes
     if logits._converts_weight:
         return hidden
-    if weight not in (hidden, compute_dtype(hidden)) or bias not in ([], [weight]):
+    if weight not in (hidden, compute_dtype(hidden)) or (bias and bias[0] != weight):
         raise TypeError(
             "hidden, the linear weight and its bias must share a dtype, unless hidden is half "
             f"precision and the others float32, got {dtypes}; convert them, or use torch.autocast"
