@@ -115,7 +115,9 @@ class Layout:
     def reject(self, error: str | Exception) -> None:
         """Fail this call, but first let it make the collectives that other ranks wait in."""
         error = ValueError(error) if isinstance(error, str) else error
-        if torch.compiler.is_compiling() or not self.has_peers:
+        if torch.compiler.is_compiling():  # torch 2.11 cannot raise one from before a graph break
+            raise type(error)(*error.args)
+        if not self.has_peers:
             raise error
         self.faults.raise_later(error, self.device)
 
