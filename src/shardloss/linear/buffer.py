@@ -28,6 +28,9 @@ class GradBuffer:
         return found is None or (found.dtype == torch.float32 and found.is_contiguous())
 
     def close(self, total: Tensor) -> Tensor:
-        """Keeps `total`, and gives autograd a zero with no memory, so that the hooks still run."""
+        """What to give autograd, so that the hooks still run: `total`, or a zero with no memory."""
+        if self.name == "grad":  # autograd puts it back, and FSDP may take `grad` before that
+            self.parameter.grad = None
+            return total
         setattr(self.parameter, self.name, total)
         return torch.zeros_like(self.parameter, layout=torch.sparse_coo)
