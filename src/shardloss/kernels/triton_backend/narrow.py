@@ -73,7 +73,6 @@ def narrow_stats(
         probs += _offsets(place, probs_matrices, probs_stride)
     live = if_scored(scored, rows, exist.to(tl.int32)) > 0
     read, scale = tl.where(live, width, 0), tl.where(live, load_or(scales, rows, 1), 1.0)
-    soft = (class_weight, probs, confidence, uniform)
 
     here = tl.full([LANES, AREA // LANES], 0, tl.int32)
     state, rate = empty_state(here.to(tl.float32)), scale * LOG2_E
@@ -84,7 +83,14 @@ def narrow_stats(
         if uniform is None:
             state = absorb(state, x, None, columns, mask, softcap, rate, ENTROPY, SQUARES, ARGMAX)
         else:
-            r = load_soft_targets(_soft_at(soft, columns, probs_columns), here, mask, False)
+            # No helper moves these, since Triton 3.6 cannot return a None.
+            moved = (
+                None if class_weight is None else class_weight + columns,
+                None if probs is None else _at(probs, columns, probs_columns),
+                confidence,
+                uniform,
+            )
+            r = load_soft_targets(moved, here, mask, False)
             state = absorb(state, x, r, columns, mask, softcap, rate, ENTROPY, SQUARES, ARGMAX)
     out = (out_peak, out_rest, out_moment, out_soft_sum, out_soft_mass, out_squares, out_argmax)
     store_merged(out, rows, exist, state, scale, live, read, start)
@@ -138,7 +144,7 @@ def narrow_grad(
     out += _offsets(place, out_matrices, out_stride)
     if probs is not None:
         probs += _offsets(place, probs_matrices, probs_stride)
-    soft, slots = (class_weight, probs, confidence, uniform), rows * pick_count
+    slots = rows * pick_count
     numbers = load_numbers(peaks, log_sums, a, b, c, scales, rows)
     zero = tl.full([AREA // LANES], 0, tl.float32)
     total, size = zero, zero + dense_size(numbers)
@@ -153,7 +159,12 @@ def narrow_grad(
         column, held = _target(targets + slots + pick, start, read)
         own = tl.where(column == previous, own, 0.0) + tl.load(sparse + slots + pick)
         picked = capped(load(_at(logits, column, logits_columns), there, held, 0.0, False), softcap)
-        its = _soft_at(soft, column, probs_columns)
+        its = (
+            None if class_weight is None else class_weight + column,
+            None if probs is None else _at(probs, column, probs_columns),
+            confidence,
+            uniform,
+        )
         at_target = gradient_at(picked, there, held, numbers, total, own, its, False, ENTROPY)
         tl.store(notes + slots + pick, at_target, held)
         previous = column
@@ -164,7 +175,12 @@ def narrow_grad(
         columns = first + tl.arange(0, LANES)[:, None]
         mask = columns < read
         y = capped(load(_at(logits, columns, logits_columns), here, mask, 0.0, False), softcap)
-        theirs = _soft_at(soft, columns, probs_columns)
+        theirs = (
+            None if class_weight is None else class_weight + columns,
+            None if probs is None else _at(probs, columns, probs_columns),
+            confidence,
+            uniform,
+        )
         dx = gradient_at(y, here, mask, numbers, total, None, theirs, False, ENTROPY)
         store(_at(out, columns, out_columns), here, columns < written, masked(dx, mask, 0.0), False)
     tl.debug_barrier()  # and now they have written them
@@ -304,14 +320,3 @@ def _target(targets: tl.tensor, start: tl.tensor, read: tl.tensor) -> tuple[tl.t
     """One of each row's, as a column, and whether that is among those `read`."""
     column = tl.load(targets) - start
     return column, (column >= 0) & (column < read)
-
-
-@triton.jit
-def _soft_at(soft: tl.tuple, columns: tl.tensor, probs_columns: tl.tensor) -> tl.tuple:
-    """Moved to these columns, to be read at column 0."""
-    class_weight, probs, confidence, uniform = soft
-    if class_weight is not None:
-        class_weight += columns
-    if probs is not None:
-        probs = _at(probs, columns, probs_columns)
-    return class_weight, probs, confidence, uniform
