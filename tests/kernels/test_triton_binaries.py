@@ -108,11 +108,13 @@ def test_every_option_is_compiled_both_ways(built):
 
 
 def test_plain_kernels_on_sm_90(built):
-    plain = {b["kernel"]: b for b in built if (b["target"], b["case"]) == ("sm_90", "plain")}
-    for kernel in SUMMING | WRITING:
-        assert plain[kernel]["registers"] <= 48, "fewer than ten programs fit a multiprocessor"
-    for kernel in WRITING:  # the interpreter rounds by other code
-        assert re.search(r"cvt\.rn\.bf16", plain[kernel]["code"])
+    plain = [b for b in built if (b["target"], b["case"]) == ("sm_90", "plain")]
+    streaming = [binary for binary in plain if binary["kernel"] in SUMMING | WRITING]
+    assert {binary["kernel"] for binary in streaming} == SUMMING | WRITING
+    for binary in streaming:
+        assert binary["registers"] <= 48, "fewer than ten programs fit a multiprocessor"
+        if binary["kernel"] in WRITING:  # the interpreter rounds by other code
+            assert re.search(r"cvt\.rn\.bf16", binary["code"])
 
 
 def test_other_token_and_target_counts_compile_nothing_new():

@@ -256,11 +256,12 @@ def _read(
     columns = first + tl.arange(0, LANES)
     mask = None if count is None else lanes_from(first, count)[1]
     x = load(logits, columns, mask, 0.0, True)
-    if run_peaks is not None:
-        _note_runs(run_peaks, masked(x, mask, MINUS_INFINITY), first, count, lead_of(logits))
     _class_weight, _probs, _confidence, uniform = soft
     weights = None if uniform is None else load_soft_targets(soft, columns, mask, PROBS_ALIGNED)
-    return absorb(state, x, weights, columns, mask, softcap, rate, ENTROPY, SQUARES, ARGMAX)
+    state = absorb(state, x, weights, columns, mask, softcap, rate, ENTROPY, SQUARES, ARGMAX)
+    if run_peaks is not None:  # last, where it needs fewer registers
+        _note_runs(run_peaks, masked(x, mask, MINUS_INFINITY), first, count, lead_of(logits))
+    return state
 
 
 @triton.jit
