@@ -177,17 +177,18 @@ def test_a_small_mean_logit_keeps_its_precision(device):
 
 
 def test_logged_statistics_survive_whatever_rebuilds_the_record():
+    def in_a_graph(x):
+        stats = sl.token_stats(x, mean_logit=True)
+        # Before 2.12, Dynamo fails on the `_replace` of any NamedTuple.
+        return stats if torch.__version__ < "2.12" else stats._replace(argmax=None)
+
     logits = torch.randn(2, 3)
     stats = sl.token_stats(logits, mean_logit=True)
     torch.compiler.reset()
-    graph = torch.compile(
-        lambda x, **asked: sl.token_stats(x, **asked)._replace(argmax=None),
-        backend="aot_eager",
-        fullgraph=True,
-    )
+    graph = torch.compile(in_a_graph, backend="aot_eager", fullgraph=True)
     copies = pickle.loads(pickle.dumps(stats)), stats._replace(entropy=1)
     copies += (tree_map_only(torch.Tensor, torch.clone, stats),)
-    for other in (*copies, graph(logits, mean_logit=True)):
+    for other in (*copies, graph(logits)):
         assert type(other) is sl.TokenStats
         assert other.log_sum_squares is None
         torch.testing.assert_close(other.mean_logit, logits.mean(-1))
