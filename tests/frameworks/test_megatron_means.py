@@ -47,13 +47,13 @@ def new_mean(kind, step, **options):
     return kind([y for _, y in pairs(step)], **options)
 
 
-def run_with(step, mean, *count):
+def run_with(step, mean, *count, batches=None):
     def forward_step(data, model):
         x, y = next(data)
         options = {"class_dim": -1, "vocab": vocab(), "normalizer": mean}
         return model(**x), lambda z: (sl.cross_entropy(z, y, **options), *count, {})
 
-    step.run(forward_step, pairs(step))
+    step.run(forward_step, batches or pairs(step))
 
 
 def finish(step, mean):
@@ -132,6 +132,33 @@ def test_a_z_loss_with_padding_beside_a_global_mean_raises(ranks):
                     run_with(step, new_mean(sl.GlobalMean, step, model=parts))
                 step.run(ForwardStep(lambda data, model: next(data)))
                 step.check()
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("differ", ["ranks", "micro_batches"])
+def test_a_z_loss_of_uneven_sizes_beside_a_global_mean_raises_on_every_stage(ranks, differ):
+    def run():
+        with Step(**MOE).on_ranks(pp=2) as parts:
+            rank = parallel_state.get_data_parallel_rank()
+            lengths = [4 + rank] * 2 if differ == "ranks" else [4, 4] if rank else [3, 5]
+            last = parallel_state.is_pipeline_last_stage()
+            cause = r"z-loss.*equally many.*ForwardStep" if last else "another rank"
+            with pytest.raises(ValueError, match=cause):
+                sl.GlobalMean([torch.zeros(1, n).long() for n in lengths], model=parts)
+
+    ranks.run(run)
+
+
+def test_a_router_sees_uneven_micro_batches_that_were_counted_as_one_tensor(ranks):
+    def run():
+        step = Step(**MOE)
+        with step.on_ranks() as parts:
+            first, (x, y) = pairs(step)
+            short = {name: each if each is None else each[:, :4] for name, each in x.items()}
+            mean = sl.GlobalMean(torch.cat([first[1], y[:, :4]], 1), model=parts)
+            with pytest.raises(ValueError, match=r"z-loss.*equally many.*ForwardStep"):
+                run_with(step, mean, batches=[first, (short, y[:, :4])])
 
     ranks.run(run)
 

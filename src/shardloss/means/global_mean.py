@@ -11,7 +11,7 @@ from torch import Tensor
 from shardloss import _private
 from shardloss._checks import as_integer, check_floats
 from shardloss._records import map_tensors
-from shardloss.means import graph, ledger
+from shardloss.means import graph, ledger, megatron
 from shardloss.means.accumulation import Window, window_for
 from shardloss.means.counting import count_micro_batches
 from shardloss.means.data_parallel import Group, Model, modules_of
@@ -102,7 +102,10 @@ class GlobalMean(StepMean):
         self._check_apart("targets", batches.axes, ())
         own = counts.sum().view(1)
         checksum = own if batches.checksum is None else batches.checksum
-        if not self._is_last_stage:
+        modules = modules_of(model, schedule)
+        if self._is_last_stage:
+            megatron.check_even_sizes(modules, sizes, self._axes, device, faults)
+        else:
             own, checksum = torch.zeros_like(own), torch.zeros_like(checksum)
         self._total = faults.settle(self._totals(own, faults, checksum, slice(1))[0])
         self._own = own[0].to(device, non_blocking=from_host)
@@ -111,7 +114,7 @@ class GlobalMean(StepMean):
         self._largest_counts = torch.stack(largest).to(device, non_blocking=from_host)
         self._start_watching(model)
         if not isinstance(token_weight if targets is None else targets, Tensor):
-            self._window = window_for(modules_of(model, schedule), len(sizes))
+            self._window = window_for(modules, len(sizes))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_own": state["_batches"].counts.sum().to(state["_total"]), **state})

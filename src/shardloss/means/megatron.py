@@ -1,6 +1,5 @@
 """What Megatron-Core's schedules and models do to a loss. Nothing of it is imported to find out."""
 
-import functools
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from shardloss import _frames, _private
+from shardloss.sharding import collectives
+from shardloss.sharding.faults import Faults
 
 if TYPE_CHECKING:
     from megatron.core.distributed import FullyShardedDataParallel
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 USE_FORWARD_STEP = "use shardloss.integrations.megatron.ForwardStep, which makes each term exact"
 MULTI_TOKEN, Z_LOSS, BALANCE = "multi-token losses", "a router z-loss", "a balance loss"
 INDEXER = "a sparse attention indexer's loss"
+_UNEVEN = (
+    f"the model has {Z_LOSS}, which Megatron averages as if every micro-batch and data rank had "
+    f"equally many tokens, but they differ; {USE_FORWARD_STEP}"
+)
 
 _backward_of_a_mean: int | None = None  # the id of the latest
 
@@ -62,7 +67,7 @@ def _attached_under(config: "TransformerConfig") -> list[str]:
 
 def check_attached_losses(modules: Sequence[nn.Module], scales_gradients: bool) -> None:
     """Raises if a step's mean would leave one of them at a wrong scale."""
-    trained = [module for module in modules if module.training and torch.is_grad_enabled()]
+    trained = _trained(modules)
     for config in (config for module in trained for config in _configs(module)):
         # By default the others are the mean of the micro-batches' own, as Megatron defines them.
         strict = scales_gradients or config.calculate_per_token_loss
@@ -75,19 +80,46 @@ def check_attached_losses(modules: Sequence[nn.Module], scales_gradients: bool) 
     routers = [x for module in trained if kind for x in module.modules() if isinstance(x, kind)]
     for router in routers:
         if router.config.moe_z_loss_coeff:  # no hook, since Megatron's CUDA graphs refuse those
-            vars(router)["apply_z_loss"] = functools.partial(_z_loss_without_padding, router)
+            vars(router)["apply_z_loss"] = _EvenZLoss(router)
 
 
-def _z_loss_without_padding(
-    router: "TopKRouter", logits: Tensor, padding_mask: Tensor | None = None
-) -> object:
-    """Megatron averages the micro-batches' z-losses, as if each had equally many tokens."""
-    if padding_mask is not None and router.training and torch.is_grad_enabled():
-        raise ValueError(
-            f"the model has {Z_LOSS} and a padding_mask, which a GlobalMean does not count; "
-            f"{USE_FORWARD_STEP}"
-        )
-    return type(router).apply_z_loss(router, logits)
+def check_even_sizes(
+    modules: Sequence[nn.Module],
+    sizes: list[int],
+    axes: collectives.Axes,
+    device: torch.device,
+    faults: Faults,
+) -> None:
+    """For a router's z-loss. It reads the device, as every MoE layer does to route its tokens."""
+    if any(Z_LOSS in attached_losses(module) for module in _trained(modules)):
+        own = torch.tensor([max(sizes) - min(sizes), sum(sizes), -sum(sizes)], device=device)
+        spread, most, least = collectives.all_reduce(own, axes, "max").abs().tolist()
+        if spread or most != least:
+            faults.raise_later(ValueError(_UNEVEN), device)
+
+
+def _trained(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if module.training and torch.is_grad_enabled()]
+
+
+class _EvenZLoss:
+    """A router's own `apply_z_loss`, which raises for what the step's targets did not show."""
+
+    def __init__(self, router: "TopKRouter") -> None:
+        self._router, self._tokens = router, 0  # of the step's first micro-batch
+
+    def __call__(self, logits: Tensor, padding_mask: Tensor | None = None) -> object:
+        router, running = self._router, _frames.megatron_micro_batch()
+        if router.training and padding_mask is not None and torch.is_grad_enabled():
+            raise ValueError(
+                f"the model has {Z_LOSS} and a padding_mask, which a GlobalMean does not count; "
+                f"{USE_FORWARD_STEP}"
+            )
+        if router.training and running is not None and running.index is not None:
+            self._tokens = self._tokens if running.index else len(logits)
+            if len(logits) != self._tokens:
+                raise ValueError(_UNEVEN)
+        return type(router).apply_z_loss(router, logits)
 
 
 def check_experts_under_fsdp(wrapper: "FullyShardedDataParallel") -> None:
