@@ -66,6 +66,31 @@ def test_probability_targets(device, strategy):
     assert made[0].strategy == strategy
 
 
+@pytest.mark.parametrize("stored", ["student", "teacher", "probabilities"])
+def test_a_layer_that_drops_its_padding_beside_strided_rows_that_keep_theirs(device, stored):
+    def ours(input, linear_weight, rows):
+        layer = sl.LinearLogits(input, linear_weight, skip_ignored=False)
+        rows, vocab = rows.T.contiguous().T, sl.Vocab(5)
+        if stored == "probabilities":
+            return sl.cross_entropy(layer, rows, vocab=vocab)
+        pair = (rows, layer) if stored == "student" else (layer, rows)
+        return sl.distillation_loss(*pair, vocab=vocab)
+
+    def exact(input, linear_weight, rows):
+        layer, rows = F.linear(input, linear_weight[:5]), rows[:, :5]
+        if stored == "probabilities":
+            return F.cross_entropy(layer, rows)
+        pair = (rows, layer) if stored == "student" else (layer, rows)
+        return F.kl_div(pair[0].log_softmax(1), pair[1].softmax(1), reduction="batchmean")
+
+    shapes = {"input": (3, 4), "linear_weight": (45, 4), "rows": (3, 45)}
+    call = {name: torch.rand(shape).half() for name, shape in shapes.items()}
+    for name in ["rows"] if stored == "student" else ["input", "linear_weight"]:
+        call[name].requires_grad_()
+    with half_operands():
+        check(ours, exact, call)
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @each_route
 def test_nan_in_ignored_tokens_and_in_padding_that_is_multiplied(device, route, strategy):

@@ -70,6 +70,7 @@ def blocks(
     large as its block. The latter become contiguous, so one that is written to must be so already.
 
     For a kernel that takes `stacks`, narrow rows are not copied if they can be viewed as one.
+    The matrices may differ in their columns, since a layer makes only some of its padding.
     """
     given = tensors_in(matrices)
     *tokens, columns = given[0].shape
@@ -78,7 +79,7 @@ def blocks(
     most_rows = max(1, (2**20 if given[0].is_cpu else 2**25) // max(1, columns))
     if not plain and stacks and rows and columns <= NARROW and (shape := _stack_shape(given)):
         yield (
-            map_tensors(matrices, lambda x: x.view(*shape, columns)),
+            map_tensors(matrices, lambda x: x.view(*shape, x.shape[-1])),
             map_tensors(per_token, lambda x: x.contiguous().view(rows, *x.shape[len(tokens) :])),
         )
     elif rows > most_rows and (bounded or not plain):
