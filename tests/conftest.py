@@ -14,9 +14,9 @@ from tests.support.ranks import Pool, alone
 # instructions, and to compile in parallel on cores that are already full.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-if capability := os.environ.get("ATEN_CPU_CAPABILITY"):  # which Inductor's cache is blind to
-    folder = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}_{capability}")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", folder)
+# Inductor's cache is blind to the vector width, and code for another one corrupts the heap.
+_CACHE = f"torchinductor_{getpass.getuser()}_{torch.backends.cpu.get_cpu_capability()}"
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), _CACHE))
 
 settings.register_profile(
     "seeded",
