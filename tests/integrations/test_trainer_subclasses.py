@@ -372,6 +372,10 @@ def test_repeats_that_a_streams_workers_hide_raise(ranks):
         settings = {"accelerator_config": {"dispatch_batches": False}, "dataloader_num_workers": 1}
         with (
             mock.patch.dict(multiprocessing.current_process()._config, daemon=False),
+            # A forked worker need not import transformers again.
+            mock.patch(
+                "torch.multiprocessing.Process", multiprocessing.get_context("fork").Process
+            ),
             pytest.raises(ValueError, match="dataloader_drop_last=True"),
         ):
             evaluate(tiny("llama"), *rows(None), 5, settings=settings, as_data_set=Stream)

@@ -52,10 +52,8 @@ def build(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """A case takes ten seconds, so only sm_90 gets all. The slow test below does the rest."""
-    others = [target for target in TARGETS if target != "sm_90"]
-    plain = build(tmp_path_factory.mktemp("plain"), *others, "--case=plain")
-    return plain + build(tmp_path_factory.mktemp("all"), "sm_90")
+    """A case takes fifteen seconds, so only sm_90 gets all. The slow test below does the rest."""
+    return build(tmp_path_factory.mktemp("all"), "sm_90")
 
 
 def check(binaries):
@@ -85,12 +83,18 @@ def check(binaries):
                 assert re.search(load, code), name
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_wide_accesses_and_no_spills(built, target, request):
+def test_wide_accesses_and_no_spills_on_sm_90(built):
+    check(built)
+
+
+@pytest.mark.parametrize(
+    "target", ["gfx942", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_80", "sm_100"))]
+)
+def test_wide_accesses_and_no_spills_on_other_targets(tmp_path, target, request):
     if target == "gfx942" and importlib.metadata.version("triton").startswith("3.6"):
         reason = "Triton 3.6 compiles the gradient for AMD without 16-byte loads"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    check([binary for binary in built if binary["target"] == target])
+    check(build(tmp_path, target, "--case=plain"))
 
 
 def test_every_option_is_compiled_both_ways(built):
@@ -108,7 +112,7 @@ def test_every_option_is_compiled_both_ways(built):
 
 
 def test_plain_kernels_on_sm_90(built):
-    plain = [b for b in built if (b["target"], b["case"]) == ("sm_90", "plain")]
+    plain = [binary for binary in built if binary["case"] == "plain"]
     streaming = [binary for binary in plain if binary["kernel"] in SUMMING | WRITING]
     assert {binary["kernel"] for binary in streaming} == SUMMING | WRITING
     for binary in streaming:

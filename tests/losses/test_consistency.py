@@ -13,7 +13,7 @@ import shardloss as sl
 from shardloss.kernels import torch_tokens
 from shardloss.kernels.token_contract import Consistency, Header
 from tests.support import reference
-from tests.support.devices import half_operands, on_backend, sized
+from tests.support.devices import current_backend, half_operands, on_backend, sized
 from tests.support.harness import expected
 from tests.support.heads import described, head
 from tests.support.placing import TEACHER, ClassShards, OnMesh, place
@@ -121,13 +121,18 @@ def _is_odd():
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_disagreement_raises_on_all(ranks, device, fused):
+    cases = DISAGREEMENTS[: sized(None, 8)]
+
     def run():
-        for loss, usual, odd, message in DISAGREEMENTS[: sized(None, 8)]:
+        for loss, usual, odd, message in cases:
             with pytest.raises(ValueError, match=message):
                 _call(loss, fused, odd if _is_odd() else usual, mesh(4))
 
     if device != "cpu":
         pytest.skip("a GPU asserts on the device, and is of no use afterwards")
+    if current_backend() == "numba":  # compiled here, or each rank would compile the same kernels
+        for loss, usual, _, _ in cases:
+            _call(loss, fused, usual, None)
     ranks.run(run)
 
 
