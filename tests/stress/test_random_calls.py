@@ -23,7 +23,7 @@ _OWN = [family for family in FAMILIES if not family.startswith(("patched", "sequ
 # Each test's part of all cases. One on real ranks costs several times as much as one without.
 SHARES = {
     **{("whole", family): 0.13 for family in _OWN},
-    ("whole", "tokens"): 0.18,
+    ("whole", "tokens"): 0.185,
     ("whole", "sequences"): 0.005,
     **{("class_shards", family): 0.04 for family in _OWN},
     **{("dtensor", family): 0.035 for family in FAMILIES},
