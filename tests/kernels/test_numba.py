@@ -17,7 +17,7 @@ import torch
 
 import shardloss as sl
 from shardloss.kernels import backends
-from shardloss.kernels.numba_backend import cache, elementary, jit, lanes, softmax, threads
+from shardloss.kernels.numba_backend import cache, elementary, gradient, jit, lanes, stats, threads
 from tests.support.problems import check_loss, problem
 
 BELOW_ZERO = -np.geomspace(1e-12, 999, 2**14)
@@ -39,7 +39,7 @@ def test_the_assembly_has_vector_instructions(name):
     for dtype in (torch.float32, torch.float16):
         with sl.use_backend("numba"):
             check_loss("cross_entropy", problem((2, 9), ("softcap", "probabilities"), dtype=dtype))
-    kernel = getattr(softmax, name)
+    kernel = {"row_stats": stats.row_stats, "logit_grad": gradient.logit_grad}[name]
     (signature,) = kernel.signatures  # one only, since each takes seconds to compile
     fresh = numba.njit(signature, **{k: kernel.targetoptions[k] for k in ("nogil", "error_model")})
     assembly = fresh(kernel.py_func).inspect_asm(signature)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss.kernels.contract import Bags, Coefficients, Logits, SoftTargets
-from shardloss.kernels.numba_backend import divergence, lanes, softmax, sparse, threads, top
+from shardloss.kernels.numba_backend import divergence, gradient, lanes, sparse, stats, threads, top
 from shardloss.kernels.numba_backend.rows import Matrix, Shard, Weights
 from shardloss.kernels.statistics import RowStats
 
@@ -26,14 +26,14 @@ def row_stats(
     sums = [_array(getattr(out, x), np.int64 if x == "argmax" else np.float32) for x in SUMS]
     for field in sums:
         field.fill(0)
-    threads.run(softmax.row_stats, logits.values, *inputs, *sums)
+    threads.run(stats.row_stats, logits.values, *inputs, *sums)
 
 
 def logit_grad(
     logits: Logits, soft: SoftTargets, targets: Tensor, rows: Coefficients, out: Tensor
 ) -> None:
     inputs = (_shard(logits), _weights(logits, soft), _array(targets), *map(_array, rows))
-    threads.run(softmax.logit_grad, logits.values, *inputs, _matrix(out))
+    threads.run(gradient.logit_grad, logits.values, *inputs, _matrix(out))
 
 
 def divergence_terms(

@@ -12,6 +12,7 @@ import numpy.typing as npt
 from shardloss.kernels.numba_backend.elementary import tanh
 from shardloss.kernels.numba_backend.jit import inlined
 from shardloss.kernels.numba_backend.lanes import (
+    BFLOAT16,
     FLOAT32,
     LANES,
     fma,
@@ -103,3 +104,9 @@ def prefetch(address: int, size: int) -> None:
 def fill_zero(row: Row, start: int, stop: int) -> None:
     for column in range(start, stop, LANES):
         store(row, column, stop - column, splat(0.0))
+
+
+@inlined
+def paired_until(row: Row, start: int, stop: int) -> int:
+    """The end of the columns that can be taken in pairs."""
+    return stop - (stop - start) % (2 * LANES) if row[1] == BFLOAT16 else start

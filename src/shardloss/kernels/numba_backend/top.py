@@ -22,7 +22,7 @@ from shardloss.kernels.numba_backend.lanes import (
     store,
 )
 from shardloss.kernels.numba_backend.rows import Shard, row_of, scale_of
-from shardloss.kernels.numba_backend.softmax import scan
+from shardloss.kernels.numba_backend.stats import scan
 from shardloss.kernels.numba_backend.values import Floats, Ints, Lanes, Number, Row
 
 _MOST_VECTORS = 32  # in a block
