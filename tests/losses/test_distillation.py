@@ -244,3 +244,36 @@ def test_a_misshapen_temperature_beside_a_cached_teacher_raises_on_every_rank(ra
             sl.distillation_loss(layer, teacher, **options)
 
     ranks.run(run)
+
+
+@pytest.mark.parametrize(
+    ("teacher", "usual"),
+    [("stored", "forward_kl"), ("stored", "jsd"), ("fused", "jsd"), ("cached", "forward_kl")],
+)
+def test_a_bad_option_on_one_rank_raises_on_all(ranks, teacher, usual):
+    def layer():
+        hidden = torch.ones(9, 4, requires_grad=True)
+        return sl.LinearLogits(hidden, torch.ones(2, 4), workspace_bytes=200)
+
+    def run():
+        odd = dist.get_rank() == 1
+        student, other = {
+            "stored": (torch.zeros(9, 2), torch.zeros(9, 2)),
+            "fused": (layer(), layer()),
+            "cached": (layer(), sl.TopK(torch.ones(9, 1, dtype=torch.long), torch.zeros(9, 1))),
+        }[teacher]
+        mistakes = {
+            "divergence must be": {"divergence": "kl"},
+            "beta": {"beta": 2},
+            "always zero": {"divergence": "jsd", "beta": 1},
+            "temperature": {"temperature": -1},
+        }
+        if teacher == "cached":
+            mistakes["serves only"] = {"divergence": "reverse_kl"}
+        options = {"divergence": usual, "vocab": sl.Vocab(8, dist.group.WORLD)}
+        for message, mistake in mistakes.items():
+            with pytest.raises(ValueError, match=message if odd else "rank"):
+                sl.distillation_loss(student, other, **options | (mistake if odd else {}))
+        assert sl.distillation_loss(student, other, **options).isfinite()
+
+    ranks.run(run)

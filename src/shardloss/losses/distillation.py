@@ -48,13 +48,6 @@ def distillation_loss(
     >>> shardloss.distillation_loss(torch.zeros(1, 4), teacher)
     tensor(0.1733)
     """
-    check_choice("divergence", divergence, ("forward_kl", "reverse_kl", "jsd"))
-    beta = _beta_of(divergence, as_number("beta", beta, zero=True, most=1))
-    if isinstance(teacher, TopK) and (divergence != "forward_kl" or teacher_softcap is not None):
-        raise ValueError(
-            "a TopK teacher serves only divergence='forward_kl', with no teacher_softcap; "
-            f"got {divergence!r} and {teacher_softcap}"
-        )
     options = Options(
         reduction=reduction,
         class_dim=-1,
@@ -64,8 +57,11 @@ def distillation_loss(
         vocab=vocab,
         normalizer=normalizer,
         teacher_softcap=teacher_softcap,
-        beta=beta,
     ).checked()
+    try:
+        options = _with_divergence(options, divergence, beta, isinstance(teacher, TopK))
+    except (TypeError, ValueError) as error:  # other ranks may be waiting for this one
+        options = options._replace(error=error)
     if isinstance(teacher, TopK):
         objective = Function(functools.partial(_top_k_divergence, teacher.renormalize_student))
         return per_token(
@@ -84,6 +80,17 @@ def distillation_loss(
         loss: Tensor = torch.compiler.disable(per_token)(call)
         return loss
     return per_token(call)
+
+
+def _with_divergence(options: Options, divergence: str, beta: float, cached: bool) -> Options:
+    check_choice("divergence", divergence, ("forward_kl", "reverse_kl", "jsd"))
+    beta = _beta_of(divergence, as_number("beta", beta, zero=True, most=1))
+    if cached and (divergence != "forward_kl" or options.teacher_softcap is not None):
+        raise ValueError(
+            "a TopK teacher serves only divergence='forward_kl', with no teacher_softcap; "
+            f"got {divergence!r} and {options.teacher_softcap}"
+        )
+    return Options(*options._replace(beta=beta))  # a new one, as in `Options.checked`
 
 
 def _beta_of(divergence: str, beta: float) -> float:
