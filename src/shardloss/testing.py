@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from shardloss import _private
 from shardloss._checks import as_integer, as_number, is_dtensor
+from shardloss._records import tensors_in
 from shardloss.sharding.layout import whole
 
 __all__ = ["assert_gradients_match"]
 
+_Value = TypeVar("_Value")
 Gradients = nn.Module | Mapping[str, Tensor | None]
 
 # Relative error in the 2-norm that a different order of summation stays under.
@@ -137,7 +139,7 @@ def _rank_counts(entry: _Entry, ranks: int) -> dict[int, str]:
     """The numbers of ranks that a gradient may have been wrongly summed or averaged over."""
     counts = {n: f"the size of a group of {n} ranks" for n in range(2, ranks) if ranks % n == 0}
     if is_dtensor(entry.gradient):
-        mesh = entry.gradient.device_mesh  # type: ignore[union-attr]
+        mesh = entry.gradient.device_mesh
         for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False):
             if size > 1 and mesh.shape.count(size) == 1:
                 counts[size] = f"the size of mesh axis {name!r}"
@@ -172,8 +174,8 @@ def _diagnose(
         return None
     if math.isinf(error):
         return "is NaN or infinite on one side: perhaps a rank's mean over no scored token"
-    weights = (ours.parameter, theirs.parameter)
-    if weights[0] is not None and weights[1] is not None and compare(*weights).error > tolerance:  # type: ignore[arg-type]
+    own, other = ours.parameter, theirs.parameter
+    if own is not None and other is not None and compare(own, other).error > tolerance:
         return "has other weights than the reference: copy the model before sharding or stepping"
     if factor is not None:
         return _explain_factor(factor, tolerance, counts, micro_batches)
@@ -201,7 +203,7 @@ def _explain_factor(
     return f"is {factor:.6g} times the reference: the loss has another denominator or scale"
 
 
-def _from_all_ranks(value: object, ranks: int, group: "dist.ProcessGroup | None") -> list:  # type: ignore[type-arg]
+def _from_all_ranks(value: _Value, ranks: int, group: "dist.ProcessGroup | None") -> list[_Value]:
     values = [value] * ranks
     if ranks > 1:
         dist.all_gather_object(values, value, group=group)
@@ -216,7 +218,7 @@ def _differing_replicas(
 ) -> set[str]:
     """The faulty parameters that are equal on all ranks while their gradients are not."""
     norms = {
-        name: [_norm(t.to_local() if is_dtensor(t) else t) for t in entry]  # type: ignore[union-attr, arg-type]
+        name: [_norm(t.to_local() if is_dtensor(t) else t) for t in tensors_in(entry)]
         for name, entry in ours.items()
         if any(name in each for each in problems)
         and all(t is not None and _is_replicated(t) for t in entry)
@@ -231,7 +233,7 @@ def _differing_replicas(
 
 
 def _is_replicated(tensor: Tensor) -> bool:
-    return not is_dtensor(tensor) or all(p.is_replicate() for p in tensor.placements)  # type: ignore[attr-defined]
+    return not is_dtensor(tensor) or all(p.is_replicate() for p in tensor.placements)
 
 
 def _report(problems: list[dict[str, str]], unreduced: set[str]) -> str:

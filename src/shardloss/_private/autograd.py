@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _Result = TypeVar("_Result")
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack and unpack
 
 
 def in_backward() -> bool:
@@ -25,6 +26,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Call it as the running backward ends: after DDP and FSDP, which may queue theirs later."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
+
+
+def metadata_of(node: Any) -> dict[str, Any]:
+    """What anyone has noted on a node. torch annotates it as a method."""
+    metadata: dict[str, Any] = node.metadata
+    return metadata
 
 
 def output_shapes(node: Any) -> list[Sequence[int]]:
@@ -110,7 +117,7 @@ def run_backward_of(output: Tensor) -> None:
     output.grad_fn.apply(output.detach())  # type: ignore[union-attr]
 
 
-def saved_tensor_hooks() -> Any:
+def saved_tensor_hooks() -> SavedTensorHooks | None:
     """The pack and unpack hooks in force, or None. Each checkpointed region has its own."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 

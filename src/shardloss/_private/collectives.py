@@ -43,7 +43,7 @@ def wait(tensor: Tensor) -> Tensor:
     return result
 
 
-def watch_collectives(observer: Callable[[str, Tensor], None]) -> AbstractContextManager[Any]:
+def watch_collectives(observer: Callable[[str, Tensor], None]) -> AbstractContextManager[object]:
     """A block in which `observer` gets each collective's kind and what this rank puts into it."""
     from torch.distributed.tensor import DTensor
     from torch.utils._python_dispatch import TorchDispatchMode

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 # Sets what compiles this thread's Python frames, or None, and returns what did so before.
 swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -49,7 +49,7 @@ def dynamo_is_capturing() -> bool:
     return module is not None and getattr(module.tls, "current_tx", None) is not None
 
 
-def after_each_compilation(callback: Callable[[Any], None]) -> None:
+def after_each_compilation(callback: Callable[[object], None]) -> None:
     """Register `callback`, unless it still is. `torch.compiler.reset` forgets it."""
     from torch._dynamo.callback import callback_handler
 

@@ -20,12 +20,12 @@ def zero_gradients(engine: Any) -> Callable[[], list[Tensor]] | None:
     return None
 
 
-def linear_before_zero() -> Any:
+def linear_before_zero() -> Callable[..., Tensor] | None:
     """torch's own `F.linear` if ZeRO-3's has taken its place, and otherwise None."""
     replaced = getattr(torch.nn.functional.linear, "__name__", "") == "zero3_linear_wrap"
     return torch._C._nn.linear if replaced else None
 
 
-def is_output_hook(hook: Callable[..., Any]) -> bool:
+def is_output_hook(hook: object) -> bool:
     """Whether this is the hook that an engine puts on each output, to hear of backward."""
     return getattr(hook, "__qualname__", "").startswith("OutputBackwardHookManager.")

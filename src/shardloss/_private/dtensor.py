@@ -33,7 +33,7 @@ def is_slot(name: str) -> bool:
     return name in DTensor.__slots__
 
 
-def is_strided_shard(placement: Any) -> bool:
+def is_strided_shard(placement: "Placement") -> bool:
     from torch.distributed.tensor.placement_types import _StridedShard
 
     return isinstance(placement, _StridedShard)

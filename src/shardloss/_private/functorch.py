@@ -1,7 +1,6 @@
 """`torch.func`, and the vmap that came before it."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +43,7 @@ def transforms() -> tuple[str, ...]:
     return tuple(level.key().name.lower() for level in stack) if stack else ()
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
+def outside_transforms() -> AbstractContextManager[object]:
     """A block in which `torch.func` wraps no new tensor."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 

@@ -4,10 +4,14 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+_Leaf = TypeVar("_Leaf")
+_Tree = TypeVar("_Tree")
 
 # What a loss in `torch.nn.functional` calls first: the test for an override, then the hand-over.
 OVERRIDE_STEPS = ("has_torch_function_variadic", "handle_torch_function")
@@ -44,10 +48,14 @@ def as_inside_an_op() -> AbstractContextManager[object]:
 
 
 def ctc_losses_and_gradient(
-    log_probs: Tensor, targets: Tensor, frames: list[int], labels: list[int], *options: Any
+    log_probs: Tensor,
+    targets: Tensor,
+    frames: list[int],
+    labels: list[int],
+    blank: int,
+    zero_infinity: bool,
 ) -> tuple[Tensor, Tensor]:
     """`ctc_loss` and its gradient, for use inside an op, where autograd is off."""
-    blank, zero_infinity = options
     call = (log_probs, targets, frames, labels)
     losses, alpha = torch._ctc_loss(*call, blank, zero_infinity)
     backward = torch.ops.aten._ctc_loss_backward
@@ -66,7 +74,7 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     return torch.nn._reduction.legacy_get_string(size_average, reduce)
 
 
-def tensor_without_values(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+def tensor_without_values(cls: type[_Tensor], like: Tensor, device: torch.device) -> _Tensor:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
     )
@@ -76,12 +84,13 @@ def innermost_function_mode() -> object:
     return torch.overrides._get_current_function_mode()
 
 
-def without_subclass_overrides() -> AbstractContextManager[Any]:
+def without_subclass_overrides() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def map_instances(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
+def map_instances(cls: type[_Leaf], function: Callable[[_Leaf], object], tree: _Tree) -> _Tree:
     """`tree`, with `function` applied to each `cls` in its tuples, dicts and model outputs."""
     from torch.utils._pytree import tree_map_only
 
-    return tree_map_only(cls, function, tree)
+    mapped: _Tree = tree_map_only(cls, function, tree)
+    return mapped

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 # What DDP, torch.compile and the checkpoint wrapper put into a parameter's name.
 WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 
-def fsdp_reductions(module: torch.nn.Module) -> list[tuple[Any, float]]:
+def fsdp_reductions(module: torch.nn.Module) -> list[tuple[DeviceMesh, float]]:
     """The mesh and the gradient divisor of each FSDP2 parameter group that `module` owns."""
     return [(group.mesh_info.mesh, _fsdp_divisor(group)) for group in _fsdp_groups(module)]
 
@@ -38,26 +39,26 @@ def _fsdp_divisor(group: Any) -> float:
     return factor**2 if around else factor  # type: ignore[no-any-return]
 
 
-def undo_double_division(module: Any, divisor: float) -> None:
+def undo_double_division(module: torch.nn.Module, divisor: float) -> None:
     """Have FSDP2 divide by `divisor` once, where it was told to and would do so twice."""
     for group in _fsdp_groups(module):
         if group.gradient_divide_factor == divisor != _fsdp_divisor(group):
             group.gradient_divide_factor = math.sqrt(divisor)
 
 
-def communication_hooks(wrapper: Any) -> list[Callable[..., Any]]:
+def communication_hooks(wrapper: torch.nn.Module) -> list[Callable[..., object]]:
     """The Python hooks that DDP or FSDP1 calls in place of its own reduction."""
     hooks = [hook for hook, _ in vars(wrapper).get("_comm_hooks", ())]
     return [hook for hook in (*hooks, vars(wrapper).get("_comm_hook")) if hook is not None]
 
 
-def fsdp1_replicas(module: Any) -> list[dist.ProcessGroup]:
+def fsdp1_replicas(module: torch.nn.Module) -> list[dist.ProcessGroup]:
     """The group across which hybrid sharding replicates, if there is one."""
     group = vars(module).get("_inter_node_pg")
     return [] if group is None else [group]
 
 
-def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+def is_fsdp_hook(hook: object) -> bool:
     """Whether this is the tensor hook by which FSDP learns that a module's backward begins."""
     module = getattr(getattr(hook, "func", hook), "__module__", None)  # FSDP1's is a partial
     return str(module).startswith("torch.distributed.fsdp.")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardloss import _private
+from shardloss._records import present
 from shardloss.audit.calls import Argument, Call, draw_call
 from shardloss.audit.matrix import LAYOUTS, PARTIAL, Case
 from shardloss.audit.outcome import Outcome
@@ -79,7 +80,9 @@ def _learned(call: Call) -> list[str]:
     return [name for name, value in call.items() if isinstance(value, Argument) and value.learned]
 
 
-def _on_one_process(function: Any, call: Call) -> tuple[Tensor, dict[str, Tensor]]:
+def _on_one_process(
+    function: Callable[..., Tensor], call: Call
+) -> tuple[Tensor, dict[str, Tensor]]:
     """An upstream gradient that differs by element, and the true loss and gradients."""
     whole = {
         name: value.value.clone().requires_grad_(value.learned)
@@ -90,7 +93,7 @@ def _on_one_process(function: Any, call: Call) -> tuple[Tensor, dict[str, Tensor
     loss = function(**whole)
     upstream = torch.linspace(0.5, 1.5, loss.numel(), dtype=loss.dtype).view(loss.shape)
     loss.backward(upstream)
-    gradients = {f"{name} gradient": whole[name].grad for name in _learned(call)}
+    gradients = {f"{name} gradient": present(whole[name].grad) for name in _learned(call)}
     return upstream, {"loss": loss.detach(), **gradients}
 
 

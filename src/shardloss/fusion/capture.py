@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,17 +20,26 @@ from shardloss.fusion.recipe import Recipe, Scope
 from shardloss.fusion.report import report_unfused
 from shardloss.fusion.tensor import LazyTensor, alias, computed, hand_out
 from shardloss.linear.layer import Layer
+from shardloss.linear.logits import LayerOptions
+
+
+class Plan(Protocol):
+    options: LayerOptions
+    returns_logits: bool
+    strict: bool
+
+    def find_head(self, model: nn.Module) -> nn.Module: ...
 
 
 @_private.compiler.breaks_graph
 def run_fused(
     model: nn.Module,
-    plans: Sequence[Any],
-    loss_fn: Any,
-    forward: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-) -> Any:
+    plans: Sequence[Plan],
+    loss_fn: Callable[[object], object] | None,
+    forward: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> object:
     """What `loss_fn` makes of the output of `forward`. A compiler runs that as far as a head."""
     compiler = _private.compiler.swap_compiler(None)
     try:
@@ -69,9 +78,9 @@ def run_fused(
         _private.compiler.swap_compiler(compiler)
 
 
-def _finished(output: object, scope: Scope) -> Any:
+def _finished(output: object, scope: Scope) -> object:
     """Logits that no loss used are computed while their weights are there."""
-    alive = [logits for reference in scope.handed_out if (logits := reference()) is not None]
+    alive = [x for reference in scope.handed_out if isinstance(x := reference(), LazyTensor)]
     if not alive or (scope.fused and torch.is_grad_enabled()):
         for logits in alive:
             logits.recipe.sample_operands()
@@ -90,7 +99,12 @@ def _finished(output: object, scope: Scope) -> Any:
 def _needs_gradient(output: object) -> bool:
     """True also for an output in which no tensor can be found."""
     found: list[Tensor] = []
-    _private.tensors.map_instances(Tensor, lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    _private.tensors.map_instances(Tensor, note, output)
     return not found or any(tensor.requires_grad for tensor in found)
 
 
@@ -146,7 +160,7 @@ class _PutOffLinear(TorchFunctionMode):
         self._scope = scope
         self._copy_weights = copy_weights
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> object:
         self._scope.obstacle = "the head does not end in F.linear on ordinary tensors"
         self._scope.called, self._computed = True, self._scope.computed
         return super().__enter__()
@@ -156,8 +170,8 @@ class _PutOffLinear(TorchFunctionMode):
         super().__exit__(*error)
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if function is F.linear and not torch.compiler.is_compiling():
             logits = self._linear(*args, **kwargs)
@@ -189,7 +203,7 @@ class _PutOffLinear(TorchFunctionMode):
         if copies or isinstance(weight, DTensor):  # otherwise autocast's rounding needs no copy
             weight = weight.to(dtype, copy=copies)
         bias = None if bias is None else bias.to(dtype, copy=copies)
-        layer = Layer(*map(alias, [hidden.to(dtype), weight, bias]))
+        layer = Layer(alias(hidden.to(dtype)), alias(weight), alias(bias))
         folded = of_layer(layer)
         if folded is None:
             self._scope.obstacle = "the head's DTensors are not sharded by class or by token"

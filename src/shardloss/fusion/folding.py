@@ -1,7 +1,7 @@
 """Folds the operations that follow an output layer into that layer and a softcap."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
-from shardloss._records import tensors_in
+from shardloss._records import present, tensors_in
 from shardloss.kernels.contract import compute_dtype
 from shardloss.linear.layer import Layer
 
@@ -52,9 +52,9 @@ class FoldedLogits(NamedTuple):
     placements: tuple[Placement, ...] | None = None  # if the logits are a DTensor too
     scaled_wide: bool = False  # whether the model applied a part of `scale` in float32
 
-    def then(self, change: Callable[[Layer], Layer], **fields: Any) -> "FoldedLogits":
+    def then(self, change: Callable[[Layer], Layer]) -> "FoldedLogits":
         layer = self.layer
-        return self._replace(layer=lambda: change(layer()), **fields)
+        return self._replace(layer=lambda: change(layer()))
 
     def scaled_layer(self) -> Layer:
         """The layer whose logits, under a softcap of ``abs(cap)``, are these."""
@@ -83,7 +83,7 @@ class FoldedLogits(NamedTuple):
         return self.class_dim == self.meta.dim() - 1
 
 
-def of_layer(layer: Any) -> FoldedLogits | None:
+def of_layer(layer: Layer) -> FoldedLogits | None:
     """`layer` as logits, unless its classes or tokens would need a reduction."""
     hidden, weight, bias, _ = layer
     meta = torch.empty((*hidden.shape[:-1], weight.shape[0]), dtype=hidden.dtype, device="meta")
@@ -91,9 +91,12 @@ def of_layer(layer: Any) -> FoldedLogits | None:
     distributed = [isinstance(tensor, DTensor) for tensor in layer if tensor is not None]
     if not any(distributed):
         return folded
-    if not all(distributed) or hidden.device_mesh != weight.device_mesh:
+    if not all(distributed):
         return None
-    if bias is not None and bias.placements != weight.placements:
+    hidden, weight = cast(DTensor, hidden), cast(DTensor, weight)
+    if hidden.device_mesh != weight.device_mesh:
+        return None
+    if isinstance(bias, DTensor) and bias.placements != weight.placements:
         return None
     placements: list[Placement] = []
     for tokens, classes in zip(hidden.placements, weight.placements, strict=True):
@@ -112,7 +115,7 @@ def has_rule(name: str) -> bool:
 
 
 def after(
-    name: str, folded: FoldedLogits, args: Sequence[Any], kwargs: dict[str, Any]
+    name: str, folded: FoldedLogits, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> FoldedLogits | None:
     """``logits.<name>(*args, **kwargs)``, or None if it cannot be folded."""
     return None if "out" in kwargs else _RULES[name](folded, name, *args, **kwargs)
@@ -122,7 +125,7 @@ def after(
 
 
 def _multiply(
-    folded: FoldedLogits, name: str, factor: Any = None, **options: object
+    folded: FoldedLogits, name: str, factor: object = None, **options: object
 ) -> FoldedLogits | None:
     divides = "div" in name
     if options:
@@ -135,7 +138,7 @@ def _multiply(
     folded = folded._replace(scaled_wide=folded.scaled_wide or folded.meta.dtype.itemsize > 2)
     if folded.cap is None:
         return folded._replace(scale=folded.scale * factor)
-    return folded._replace(cap=folded.cap * factor)
+    return folded._replace(cap=folded.cap * float(factor))  # a number, beside a cap
 
 
 def _tanh(folded: FoldedLogits, name: str) -> FoldedLogits | None:
@@ -225,7 +228,7 @@ def _copy(folded: FoldedLogits, name: str, **options: object) -> FoldedLogits:
 
 def detached(folded: FoldedLogits, name: str = "detach") -> FoldedLogits:
     scale = folded.scale.detach() if isinstance(folded.scale, Tensor) else folded.scale
-    return folded.then(Layer.detached, scale=scale)
+    return folded.then(Layer.detached)._replace(scale=scale)
 
 
 # Views
@@ -296,11 +299,8 @@ def _dims_indexed(part: object) -> int:
 def _with_hidden(
     folded: FoldedLogits, meta: Tensor, change: Callable[[Tensor], Tensor]
 ) -> FoldedLogits:
-    return folded.then(
-        lambda layer: layer._replace(hidden=change(layer.hidden)),
-        meta=meta,
-        class_dim=meta.dim() - 1,
-    )
+    changed = folded.then(lambda layer: layer._replace(hidden=change(layer.hidden)))
+    return changed._replace(meta=meta, class_dim=meta.dim() - 1)
 
 
 # What tensor parallelism does to a head's output
@@ -352,7 +352,7 @@ def _to_local(
 
     layer = layer.by_class(lambda x: local(cast(DTensor, x), hidden))
     layer = layer._replace(hidden=local(hidden, weight))
-    shard: Any = of_layer(layer)
+    shard = present(of_layer(layer))
     meta = shard.meta.to(folded.meta.dtype).movedim(-1, folded.class_dim)
     return folded._replace(layer=shard.layer, meta=meta, mesh=None, placements=None)
 

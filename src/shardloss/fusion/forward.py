@@ -5,6 +5,7 @@ Users' pickles name `Plan`, `FusedForward` and their attributes, so those cannot
 
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 from shardloss import _private
 from shardloss.fusion.report import report_unfused
-from shardloss.linear.logits import LinearLogits
+from shardloss.linear.logits import LayerOptions, LinearLogits
 
 _ATTRIBUTE = "_shardloss_forward"  # other libraries may wrap `forward` again, and so hide it
 
@@ -23,7 +24,7 @@ class Plan:
     returns_logits = False
     beside: tuple["Plan", ...] = ()  # the plans of the model's other fused heads
 
-    def __init__(self, head: str, strict: bool, **options: Any) -> None:
+    def __init__(self, head: str, strict: bool, options: LayerOptions) -> None:
         LinearLogits(torch.empty(1), torch.empty(1, 1), **options)  # checks them
         self.head = head
         self.strict = strict
@@ -32,7 +33,7 @@ class Plan:
     def find_head(self, model: nn.Module) -> nn.Module:
         return model.get_submodule(self.head)
 
-    def expects_loss(self, arguments: dict[str, Any]) -> bool:
+    def expects_loss(self, arguments: dict[str, object]) -> bool:
         return True
 
     def run(self, forward: Callable[[], object], kwargs: dict[str, object]) -> object:
@@ -106,7 +107,8 @@ class FusedForward:
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self.model = model
         self.plan: Plan | None = plan
-        self.previous: Any = vars(model).get("forward")  # as another library had set it
+        # As another library had set it.
+        self.previous: Callable[..., object] | None = vars(model).get("forward")
         self.parameters = list(self.__signature__.parameters)
 
     @property
@@ -120,31 +122,31 @@ class FusedForward:
         return inspect.signature(self.previous or type(self.model).forward.__get__(self.model))
 
     @property
-    def __code__(self) -> Any:
+    def __code__(self) -> CodeType:
         return type(self.model).forward.__code__
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Callable[..., object]:
         if self.previous is None:
             raise AttributeError("__wrapped__")
         return self.previous
 
     @property
-    def __func__(self) -> Callable[..., Any]:
+    def __func__(self) -> Callable[..., object]:
         """accelerate wraps this for autocast. Copies share the wrapper, so it holds no model."""
 
-        def forward(model: nn.Module, *args: object, **kwargs: object) -> Any:
+        def forward(model: nn.Module, *args: object, **kwargs: object) -> object:
             return vars(model)[_ATTRIBUTE](*args, **kwargs)
 
         forward.__signature__ = inspect.signature(type(self.model).forward)  # type: ignore[attr-defined]
         return forward
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if self.plan is None:
             return self._call(args, kwargs)
         return self.plan.run(lambda: self._call(args, kwargs), kwargs)
 
-    def _call(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
         plan = self.plan
         loss_fn = (
             None if plan is None or "loss_fn" in self.parameters else kwargs.pop("loss_fn", None)
@@ -157,9 +159,8 @@ class FusedForward:
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         plans = [x for x in self.plans if loss_fn is not None or x.expects_loss(arguments)]
         if plans:
-            if (
-                "skip_logits" in self.parameters
-            ):  # Liger-Kernel's forward then leaves the loss to us
+            # Liger-Kernel's forward then leaves the loss to us.
+            if "skip_logits" in self.parameters:
                 kwargs = {"skip_logits": False} | kwargs
             if not _private.compiler.is_transforming() or _private.compiler.can_break_graph():
                 from shardloss.fusion.capture import run_fused

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from shardloss.fusion.forward import Plan, add_plan, set_plan
+from shardloss.linear.logits import LayerOptions
 from shardloss.means.wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -50,7 +51,8 @@ def fuse_head(
         names = [name for name, module in inner.named_modules() if isinstance(module, nn.Linear)]
         hint = f"; its last linear layer is {names[-1]!r}" if names else ""
         raise ValueError(f"head is {head!r}, but {type(inner).__name__} has no such module{hint}")
-    add_plan(inner, Plan(head, strict, workspace_bytes=workspace_bytes, skip_ignored=skip_ignored))
+    options = LayerOptions(workspace_bytes=workspace_bytes, skip_ignored=skip_ignored)
+    add_plan(inner, Plan(head, strict, options))
     return model
 
 

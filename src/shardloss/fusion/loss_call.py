@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -18,13 +17,9 @@ from shardloss.losses.entry import LazyLogits, Result
 from shardloss.losses.sparse_teacher import TopK
 from shardloss.sharding import versions
 
-_Lazy = TypeVar("_Lazy", bound=LazyLogits)
 
-
-def call_loss(
-    run: Callable[[Call], Result], call: Call, computed: Callable[[_Lazy], Tensor]
-) -> Result:
-    """Logits that cannot be fused into this call are passed as what `computed` returns."""
+def call_loss(run: Callable[[Call], Result], call: Call, compute: Callable[[Call], Call]) -> Result:
+    """Logits that cannot be fused into this call are left to `compute`."""
     recipe, folded = _recipe_of(call.input), None
     with recipe.scope.as_at_the_head(recipe.folded.device) if recipe else contextlib.nullcontext():
         if recipe and _claim(recipe, call, call.options.softcap, call.options.class_dim):
@@ -34,14 +29,13 @@ def call_loss(
         fits = teacher and (teacher.folded.mesh is None or isinstance(student, DTensor))
         if teacher and fits and _claim(teacher, call, call.options.teacher_softcap, -1):
             call = _with_teacher(call, teacher)
-        result = run(_private.tensors.map_instances(LazyLogits, computed, call))
+        result = run(compute(call))
     if recipe and folded is not None and folded.mesh is None:  # it may have taken local parts
         versions.guard(tensors_in([result]), recipe.operands)
     if folded is None or folded.placements is not None:
         return result
     # The model saw whole, plain logits, so it gets plain results. They are replicated.
-    plain: Result = _private.tensors.map_instances(DTensor, DTensor.to_local, result)
-    return plain
+    return _private.tensors.map_instances(DTensor, DTensor.to_local, result)
 
 
 def _recipe_of(logits: object) -> Recipe | None:

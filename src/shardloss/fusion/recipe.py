@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _private
+from shardloss._private.autograd import SavedTensorHooks
 from shardloss.fusion.folding import FoldedLogits
+from shardloss.linear.logits import LayerOptions
 
 _SAMPLES = 4096
 
@@ -20,17 +21,17 @@ _SAMPLES = 4096
 class Scope:
     """One forward of a model with a fused head."""
 
-    options: dict[str, Any] | None  # for `LinearLogits`; None if no loss is to be fused
+    options: LayerOptions | None  # None if no loss is to be fused
     called: bool = False  # whether the head has run
     fused: bool = False  # whether a loss was fused
     computed: bool = False  # whether the head's output was needed after all
     obstacle: str = "the head was not called, or is compiled"
     closed: bool = False
-    saved_tensor_hooks: Any = dataclasses.field(
+    saved_tensor_hooks: SavedTensorHooks | None = dataclasses.field(
         default_factory=_private.autograd.saved_tensor_hooks
     )
     in_inference: bool = dataclasses.field(default_factory=torch.is_inference_mode_enabled)
-    handed_out: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
+    handed_out: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
     # Some values of each operand, as they were when the forward returned.
     samples: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
 
@@ -77,7 +78,7 @@ class Recipe:
         self,
         scope: Scope,
         folded: FoldedLogits,
-        call: tuple[Callable[..., Tensor], Sequence[Any], dict[str, Any]],
+        call: tuple[Callable[..., Tensor], Sequence[object], Mapping[str, object]],
     ) -> None:
         self.scope = scope
         self.folded = folded

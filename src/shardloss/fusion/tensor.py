@@ -2,21 +2,28 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.autograd.graph import Node
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from shardloss import _private
+from shardloss._autograd import Context
+from shardloss._records import present
 from shardloss.fusion import folding
 from shardloss.fusion.loss_call import call_loss
 from shardloss.fusion.recipe import Recipe
 from shardloss.losses.call import Call
-from shardloss.losses.entry import LazyLogits
+from shardloss.losses.entry import LazyLogits, Result
 from shardloss.patching.torch_losses import exact_loss
+
+_Value = TypeVar("_Value")
+_Function = Callable[..., Any]  # any of torch's
 
 # What can be answered without values.
 _METADATA = frozenset(
@@ -32,22 +39,22 @@ _COMMUTATIVE = ("add", "mul")
 
 class LazyTensor(LazyLogits):
     recipe: Recipe
-    link: Any  # its node in the graph, as it was made
+    link: Node | None  # its node in the graph, as it was made
 
     # Dynamo would trace these with the logits' state as a constant, and lose their graph.
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, function: _Function, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return _apply(function, args, kwargs or {})
 
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, function: _Function, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         """Reached only from C++, where autograd has already recorded the call against `_Link`."""
 
         def values(logits: LazyTensor) -> Tensor:
@@ -63,20 +70,20 @@ class LazyTensor(LazyLogits):
         return function(*args, **kwargs)
 
     @torch.compiler.disable
-    def run_loss(self, run: Callable[[Call], Any], call: Call) -> Any:
+    def run_loss(self, run: Callable[[Call], Result], call: Call) -> Result:
         _replace(_check_history, call)
-        return call_loss(run, call, computed)
+        return call_loss(run, call, lambda rest: _replace(computed, rest))
 
 
 class LazyDTensor(LazyTensor, DTensor):
     """Tensor-parallel wrappers ask whether a head's output is a DTensor."""
 
     @property
-    def device_mesh(self) -> Any:
-        return self.recipe.folded.mesh
+    def device_mesh(self) -> DeviceMesh:
+        return present(self.recipe.folded.mesh)
 
     @property
-    def placements(self) -> Any:
+    def placements(self) -> tuple[Placement, ...]:
         return self.recipe.folded.shown_placements()
 
     def redistribute(self, *args: object, **kwargs: object) -> Any:
@@ -88,7 +95,7 @@ class LazyDTensor(LazyTensor, DTensor):
     def full_tensor(self, **kwargs: object) -> Any:
         return _apply(DTensor.full_tensor, (self,), kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if not _private.dtensor.is_slot(name):
             raise AttributeError(name)
         return getattr(self.recipe.compute(), name)
@@ -102,18 +109,20 @@ def hand_out(recipe: Recipe) -> LazyTensor:
     return tensor
 
 
-def alias(value: Any) -> Any:
+def alias(value: _Value) -> _Value:
     """A tensor's own node in the graph, to which hooks and `_Link` can refer."""
-    is_operand = isinstance(value, Tensor) and not isinstance(value, LazyLogits)
-    return value.view_as(value) if is_operand else value
+    return cast(_Value, value.view_as(value)) if _is_operand(value) else value
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: object) -> object:
     """Factors, biases and indices are small, and the model may write to them before its loss."""
     if isinstance(value, tuple):
         return tuple(map(_snapshot, value))
-    is_operand = isinstance(value, Tensor) and not isinstance(value, LazyLogits)
-    return value.clone() if is_operand else value
+    return value.clone() if _is_operand(value) else value
+
+
+def _is_operand(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not isinstance(value, LazyLogits)
 
 
 def _check_history(logits: LazyTensor) -> LazyTensor:
@@ -142,7 +151,7 @@ class _GradFn:
     def __init__(self, logits: LazyTensor) -> None:
         self._logits = logits
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if "hook" in name:
             _refuse_after_a_fused_loss(f"grad_fn.{name}", self._logits.recipe)
         return getattr(_needed("grad_fn", self._logits).grad_fn, name)
@@ -168,14 +177,12 @@ def computed(logits: LazyTensor) -> Tensor:
     return late
 
 
-def _replace(function: Callable[[LazyTensor], Any], tree: object) -> Any:
+def _replace(function: Callable[[LazyTensor], object], tree: _Value) -> _Value:
     return _private.tensors.map_instances(LazyTensor, function, tree)
 
 
-def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name = getattr(function, "__name__", "")
-    if name == "__get__":  # a property
-        name = getattr(function.__self__, "__name__", "")
+def _apply(function: _Function, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
+    name = getattr(_member(function), "__name__", "")
     if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
         asked = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
         _replace(lambda x: _refuse_after_a_fused_loss(f"{name} for them", x.recipe), asked)
@@ -195,9 +202,8 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             and _private.deepspeed.is_output_hook(args[1])
             and recipe.scope.fused
         ):
-            with (
-                _private.tensors.without_subclass_overrides()
-            ):  # the loss has one too, which will run
+            # The loss has one too, which will run.
+            with _private.tensors.without_subclass_overrides():
                 return function(*args, **kwargs)
         if name in ("register_hook", "retain_grad"):
             _refuse_after_a_fused_loss(name, recipe)
@@ -216,17 +222,24 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def _is_torchs(function: Any, name: str) -> bool:
+def _member(function: Any) -> object:
+    """The function itself, or the property that it reads."""
+    return function.__self__ if getattr(function, "__name__", "") == "__get__" else function
+
+
+def _is_torchs(function: _Function, name: str) -> bool:
     """Whether this is the operation that its name suggests."""
-    function = function.__self__ if getattr(function, "__name__", "") == "__get__" else function
-    return any(getattr(owner, name, None) is function for owner in (Tensor, torch, DTensor))
+    member = _member(function)
+    return any(getattr(owner, name, None) is member for owner in (Tensor, torch, DTensor))
 
 
-def is_pending(value: object) -> bool:
+def is_pending(value: object) -> TypeGuard[LazyTensor]:
     return isinstance(value, LazyTensor) and value.recipe.tensor is None
 
 
-def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _record(
+    name: str, function: _Function, args: Sequence[object], kwargs: Mapping[str, object]
+) -> LazyTensor | None:
     """The lazy result, if the operation can be folded into logits that a loss can use."""
     lazy = [x for x in (*args, *kwargs.values()) if isinstance(x, LazyTensor)]
     scope = _check_history(lazy[0]).recipe.scope
@@ -236,9 +249,9 @@ def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any
         return None
     if any(isinstance(x, Tensor) for x in kwargs.values()):
         return None
-    args = [(alias if name in folding.CASTS else _snapshot)(x) for x in args]
+    args = [alias(x) if name in folding.CASTS else _snapshot(x) for x in args]
     first, *rest = [x.recipe.folded if isinstance(x, LazyTensor) else x for x in args]
-    folded = folding.after(name, first, rest, kwargs)
+    folded = folding.after(name, cast(folding.FoldedLogits, first), rest, kwargs)
     if folded is None:
         return None
     call = (function, [x.recipe if isinstance(x, LazyTensor) else x for x in args], kwargs)
@@ -248,7 +261,7 @@ def _record(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any
         return hand_out(Recipe(scope, folded if tracked else folding.detached(folded), call))
 
 
-def _add_fsdp_hook(recipe: Recipe, hook: Callable[[Tensor], Any]) -> None:
+def _add_fsdp_hook(recipe: Recipe, hook: Callable[[Tensor], Tensor | None]) -> None:
     """A fused loss sends its gradient straight to the operands, so FSDP must listen there too."""
     for tensor in (recipe.tensor, *recipe.operands):
         if tensor is not None and tensor.requires_grad:
@@ -270,8 +283,8 @@ class _Link(torch.autograd.Function):
     """The logits' place in the graph. Only a custom function or C++ code sends it a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, *operands: Tensor) -> Any:
-        ctx.recipe = recipe
+    def forward(ctx: Context[Recipe], recipe: Recipe, *operands: Tensor) -> LazyTensor:
+        ctx.state = recipe
         ctx.set_materialize_grads(False)
         cls = LazyTensor if recipe.folded.placements is None else LazyDTensor
         tensor = _private.tensors.tensor_without_values(
@@ -281,20 +294,23 @@ class _Link(torch.autograd.Function):
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        recipe, wanted = ctx.recipe, ctx.needs_input_grad[1:]
+    def backward(ctx: Context[Recipe], gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        recipe, wanted = ctx.state, ctx.needs_input_grad[1:]
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
         if not recipe.has_graph:
             raise RuntimeError(_ESCAPED)
         operands = [x for x, want in zip(recipe.operands, wanted, strict=True) if want]
-        if recipe.lent_at not in (None, _private.autograd.version_of(recipe.tensor)):
+        logits = present(recipe.tensor)
+        if recipe.lent_at not in (None, _private.autograd.version_of(logits)):
             raise RuntimeError(_TWO_WAYS)
-        options: Any = {"retain_graph": True, "allow_unused": True}
         try:
-            found = iter(torch.autograd.grad(recipe.tensor, operands, gradient, **options))
+            grads = torch.autograd.grad(
+                logits, operands, gradient, retain_graph=True, allow_unused=True
+            )
         except RuntimeError as error:  # another use's backward has freed their graph
             raise RuntimeError(_TWO_WAYS) from error
+        found = iter(grads)
         return None, *[next(found) if want else None for want in wanted]
 
 
@@ -302,9 +318,9 @@ class _Escaped(torch.autograd.Function):
     """Logits that were computed after the forward. They serve for metrics, not for a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: LazyTensor) -> Any:
+    def forward(ctx: Context[None], logits: LazyTensor) -> Tensor:
         return logits.recipe.compute().detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Context[None], gradient: Tensor) -> Tensor:
         raise RuntimeError(_ESCAPED)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,10 +45,10 @@ def passing_lazy_logits(model: nn.Module) -> Iterator[None]:
 class _Bypass:
     """Stands in for such a function. The one that `gathers` brings weights back for backward."""
 
-    def __init__(self, function: Any, gathers: bool) -> None:
+    def __init__(self, function: type[torch.autograd.Function], gathers: bool) -> None:
         self._function, self._gathers = function, gathers
 
-    def apply(self, tensor: Any) -> Any:
+    def apply(self, tensor: object) -> object:
         if not is_pending(tensor):
             return self._function.apply(tensor)
         if self._gathers and tensor.requires_grad:

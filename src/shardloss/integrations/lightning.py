@@ -91,12 +91,12 @@ class ExactMean(*_CALLBACKS):  # type: ignore[misc]
             self._finish(module)
 
     def on_before_optimizer_step(
-        self, trainer: Trainer, module: LightningModule, optimizer: Any
+        self, trainer: Trainer, module: LightningModule, optimizer: object
     ) -> None:
         if not trainer.strategy.handles_gradient_accumulation:  # the last batch may be skipped
             self._finish(module)
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, *_: object) -> None:
         self._batch, observed.observing.on = None, False
 
     def on_exception(self, trainer: Trainer, module: LightningModule, _: BaseException) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _private
+from shardloss._records import present
 from shardloss.integrations.hooks import Hooks, StandIn
 from shardloss.linear.logits import FrameworkLinearLogits, LinearLogits
 from shardloss.losses.distillation import distillation_loss
@@ -89,7 +90,7 @@ def _score(
         mean_logit="mean_logits" in outputs,
         **softmax,
     )
-    logprob: Any = stats.logprob
+    logprob = present(stats.logprob)
     scores = None
     if ids is not targets:
         logprob, scores = logprob[:, 0].contiguous(), logprob[:, 1:].contiguous()

@@ -1,13 +1,20 @@
 """`LinearLogits`: logits described by the output layer that would make them."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
 from torch import Tensor
 
 from shardloss._checks import as_integer, check_choice, check_floats, wants_gradient
 from shardloss.linear.buffer import GradBuffer
 from shardloss.linear.layer import Layer
+
+
+class LayerOptions(TypedDict):
+    """Those of `LinearLogits` that a fused head passes on."""
+
+    workspace_bytes: int | None
+    skip_ignored: bool | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

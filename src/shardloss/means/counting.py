@@ -1,13 +1,13 @@
 """Counts a step's targets as the losses will, before there are any logits."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardloss._checks import check_indices, check_tensor, is_dtensor
-from shardloss._records import map_tensors
+from shardloss._records import map_tensors, present
 from shardloss.kernels.torch_tokens import checksum
 from shardloss.means.step_mean import CHECKSUMS, Counting
 from shardloss.sharding import collectives
@@ -76,7 +76,11 @@ def _as_list(name: str, batches: _Batches) -> list[Tensor]:
 
 
 def _shares(
-    target: Any, weight: Any, counting: Counting, class_dim: int | None, faults: Faults
+    target: Tensor | None,
+    weight: Tensor | None,
+    counting: Counting,
+    class_dim: int | None,
+    faults: Faults,
 ) -> tuple[tuple[int, ...], Tensor, tuple[Axis, ...], Tensor]:
     """The tokens' shape, each local token's share, the axes that hold the others, and their ids."""
     if weight is not None and weight.requires_grad:
@@ -88,17 +92,17 @@ def _shares(
         check_indices("targets", target)
         shape, device = tuple(target.shape), target.device
     else:
-        shape, device = tuple(weight.shape), weight.device
+        shape, device = tuple(present(weight).shape), present(weight).device
     if weight is not None and tuple(weight.shape) != shape:
         message = f"token_weight has shape {tuple(weight.shape)}; it must be {shape}, like targets"
         faults.raise_later(ValueError(message), device)
         weight = None
 
     axes: tuple[Axis, ...] = ()
-    if is_dtensor(target) or is_dtensor(weight):
+    like = target if is_dtensor(target) else weight
+    if is_dtensor(like):
         from shardloss.sharding import dtensors
 
-        like = target if is_dtensor(target) else weight
         mesh = like.device_mesh
         placements = dtensors.settled(like.placements)
         axes = dtensors.axes_of(mesh, [not placement.is_replicate() for placement in placements])
@@ -116,5 +120,5 @@ def _shares(
             # The loss will report a target that is out of range.
             classes = target.clamp(0, len(counting.class_weight) - 1)
             shares = shares * counting.class_weight.to(device).take(classes)
-        shares = shares.where(target != counting.ignore_index, 0)
+        shares = shares.where(target != present(counting.ignore_index), 0)
     return shape, shares, axes, weight.bool() if target is None else target

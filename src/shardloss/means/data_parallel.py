@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import nn
@@ -10,7 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _private
 from shardloss._checks import check_choice
-from shardloss.means.wrappers import Reduction, reductions_in
+from shardloss._private.pipelining import Stage
+from shardloss._records import present
+from shardloss.means.wrappers import Groups, Reduction, reductions_in
 from shardloss.sharding.collectives import Axes, axes_of_group, process_group
 
 Model = nn.Module | Sequence[nn.Module] | None
@@ -27,19 +29,24 @@ class DataRanks(NamedTuple):
 Group = dist.ProcessGroup | DeviceMesh | None
 
 
-def modules_of(model: Model, schedule: object) -> list[nn.Module]:
-    """This rank's parts of the model: those given, or else the schedule's."""
+def stages_of(schedule: object) -> list[Stage]:
     stages = [] if schedule is None else _private.pipelining.stages(schedule)
     if stages is None:
         raise TypeError(
             "schedule must be a schedule of torch.distributed.pipelining, "
             f"got {type(schedule).__name__}"
         )
-    modules = [] if model is None else list(model) if isinstance(model, (list, tuple)) else [model]
-    for module in modules:
+    return stages
+
+
+def modules_of(model: Model, schedule: object) -> list[nn.Module]:
+    """This rank's parts of the model: those given, or else the schedule's."""
+    stages, modules = stages_of(schedule), []
+    for module in () if model is None else model if isinstance(model, (list, tuple)) else [model]:
         if not isinstance(module, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(module).__name__}")
-    return [*map(_as_trained, modules), *(stage.submod for stage in stages)]  # type: ignore[arg-type]
+        modules.append(_as_trained(module))
+    return [*modules, *(stage.submod for stage in stages)]
 
 
 def _as_trained(module: nn.Module) -> nn.Module:
@@ -78,7 +85,7 @@ def read_data_ranks(
         found = found._replace(axes=(), divisor=found.divisor / _size_of_widest(reductions))
     if schedule is None:
         return found
-    stages = _private.pipelining.stages(schedule)[0].group or dist.group.WORLD
+    stages = stages_of(schedule)[0].group or dist.group.WORLD
     return found._replace(stages=stages, settled=False)
 
 
@@ -131,7 +138,7 @@ def _size_of_widest(reductions: list[Reduction]) -> int:
     return max((_size(each.groups) for each in reductions), default=1)
 
 
-def _check_reduced(schedule: Any, reductions: list[Reduction]) -> None:
+def _check_reduced(schedule: object, reductions: list[Reduction]) -> None:
     order = getattr(schedule, "pipeline_order", None) or {}
     actions = {x.computation_type.name for rank in order.values() for x in rank if x}
     for each in reductions:
@@ -142,14 +149,16 @@ def _check_reduced(schedule: Any, reductions: list[Reduction]) -> None:
             )
 
 
-def _size(groups: Sequence[Any]) -> int:
+def _size(groups: Groups) -> int:
     return math.prod([int(group.size()) for group in groups])
 
 
-def _process_groups(groups: Sequence[Any]) -> list[Any]:
+def _process_groups(groups: Groups) -> list[dist.ProcessGroup]:
     first = groups[0]
     if len(groups) == 1 and getattr(first, "ndim", 1) == 1:
         return [process_group("group", first)]
     if _size(groups) == dist.get_world_size():
-        return [dist.group.WORLD]
-    return list(groups) if len(groups) > 1 else [_private.dtensor.flattened_group(first)]
+        return [present(dist.group.WORLD)]
+    if len(groups) > 1:
+        return [process_group("group", group) for group in groups]
+    return [_private.dtensor.flattened_group(first)]

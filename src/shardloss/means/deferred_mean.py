@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._checks import is_dtensor
+from shardloss._private.pipelining import Schedule
 from shardloss.kernels.torch_tokens import checksum
 from shardloss.means import graph, ledger
 from shardloss.means.data_parallel import Group, Model, modules_of
@@ -62,7 +63,7 @@ class DeferredMean(StepMean):
         group: Group = None,
         grad_reduction: str | None = None,
         device: torch.device | str | None = None,
-        schedule: object = None,
+        schedule: Schedule | None = None,
         local: bool = False,
     ) -> None:
         device = device or default_device(model, schedule)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardloss import _private
 from shardloss._checks import as_integer, check_floats
+from shardloss._private.pipelining import Schedule
 from shardloss._records import map_tensors
 from shardloss.means import graph, ledger, megatron
 from shardloss.means.accumulation import Window, window_for
@@ -82,7 +83,7 @@ class GlobalMean(StepMean):
         grad_reduction: str | None = None,
         class_dim: int | None = None,
         device: torch.device | str | None = None,
-        schedule: object = None,
+        schedule: Schedule | None = None,
         local: bool = False,
     ) -> None:
         ignore_index = as_integer("ignore_index", ignore_index)

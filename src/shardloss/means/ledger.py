@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardloss import _frames, _private
 from shardloss._ops import define
+from shardloss.means.data_parallel import stages_of
 
 KINDS = ("cross entropy", "distillation", "token_loss", "reduce_tokens")
 TRAINED, METRICS, CONSTANT = range(3)
@@ -52,7 +53,7 @@ def _record(
     if _private.autograd.in_backward() or _frames.pipeline_is_inferring_shapes():
         return
     schedule = _frames.running_schedule() if unseen_stages else None
-    stages = 1 if schedule is None else _private.pipelining.stages(schedule)[0].group_size
+    stages = 1 if schedule is None else stages_of(schedule)[0].group_size
     # A reentrant checkpoint's first run has no graph.
     row = ledger[TRAINED if _private.autograd.in_function_forward() else index]
     row[TOTAL].add_(total, alpha=stages)

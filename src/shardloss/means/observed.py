@@ -93,12 +93,12 @@ def noted(scalar: Tensor, note: Note) -> Tensor:
     if observing.shadows is not None and not scalar.requires_grad:
         observing.shadows.start(scalar)
     if (node := node_of(scalar)) is not None:
-        node.metadata[_NOTE] = note  # type: ignore[index]
+        _private.autograd.metadata_of(node)[_NOTE] = note
     return scalar
 
 
 def note_steps(quotient: Tensor, steps: int) -> None:
-    quotient.grad_fn.metadata[_STEPS] = steps  # type: ignore[union-attr, index]
+    _private.autograd.metadata_of(quotient.grad_fn)[_STEPS] = steps
 
 
 def mean_of(mean: Tensor, shares: Count | None) -> Tensor:
@@ -160,7 +160,8 @@ def _terms_in(loss: Node) -> Iterator[Term]:
         if (node, term.curved) in seen:
             continue
         seen.add((node, term.curved))
-        note = Note(scaled=True) if is_a_step_means_loss(node) else node.metadata.get(_NOTE)  # type: ignore[attr-defined]
+        metadata = _private.autograd.metadata_of(node)
+        note = Note(scaled=True) if is_a_step_means_loss(node) else metadata.get(_NOTE)
         # A wrapper's node has further outputs, and so inputs that are no part of the loss.
         parts = [x for x in inputs_of(node) if gives_a_scalar(x) or x.name().startswith(_STACKS)]
         if note is not None:
@@ -172,7 +173,7 @@ def _terms_in(loss: Node) -> Iterator[Term]:
         elif not parts:
             yield dataclasses.replace(term, curved=True)
         else:
-            if (steps := node.metadata.get(_STEPS)) is not None:  # type: ignore[attr-defined]
+            if (steps := metadata.get(_STEPS)) is not None:
                 term = dataclasses.replace(term, steps=term.steps * steps)
             elif name.startswith("DivBackward") and _has_a_constant(node):
                 divisors = (*term.divisors, _private.autograd.saved_operand(node))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -53,23 +53,17 @@ class Shadows:
         follows = any(x in self._twins for x in tensors)
         if follows and all(x in self._twins or x.numel() == 1 for x in tensors):
             with _recording():  # on copies, since the function may work in place
-                copies = _private.tensors.map_instances(Tensor, self._copy, (args, kwargs))
-                if (
-                    "div" in name
-                    and "__r" not in name
-                    and len(args) == 2
-                    and isinstance(args[1], Tensor)
-                ):
+                copies, named = _private.tensors.map_instances(Tensor, self._copy, (args, kwargs))
+                divides = "div" in name and "__r" not in name and len(args) == 2
+                if divides and isinstance(copies[1], Tensor):
                     # Here a mask's sum cannot be told from a loss's, but by its being a divisor.
-                    copies = (copies[0][0], copies[0][1].detach()), copies[1]
-                twin = (
-                    copies[0][0] if name.startswith("detach") else function(*copies[0], **copies[1])
-                )
+                    copies = copies[0], copies[1].detach()
+                twin = copies[0] if name.startswith("detach") else function(*copies, **named)
             result = function(*args, **kwargs)
         else:
             result = function(*args, **kwargs)
             reduces = (is_loss or name in _REDUCTIONS) and args and _is_float(args[0])
-            if not (reduces and _is_float(result) and not result.dim()):  # type: ignore[attr-defined]
+            if not (reduces and _is_float(result) and not result.dim()):
                 return result
             with _recording():
                 twin = function(_leaf(tensors[0]), *_usable(args[1:]), **_usable(kwargs))
@@ -93,11 +87,10 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 def _usable(tree: _Tree) -> _Tree:
     """Autograd saves no tensor from inference mode."""
-    usable: _Tree = _private.tensors.map_instances(
+    return _private.tensors.map_instances(
         Tensor, lambda x: x.clone() if x.is_inference() else x, tree
     )
-    return usable
 
 
-def _is_float(value: object) -> bool:
+def _is_float(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point()

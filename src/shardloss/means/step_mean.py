@@ -13,9 +13,11 @@ from torch import Tensor
 
 from shardloss import _frames, _private
 from shardloss._checks import is_dtensor
+from shardloss._private.pipelining import Schedule
+from shardloss._records import present
 from shardloss.kernels.token_contract import RECORD_SIZE
 from shardloss.means import graph, ledger, loops, megatron
-from shardloss.means.data_parallel import Group, Model, modules_of, read_data_ranks
+from shardloss.means.data_parallel import Group, Model, modules_of, read_data_ranks, stages_of
 from shardloss.means.watch import Watch
 from shardloss.sharding import collectives
 from shardloss.sharding.collectives import Axes, Axis, axes_of_group, usable_device
@@ -58,7 +60,7 @@ class StepMean(abc.ABC):
     _stage_axes: Axes = ()
     _world: Axes = ()  # if there are ranks besides, which must hold copies of the same tokens
     _is_last_stage = True
-    _schedule: Any = None
+    _schedule: Schedule | None = None
     _scored_before = 0  # micro-batches of the schedule's step, at the last loss
     _read_loss_divisor: Callable[[], float] | None = None
     _loss_divisor = 1.0
@@ -72,7 +74,7 @@ class StepMean(abc.ABC):
         model: Model,
         group: Group,
         grad_reduction: str | None,
-        schedule: object,
+        schedule: Schedule | None,
         device: torch.device | str,
         local: bool,
     ) -> None:
@@ -85,7 +87,7 @@ class StepMean(abc.ABC):
             self._is_last_stage = (
                 stages.rank() == stages.size() - 1
                 if schedule is None
-                else any(stage.is_last for stage in _private.pipelining.stages(schedule))
+                else any(stage.is_last for stage in stages_of(schedule))
             )
         self._world = () if local else collectives.world_beyond(self._all_axes)
         self._sums = ledger.empty(usable_device((*self._all_axes, *self._world), device))
@@ -96,7 +98,7 @@ class StepMean(abc.ABC):
         parameters = [x for part in modules_of(model, self._schedule) for x in part.parameters()]
         self._made_at, self._watch = next(_clock), self._new_watch(parameters)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {k: x for k, x in vars(self).items() if k not in ("_watch", "_use", "_window")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -138,10 +140,10 @@ class StepMean(abc.ABC):
         return result
 
     def _follow(self, loss: Tensor, expected: float, kind: str) -> None:
-        node: Any = loss.grad_fn
+        node = present(loss.grad_fn)
         if not self._watch.knows_parameters and not self._watch.passes:
             self._watch.add_parameter(graph.first_parameter(node))
-        node.metadata[_MARK] = self._made_at
+        _private.autograd.metadata_of(node)[_MARK] = self._made_at
         in_megatron = megatron.follow(loss)
         loss.register_hook(functools.partial(self._in_backward, expected, kind, in_megatron))
 
@@ -183,7 +185,7 @@ class StepMean(abc.ABC):
         self._note_use(use, loops.callers_share(running, gradient) if divided else None)
 
     def _is_own(self, node: torch.autograd.graph.Node) -> bool:
-        return node.metadata.get(_MARK) == self._made_at  # type: ignore[attr-defined, no-any-return]
+        return bool(_private.autograd.metadata_of(node).get(_MARK) == self._made_at)
 
     def _check_whole_step(self, loop: loops.Loop) -> None:
         if loop.ends_step is None:
@@ -212,7 +214,7 @@ class StepMean(abc.ABC):
             return self._loss_divisor
         return self._loss_divisor * _private.pipelining.micro_batches(self._schedule)
 
-    def _check_one_run(self, schedule: Any) -> None:
+    def _check_one_run(self, schedule: Schedule | None) -> None:
         if schedule is not None and schedule.scale_grads:
             scored = _private.pipelining.progress(schedule)
             if scored < self._scored_before:
@@ -285,7 +287,7 @@ class StepMean(abc.ABC):
 
 
 def is_a_step_means_loss(node: torch.autograd.graph.Node) -> bool:
-    return _MARK in node.metadata  # type: ignore[operator]
+    return _MARK in _private.autograd.metadata_of(node)
 
 
 def step_faults() -> Faults:

@@ -116,7 +116,7 @@ class Watch:
         self._seen = [
             _Seen(
                 weakref.ref(x),
-                _private.autograd.version_of(x.grad),  # type: ignore[arg-type]
+                _private.autograd.version_of(present(x.grad)),
                 _size(x.grad) if self._scales else None,
             )
             for x in witnesses

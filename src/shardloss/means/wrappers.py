@@ -5,19 +5,26 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss import _private
+from shardloss._records import present
 from shardloss.means import megatron
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+Groups = Sequence[dist.ProcessGroup | DeviceMesh]
 
 
 class Reduction(NamedTuple):
     """How one wrapped module reduces its gradients."""
 
-    groups: Sequence[Any]  # process groups or meshes, which together span its data ranks
+    groups: Groups  # which together span its data ranks
     divisor: float  # of their gradients' sum
     # What the framework also divides the present loss by, on its way to backward.
     loss_divisor: Callable[[], float] | None = None
@@ -34,7 +41,10 @@ class Reduction(NamedTuple):
     before_step: Callable[[Callable[[], None]], None] = lambda function: None
 
 
-def _ddp(module: Any) -> list[Reduction]:
+_Reader = Callable[[Any], list[Reduction]]  # each takes its own framework's wrapper
+
+
+def _ddp(module: nn.parallel.DistributedDataParallel) -> list[Reduction]:
     # A separate backward for the weights writes their gradients unseen by its hooks.
     group = module.process_group
     broken_by, hook = "BACKWARD_WEIGHT", _unread_hook(module)
@@ -58,8 +68,8 @@ def _is_averaging(hook: object) -> bool:
     return own and name not in ("debugging_hooks", "post_localSGD_hook")
 
 
-def _fsdp1(module: Any) -> list[Reduction]:
-    groups = [module.process_group, *_private.wrappers.fsdp1_replicas(module)]
+def _fsdp1(module: "FullyShardedDataParallel") -> list[Reduction]:
+    groups = [present(module.process_group), *_private.wrappers.fsdp1_replicas(module)]
     divisor = groups[0].size() * (groups[1].size() if groups[1:] else 1)
     # It needs a forward before each backward, and schedules run their forwards ahead.
     return [Reduction(groups, divisor, broken_by="FORWARD", unread_hook=_unread_hook(module))]
@@ -140,7 +150,7 @@ def _megatron(module: Any, group: dist.ProcessGroup, stages: dist.ProcessGroup) 
 
 
 _MEGATRON_FSDP = "megatron.core.distributed.fsdp.mcore_fsdp_adapter"
-_WRAPPERS = {
+_WRAPPERS: dict[tuple[str, str], _Reader] = {
     ("torch.nn.parallel", "DistributedDataParallel"): _ddp,
     ("torch.distributed.fsdp", "FullyShardedDataParallel"): _fsdp1,
     ("torch.distributed.fsdp", "FSDPModule"): _fsdp2,
@@ -153,7 +163,7 @@ _WRAPPERS = {
 }
 
 
-def _loaded() -> dict[Any, Callable[[Any], list[Reduction]]]:
+def _loaded() -> dict[type, _Reader]:
     found = {getattr(sys.modules.get(x), name, None): f for (x, name), f in _WRAPPERS.items()}
     return {wrapper: read for wrapper, read in found.items() if isinstance(wrapper, type)}
 

@@ -4,9 +4,8 @@ The cache's key is made from a graph in which a loss is still one call. So it is
 without the patch, and on every rank, though the compiled code holds a rank's offsets and groups.
 """
 
-from typing import Any
-
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardloss import _private
 from shardloss._version import __version__
@@ -15,7 +14,7 @@ from shardloss.sharding import dtensors
 _MARK = "|shardloss "
 
 
-def separate_from_other_graphs(dtensor: Any) -> None:
+def separate_from_other_graphs(dtensor: DTensor) -> None:
     """If a graph is being captured, add what its key lacks, until that one compilation ends.
 
     This runs at the loss, not in `patch`, which may come before there are ranks. Other graphs keep

@@ -11,10 +11,11 @@ from shardloss import _private
 from shardloss._autograd import Context
 from shardloss._derivatives import refuse_double_backward
 from shardloss._ops import define
+from shardloss.patching.special import Call
 from shardloss.sharding.layout import whole
 
 
-def one_row_a_sequence(call: dict[str, Any]) -> dict[str, Any]:
+def one_row_a_sequence(call: Call) -> Call:
     """Lengths as tensors and targets as padded rows, the only forms that can be cut by sequence."""
     call, batched = dict(call), call["log_probs"].dim() == 3
     for name in ("input_lengths", "target_lengths"):

@@ -2,20 +2,20 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss._derivatives import refuse_to_spread
+from shardloss.patching.special import Call
 from shardloss.patching.table import LOSSES, Loss
 from shardloss.sharding import versions
 from shardloss.sharding.alignment import align
 from shardloss.sharding.layout import Layout
 
 
-def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = False) -> Tensor:
+def evaluate(name: str, call: Call, reduction: str, by_batch: bool = False) -> Tensor:
     """``torch.nn.functional.<name>(**call, reduction=reduction)``, where a tensor is a DTensor.
 
     `by_batch` also divides by the size of the input's first dimension.
@@ -63,7 +63,7 @@ def evaluate(name: str, call: dict[str, Any], reduction: str, by_batch: bool = F
     return layout.replicated_result((mean / batch if by_batch else mean).to(dtype))
 
 
-def _local_losses(name: str, loss: Loss, call: dict[str, Any], layout: Layout) -> Tensor | None:
+def _local_losses(name: str, loss: Loss, call: Call, layout: Layout) -> Tensor | None:
     """None if torch rejects this rank's shards, which it may do on no other rank."""
     unreduced = loss.unreduced or functools.partial(getattr(F, name), reduction="none")
     if torch.compiler.is_compiling() or not (layout.token_axes or layout.classes.axes):

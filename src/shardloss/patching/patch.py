@@ -13,9 +13,9 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from types import CodeType
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -56,7 +56,7 @@ _RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect
 
 _lock = threading.RLock()
 _users: list["_Patch"] = []
-_stock_code: dict[Any, CodeType] = {}  # by function, while patched
+_stock_code: dict[FunctionType, CodeType] = {}  # by function, while patched
 _parameters: dict[str, tuple[str, ...]] = {}  # by the function's name
 
 
@@ -72,7 +72,9 @@ def _is_overridden(*arguments: object) -> bool:
     return has_torch_function_variadic(*arguments)
 
 
-def _hand_over(function: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+def _hand_over(
+    function: FunctionType, tensors: Sequence[object], *args: object, **kwargs: object
+) -> object:
     sharded = [tensor for tensor in tensors if is_dtensor(tensor)]
     if not sharded:
         return handle_torch_function(function, tensors, *args, **kwargs)
@@ -97,7 +99,7 @@ def _rerouted(code: CodeType) -> CodeType:
     return code.replace(co_names=tuple(_RENAMED.get(name, name) for name in code.co_names))
 
 
-def _find(name: str) -> Any:
+def _find(name: str) -> FunctionType:
     function = inspect.unwrap(getattr(F, name, None))  # type: ignore[arg-type]
     if not (
         inspect.isfunction(function)

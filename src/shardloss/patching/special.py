@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss import _private
+from shardloss._records import present
 from shardloss.sharding.alignment import as_dtensor, mesh_of, with_whole_rows
 
-Call = dict[str, Any]
+Call = dict[str, Any]  # the arguments of one of torch's losses, by name
 
 
 def absolute_errors(input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
@@ -47,7 +48,8 @@ def soft_margin_of_each_label(input: Tensor, target: Tensor, weight: Tensor | No
     """As rows of one class each, so that torch's mean over a class shard changes nothing."""
     tensors = [tensor for tensor in (input, target, weight) if tensor is not None]
     rows = [tensor.unsqueeze(-1) for tensor in torch.broadcast_tensors(*tensors)]
-    return F.multilabel_soft_margin_loss(*rows, reduction="none")  # type: ignore[arg-type, misc]
+    weight = None if weight is None else rows[2]
+    return F.multilabel_soft_margin_loss(rows[0], rows[1], weight, reduction="none")
 
 
 def custom_distances(call: Call) -> Call:
@@ -74,7 +76,7 @@ def custom_distances(call: Call) -> Call:
 def triplet_losses(
     margin: float,
     to_positive: Tensor | None = None,
-    to_negative: Any = None,
+    to_negative: Tensor | None = None,
     between: Tensor | None = None,
     **points: Any,
 ) -> Tensor:
@@ -82,5 +84,5 @@ def triplet_losses(
         return F.triplet_margin_with_distance_loss(**points, margin=margin, reduction="none")
     if margin <= 0:
         raise ValueError(f"margin must be positive, got {margin}")
-    nearest: Tensor = to_negative if between is None else to_negative.minimum(between)
+    nearest = present(to_negative) if between is None else present(to_negative).minimum(between)
     return (margin + to_positive - nearest).clamp_min(0)

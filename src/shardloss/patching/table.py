@@ -1,11 +1,12 @@
 """What each loss needs in order to run on shards: its dimensions and its mean's denominator."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from shardloss.patching import ctc, special
+from shardloss.patching.special import Call
 from shardloss.sharding.alignment import ShapeRule
 from shardloss.sharding.layout import Shape
 
@@ -21,7 +22,7 @@ class Loss(NamedTuple):
     # Whether a loss is the mean over input's last dimension, which may stay sharded too.
     averages_classes: bool = False
     # Rewrites the whole call, for arguments that have more than one form.
-    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    prepare: Callable[[Call], Call] | None = None
     # The unreduced losses of plain tensors, if torch's own function cannot give them.
     unreduced: Callable[..., Tensor] | None = None
 

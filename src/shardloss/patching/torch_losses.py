@@ -4,7 +4,6 @@ Imported only once a DTensor is seen.
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +14,10 @@ from shardloss.losses.cross_entropy import cross_entropy
 from shardloss.losses.linear_cross_entropy import linear_cross_entropy
 from shardloss.losses.nll_loss import nll_loss
 from shardloss.patching.evaluate import evaluate
+from shardloss.patching.special import Call
 
 
-def exact_loss(name: str, call: dict[str, Any]) -> Tensor:
+def exact_loss(name: str, call: Call) -> Tensor:
     """``torch.nn.functional.<name>(**call)``. `call` names every argument, and is used up."""
     reduction = call.pop("reduction")
     by_batch = name == "kl_div" and reduction == "batchmean"

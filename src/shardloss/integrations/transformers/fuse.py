@@ -11,6 +11,7 @@ from shardloss.fusion.forward import Plan, add_plan
 from shardloss.fusion.report import report_unfused
 from shardloss.integrations.transformers.normalizing import with_normalizer
 from shardloss.integrations.transformers.takeover import Watch
+from shardloss.linear.logits import LayerOptions
 from shardloss.means.step_mean import StepMean
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -46,7 +47,8 @@ def fuse_loss(
             f"model is a {type(model).__name__}, which holds no transformers model; "
             "use shardloss.fuse_head(model, name_of_its_head)"
         )
-    plan = LabelsPlan("", strict, workspace_bytes=workspace_bytes, skip_ignored=skip_ignored)
+    options = LayerOptions(workspace_bytes=workspace_bytes, skip_ignored=skip_ignored)
+    plan = LabelsPlan("", strict, options)
     if inner.get_output_embeddings() is None:
         report_unfused(type(inner).__name__, "get_output_embeddings() gives none", strict)
     else:
@@ -63,7 +65,7 @@ class LabelsPlan(Plan):
     def find_head(self, model: Any) -> nn.Module:
         return model.get_output_embeddings()  # type: ignore[no-any-return]
 
-    def expects_loss(self, arguments: dict[str, Any]) -> bool:
+    def expects_loss(self, arguments: dict[str, object]) -> bool:
         # With that keyword the loss is TRL's, which `Watch` reports.
         return arguments.get("labels") is not None and not arguments.get("fused_lm_head")
 

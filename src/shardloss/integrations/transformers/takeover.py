@@ -27,7 +27,7 @@ class Watch:
     def __init__(self, model: nn.Module, strict: bool) -> None:
         self.model, self.strict, self.said = model, strict, False
 
-    def __call__(self, *_: Any) -> None:
+    def __call__(self, *_: object) -> None:
         if torch.is_grad_enabled():
             self._report()
 

@@ -1,11 +1,10 @@
 """What takes the place of verl's two fused functions, which are given only a weight."""
 
-from typing import Any
-
 import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._checks import check_choice
+from shardloss._records import present
 from shardloss.integrations.megatron.head import main_grad_of
 from shardloss.integrations.verl import mcore
 from shardloss.linear.logits import FrameworkLinearLogits, LinearLogits
@@ -21,8 +20,8 @@ def fused_linear_for_ppo(
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     logits = LinearLogits(hidden_states, vocab_weights)
-    stats: Any = token_stats(logits, input_ids.long(), entropy=True, temperature=temperature)
-    return stats.logprob, stats.entropy.to(hidden_states.dtype)
+    stats = token_stats(logits, input_ids.long(), entropy=True, temperature=temperature)
+    return present(stats.logprob), present(stats.entropy).to(hidden_states.dtype)
 
 
 def linear_cross_entropy(
@@ -40,12 +39,12 @@ def linear_cross_entropy(
     vocab = None if group is None else Vocab(len(weight) * group.size(), group)
     bias, scale, hidden_grad = mcore.rest_of_head(hidden)
     rows, buffer = hidden.reshape(-1, hidden.shape[-1]), main_grad_of(weight)
-    stats: Any = token_stats(
+    stats = token_stats(
         FrameworkLinearLogits(rows, weight, bias, hidden_grad=hidden_grad, buffer=buffer),
         labels.reshape(-1),
         entropy=True,
         temperature=temperature / scale,
         vocab=vocab,
     )
-    logprob = stats.logprob if reduction == "none" else getattr(stats.logprob, reduction)()
-    return logprob, stats.entropy
+    logprob = present(stats.logprob)
+    return logprob if reduction == "none" else getattr(logprob, reduction)(), present(stats.entropy)
