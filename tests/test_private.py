@@ -603,6 +603,7 @@ def test_tensor_without_values():
     with private.tensors.without_subclass_overrides():
         assert (tensor.shape, tensor.stride(), tensor.is_cpu) == ((3, 2), (1, 3), True)
     assert private.tensors.map_instances(int, str, {"a": (1, 2.0)}) == {"a": ("1", 2.0)}
+    assert private.tensors.instances_in(int, {"a": (1, 2.0), "b": [3]}) == [1, 3]
 
 
 def test_is_fsdp_hook(ranks):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardloss._private.compiler import runs_while_tracing
+from shardloss._private.tensors import instances_in
 
 _COLLECTIVES = ("allgather", "allreduce", "reducescatter", "alltoall", "broadcast", "scatter")
 
@@ -47,7 +48,6 @@ def watch_collectives(observer: Callable[[str, Tensor], None]) -> AbstractContex
     """A block in which `observer` gets each collective's kind and what this rank puts into it."""
     from torch.distributed.tensor import DTensor
     from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
 
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(
@@ -58,7 +58,7 @@ def watch_collectives(observer: Callable[[str, Tensor], None]) -> AbstractContex
             if op.namespace in ("c10d", "_c10d_functional", "_dtensor"):
                 name = op.name().replace("_", "")
                 if kind := next((kind for kind in _COLLECTIVES if kind in name), None):
-                    observer(kind, [x for x in tree_leaves(args) if isinstance(x, Tensor)][-1])
+                    observer(kind, instances_in(Tensor, args)[-1])
             return op(*args, **(kwargs or {}))
 
     return Watcher()

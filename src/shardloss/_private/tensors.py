@@ -94,3 +94,10 @@ def map_instances(cls: type[_Leaf], function: Callable[[_Leaf], object], tree: _
 
     mapped: _Tree = tree_map_only(cls, function, tree)
     return mapped
+
+
+def instances_in(cls: type[_Leaf], tree: object) -> list[_Leaf]:
+    """Those that `map_instances` would reach."""
+    from torch.utils._pytree import tree_leaves
+
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, cls)]

@@ -98,13 +98,7 @@ def _finished(output: object, scope: Scope) -> object:
 
 def _needs_gradient(output: object) -> bool:
     """True also for an output in which no tensor can be found."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    _private.tensors.map_instances(Tensor, note, output)
+    found = _private.tensors.instances_in(Tensor, output)
     return not found or any(tensor.requires_grad for tensor in found)
 
 

@@ -42,7 +42,8 @@ def stages_of(schedule: object) -> list[Stage]:
 def modules_of(model: Model, schedule: object) -> list[nn.Module]:
     """This rank's parts of the model: those given, or else the schedule's."""
     stages, modules = stages_of(schedule), []
-    for module in () if model is None else model if isinstance(model, (list, tuple)) else [model]:
+    given = model if isinstance(model, (list, tuple)) else [] if model is None else [model]
+    for module in given:
         if not isinstance(module, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(module).__name__}")
         modules.append(_as_trained(module))
