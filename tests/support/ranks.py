@@ -37,6 +37,7 @@ _SHARED_IMPORTS = (
     "torchtitan.components.loss",
     "tests.frameworks.verl_on_cpu",
 )
+_LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 _lone_meshes = itertools.count()
 
 
@@ -55,8 +56,22 @@ def _mesh(device, shape, names):
 
 
 def _use_loopback():
-    interface = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+
+
+class _SerialGloo(dist.ProcessGroupGloo):
+    """A group with one worker thread, where torch's has two.
+
+    Each worker stores the name of a finished collective in one string, without a lock. So gathers
+    that overlap, like Megatron-FSDP's prefetches, now and then free it twice and kill the rank.
+    """
+
+    def __init__(self, store, rank, size, timeout, enable_reconfigure=False):
+        assert not enable_reconfigure
+        options = self._Options()
+        options._devices = [self.create_device(interface=_LOOPBACK)]
+        options._threads, options._timeout = 1, timeout
+        super().__init__(store, rank, size, options)
 
 
 @contextlib.contextmanager
@@ -96,6 +111,7 @@ def _serve(rank, size, store, pipe):
     gc.freeze()  # so that collections skip all that has been imported
     _use_loopback()
     torch.set_num_threads(1)
+    dist.distributed_c10d.ProcessGroupGloo = _SerialGloo  # torch passes gloo no options
     dist.init_process_group(
         "gloo", init_method=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
     )
